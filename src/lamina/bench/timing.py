@@ -1,0 +1,50 @@
+"""Timing for a power-limited card: contenders take turns, each under sustained load."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+Step = Callable[[], object]
+
+
+def interleaved(
+    steps: Mapping[str, Step], rounds: int = 3, seconds: float = 0.4
+) -> dict[str, float]:
+    """Milliseconds per call of each step: the median over ``rounds`` turns of about ``seconds``.
+
+    The order reverses every round, so that a drift in clocks or temperature favours nobody.
+    """
+    for step in steps.values():
+        step()
+    calls = {name: max(2, round(seconds * 1e3 / _turn(step, 2))) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for number in range(rounds):
+        for name in reversed(list(steps)) if number % 2 else steps:
+            times[name].append(_turn(steps[name], calls[name]))
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def graphed(step: Step, calls: int = 1) -> Step:
+    """A replay of ``calls`` calls of ``step`` from one CUDA graph, which removes host time."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(calls):
+            step()
+    return graph.replay
+
+
+def _turn(step: Step, calls: int) -> float:
+    # The untimed lead-in lets the clocks settle at this step's power draw, not the last one's.
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(max(1, calls // 5)):
+        step()
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls

@@ -1,0 +1,8 @@
+"""The ``lamina`` command. Each subcommand imports PyTorch only when it runs."""
+
+import typer
+
+from lamina.cli import bench
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, help="Lamina's tools.")
+app.add_typer(bench.app, name="bench")

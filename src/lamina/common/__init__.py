@@ -1,0 +1,1 @@
+"""Records and settings that import no framework."""

@@ -1,0 +1,24 @@
+"""The one file that reads the environment. Callers on a hot path keep the answers."""
+
+import os
+
+
+def flag(name: str, default: bool) -> bool:
+    """Read a switch spelt as an integer, as Transformer Engine's are."""
+    return bool(integer(name, int(default)))
+
+
+def integer(name: str, default: int) -> int:
+    """Read a whole number; an empty variable counts as unset."""
+    value = text(name)
+    if value is None:
+        return default
+    try:
+        return int(value)
+    except ValueError:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number such as 0 or 1") from None
+
+
+def text(name: str) -> str | None:
+    """Read a string; an empty variable counts as unset."""
+    return os.environ.get(name) or None

@@ -1,0 +1,33 @@
+"""Argument checks whose messages name the argument, its value and what would work."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Raise unless ``value`` is one of ``choices``."""
+    if value not in tuple(choices):
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Raise unless ``value`` is an integer of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if int(value) < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+
+
+def check_range(name: str, value: object, low: float, high: float = float("inf")) -> None:
+    """Raise unless ``value`` is a number from ``low`` to ``high``, both included."""
+    if not isinstance(value, int | float | Real):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} is {value}; it must be from {low} to {high}")
+
+
+def refuse_unbuilt(**requested: object) -> None:
+    """Raise for the first option that is switched on, of those that Lamina does not have."""
+    for name, value in requested.items():
+        if value:
+            raise NotImplementedError(f"Lamina does not support {name} yet; leave it unset")

@@ -1,0 +1,41 @@
+"""The layouts of FP8 matrices."""
+
+from typing import NamedTuple
+
+FP8_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+FLOAT32_MAX = 3.4028234663852886e38
+BLOCK = 128
+"""The edge of a block that shares one scale, under block scaling."""
+
+
+class Encoding(NamedTuple):
+    """How one tensor is turned into FP8."""
+
+    dtype: str
+    scaling: str
+    """"delayed" or "current" for one scale a tensor; "rows" for 1x128 blocks along the reduction
+    axis; "tiles" for 128x128 blocks."""
+    power_of_two: bool = False
+
+    @property
+    def blocked(self) -> bool:
+        """Whether there are many scales."""
+        return self.scaling in ("rows", "tiles")
+
+    def data_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        """The stored shape: zeros pad both edges to what cuBLASLt takes."""
+        unit = BLOCK if self.blocked else 16
+        return (rows + unit - 1) // unit * unit, (columns + unit - 1) // unit * unit
+
+    def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        """The shape of the inverse scales, laid out as cuBLASLt reads them.
+
+        For "rows" that is ``[column block, row]``. For "tiles" it is ``[row block, column block]``
+        with the column blocks padded to a multiple of 4, and the padding set to zero.
+        """
+        rows, columns = self.data_shape(rows, columns)
+        if self.scaling == "rows":
+            return columns // BLOCK, rows
+        if self.scaling == "tiles":
+            return rows // BLOCK, (columns // BLOCK + 3) // 4 * 4
+        return (1,)

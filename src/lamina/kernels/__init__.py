@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels with their launch descriptions. Nothing here imports a framework."""

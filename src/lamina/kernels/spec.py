@@ -1,0 +1,55 @@
+"""A framework-free description of one kernel launch.
+
+A kernel's parameters are its input pointers, then its output pointers, then its scalars and
+constants. Any pointer may be ``None``, which switches that part of the kernel off. Kernels
+allocate nothing, and a buffer that is updated in place counts as an input.
+
+Each kernel has a pure ``*_spec`` function, decorated with :func:`cached_spec`, that maps shapes,
+strides and options to a :class:`KernelSpec`. A framework's adapter allocates the outputs, launches,
+and remembers the compiled binary on the spec.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+cached_spec = lru_cache(maxsize=2048)
+
+
+class Buffer(NamedTuple):
+    """A contiguous output. ``dtype`` is a name that PyTorch and JAX share, such as "bfloat16"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    zeroed: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class KernelSpec:
+    """Everything about a launch except its input pointers and its stream."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    outputs: tuple[Buffer | None, ...]
+    scalars: Mapping[str, Any]
+    """The parameters that follow the pointers, by name."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Triton's compile options, such as ``num_warps``."""
+    launchers: dict[Hashable, Any] = field(default_factory=dict)
+    """The adapters' cache, which is evicted together with the spec."""
+
+
+def ceil_div(size: int, unit: int) -> int:
+    """The number of units that cover ``size``."""
+    return (size + unit - 1) // unit
+
+
+def round_up(size: int, unit: int) -> int:
+    """The first multiple of ``unit`` that is at least ``size``."""
+    return ceil_div(size, unit) * unit
+
+
+def power_of_two(size: int) -> int:
+    """The first power of two that is at least ``size``."""
+    return 1 << max(size - 1, 0).bit_length()

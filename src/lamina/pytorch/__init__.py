@@ -1,0 +1,1 @@
+"""Transformer Engine's PyTorch interface: ``import lamina.pytorch as te``."""

@@ -1,0 +1,1 @@
+"""Plain PyTorch with the contract of each fused kernel. This is the CPU path."""

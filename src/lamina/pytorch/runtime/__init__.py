@@ -1,0 +1,1 @@
+"""How work reaches a device: capabilities, launches, operators and the autocast scope."""

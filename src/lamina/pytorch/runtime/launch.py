@@ -1,0 +1,68 @@
+"""Launch a :class:`KernelSpec` on PyTorch tensors, skipping Triton's per-call specialisation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lamina.kernels.spec import Buffer, KernelSpec
+from lamina.pytorch.runtime.device import DTYPES
+
+Launcher = Callable[[list[int | None]], None]
+
+
+def launch(spec: KernelSpec, *inputs: torch.Tensor | None) -> list[Any]:
+    """Run ``spec`` on the current stream and return its outputs, ``None`` where it has none.
+
+    The first input must be a tensor: it names the device.
+    """
+    device = inputs[0].device  # type: ignore[union-attr]
+    outputs = [None if buffer is None else _allocate(buffer, device) for buffer in spec.outputs]
+    if 0 not in spec.grid:
+        _run(spec, (*inputs, *outputs), device)
+    return outputs
+
+
+def _allocate(buffer: Buffer, device: torch.device) -> torch.Tensor:
+    make = torch.zeros if buffer.zeroed else torch.empty
+    return make(buffer.shape, dtype=DTYPES[buffer.dtype], device=device)
+
+
+def _run(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], device: torch.device) -> None:
+    if device.type != "cuda":  # Triton's interpreter
+        spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
+        return
+    if torch._C._cuda_getDevice() != device.index:
+        with torch.cuda.device(device):
+            return _run(spec, tensors, device)
+    # Beyond what the spec fixes, a binary depends on each pointer's type and alignment.
+    key: list[Any] = [device.index]
+    pointers: list[int | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            pointers.append(None)
+            key.append(None)
+        else:
+            pointer = tensor.data_ptr()
+            pointers.append(pointer)
+            key.append((tensor.dtype, "unaligned") if pointer & 15 else tensor.dtype)
+    signature = tuple(key)
+    launcher = spec.launchers.get(signature)
+    if launcher is None:
+        launcher = spec.launchers[signature] = _bind(spec, tensors, device.index)
+    launcher(pointers)
+
+
+def compile_spec(spec: KernelSpec, tensors: Sequence[torch.Tensor | None]) -> Any:
+    """Triton's binary for ``spec`` on pointers like these."""
+    return spec.kernel.run(*tensors, grid=spec.grid, warmup=True, **spec.scalars, **spec.options)
+
+
+def _bind(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], index: int) -> Launcher:
+    binary = compile_spec(spec, tensors)
+    run = binary.run  # loads the binary, which sets binary.function
+    head = (binary.function, binary.packed_metadata, None, None, None)
+    tail = [spec.scalars[name] for name in spec.kernel.arg_names[len(tensors) :]]
+    x, y, z = spec.grid
+    current_stream = torch._C._cuda_getCurrentRawStream
+    return lambda pointers: run(x, y, z, current_stream(index), *head, *pointers, *tail)

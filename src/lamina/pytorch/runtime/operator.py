@@ -1,0 +1,193 @@
+"""One differentiable function, served two ways.
+
+Eager calls go through a bare ``autograd.Function``, the cheapest wrapper there is. Under
+``torch.compile``, fake tensors or a dispatch mode, the same two Python bodies become one opaque
+operator each, so whatever they do (launch kernels, pick a back end, cache plans) is never traced.
+"""
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+Tensors = Sequence[Any]
+"""Tensors, with ``None`` for those that are absent."""
+
+Forward = Callable[[Any, Tensors, Sequence[bool], Any], tuple[Tensors, Tensors]]
+Backward = Callable[[Any, Tensors, Tensors, Sequence[bool], Any], Tensors]
+
+LIBRARY = torch.library.Library("lamina", "FRAGMENT")
+_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dtype: "ScalarType"}
+# An operator may return neither None nor one of its arguments, so an empty tensor of this type
+# stands in: its width is 0 for None, and otherwise 1 + the position of the tensor it stands for.
+_MARKER = torch.int16
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a tracer or a dispatch mode is watching, and must see registered operators."""
+    return (
+        torch.compiler.is_compiling()
+        or isinstance(tensor, FakeTensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register an opaque operator that has no gradient, and return it."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lamina::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.lamina, name).default
+
+
+class Operator:
+    """A forward and a backward body behind the eager and the traced wrapper.
+
+    ``forward(options, inputs, needs, local)`` returns ``(outputs, saved)``, and
+    ``backward(options, saved, output_grads, needs, local)`` returns one gradient per input.
+
+    - ``options`` is a ``NamedTuple`` of bools, ints, floats, strings and dtypes. Sizes that vary
+      belong in the tensors' shapes.
+    - ``needs`` says which inputs want a gradient. An unused output's gradient is ``None``.
+    - ``local`` is any object that the caller hands to both bodies; it is ``None`` when traced.
+    - Whatever a body returns is ``None``, one of the tensors it was given, or shares memory with
+      nothing else: never a view of an argument. Outputs are never inputs when traced.
+    - The bodies also run on fake tensors, unless ``fakes`` replaces them for that. Real and fake
+      results agree in shapes and strides, and in which of them are arguments.
+    - ``torch.autocast`` is off inside the bodies. The first input is always present.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: type,
+        forward: Forward,
+        backward: Backward,
+        outputs: int = 1,
+        fakes: tuple[Forward, Backward] | None = None,
+    ) -> None:
+        self.options, self.outputs = options, outputs
+        self.forward, self.backward = forward, backward
+        fake_forward, fake_backward = fakes or (forward, backward)
+        fields = typing.get_type_hints(options).items()
+        tail = "".join(f", {_SCHEMA_TYPES[kind]} {field}_" for field, kind in fields)
+        head = "Tensor[] tensors, bool[] present, bool[] needs"
+        self.forward_op = define(
+            f"{name}({head}{tail}) -> Tensor[]",
+            self._opaque_forward(forward),
+            self._opaque_forward(fake_forward),
+        )
+        self.backward_op = define(
+            f"{name}_backward({head}{tail}) -> Tensor[]",
+            self._opaque_backward(backward),
+            self._opaque_backward(fake_backward),
+        )
+        torch.library.register_autograd(
+            self.forward_op, self._traced_backward, setup_context=self._traced_setup, lib=LIBRARY
+        )
+        self._apply = type(name, (_Eager,), {}).apply  # type: ignore[attr-defined]
+
+    def __call__(self, options: Any, *inputs: Any, local: Any = None) -> Tensors:
+        """Run the function and return its outputs."""
+        grad_enabled = torch.is_grad_enabled()
+        needs = [grad_enabled and t is not None and t.requires_grad for t in inputs]
+        if is_traced(inputs[0]):
+            results = self.forward_op(*_pack(inputs), needs, *options)
+            return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
+        if True in needs:
+            return self._apply((self, options, needs, local), *inputs)
+        with torch._C._DisableAutocast(), torch.no_grad():
+            return self.forward(options, inputs, needs, local)[0]
+
+    def _opaque_forward(self, body: Forward) -> Callable[..., list[torch.Tensor]]:
+        def run(tensors: Tensors, present: list[bool], needs: list[bool], *options: Any) -> Any:
+            inputs = _unpack([t.detach() for t in tensors], present)
+            with torch._C._DisableAutocast():
+                outputs, saved = body(self.options(*options), inputs, needs, None)
+            return _encode([*outputs, *saved], inputs, tensors[0])
+
+        return run
+
+    def _opaque_backward(self, body: Backward) -> Callable[..., list[torch.Tensor]]:
+        def run(tensors: Tensors, present: list[bool], needs: list[bool], *options: Any) -> Any:
+            given = _unpack([t.detach() for t in tensors], present)
+            grads, saved = given[: self.outputs], given[self.outputs :]
+            with torch._C._DisableAutocast():
+                results = body(self.options(*options), saved, grads, needs, None)
+            return _encode(results, given, tensors[0])
+
+        return run
+
+    def _traced_setup(self, ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        tensors, ctx.present, ctx.needs, *ctx.options = inputs
+        results = _decode(output, _unpack(tensors, ctx.present))
+        ctx.save_for_backward(*results[self.outputs :])
+        ctx.mark_non_differentiable(*output[self.outputs :])
+        ctx.set_materialize_grads(False)
+
+    def _traced_backward(self, ctx: Any, grads: Tensors) -> tuple[Any, ...]:
+        given = [*grads[: self.outputs], *ctx.saved_tensors]
+        results = _decode(self.backward_op(*_pack(given), ctx.needs, *ctx.options), given)
+        wanted = zip(results, ctx.present, ctx.needs, strict=True)
+        tensor_grads = [grad if need else None for grad, present, need in wanted if present]
+        return (tensor_grads, None, None, *[None] * len(ctx.options))
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Operator, Any, list[bool], Any], *inputs: Any) -> Any:
+        operator, options, needs, local = ctx.call = call
+        with torch._C._DisableAutocast():
+            outputs, saved = operator.forward(options, inputs, needs, local)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("Lamina has no second derivatives: use create_graph=False")
+        operator, options, needs, local = ctx.call
+        saved = ctx.saved_tensors
+        if all(grad is None for grad in grads):
+            return (None,) * (1 + len(needs))
+        with torch._C._DisableAutocast():
+            return (None, *operator.backward(options, saved, grads, needs, local))
+
+
+def _pack(tensors: Tensors) -> tuple[list[torch.Tensor], list[bool]]:
+    return [t for t in tensors if t is not None], [t is not None for t in tensors]
+
+
+def _unpack(tensors: Tensors, present: Sequence[bool]) -> list[Any]:
+    remaining = iter(tensors)
+    return [next(remaining) if here else None for here in present]
+
+
+def _encode(results: Tensors, arguments: Tensors, like: torch.Tensor) -> list[torch.Tensor]:
+    """Replace ``None``, arguments and repeats among ``results`` by markers."""
+    widths = {id(t): position + 1 for position, t in enumerate(arguments)} | {id(None): 0}
+    encoded = []
+    for position, result in enumerate(results, len(arguments)):
+        width = widths.setdefault(id(result), position + 1)
+        is_new = width == position + 1
+        encoded.append(result if is_new else like.new_empty((0, width), dtype=_MARKER))
+    if isinstance(like, FakeTensor):
+        _refuse_views([t for t in encoded if t.dtype != _MARKER], arguments)
+    return encoded
+
+
+def _decode(encoded: Tensors, arguments: Tensors) -> list[Any]:
+    known = [None, *arguments, *encoded]
+    return [known[t.shape[1]] if t.dtype == _MARKER else t for t in encoded]
+
+
+def _refuse_views(results: Tensors, arguments: Tensors) -> None:
+    """The compiler reuses the memory of operators' results, so a hidden view would corrupt data."""
+    storages = {t.untyped_storage()._cdata for t in arguments if t is not None}
+    for result in results:
+        if result.untyped_storage()._cdata in storages:
+            raise RuntimeError("an operator's body returned a view of another of its tensors")
+        storages.add(result.untyped_storage()._cdata)

@@ -1,0 +1,70 @@
+"""Seeds for dropout, and named random streams."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+States = dict[str, torch.Tensor]
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """An int64 ``[1]`` from the device's generator.
+
+    It stays on the device, so it needs no host sync and changes with each replay of a CUDA graph.
+    """
+    return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
+
+
+def _generator() -> torch.Generator:
+    if not torch.cuda.is_available():
+        return torch.default_generator
+    index = torch.cuda.current_device()  # starts CUDA, which makes the generators
+    return torch.cuda.default_generators[index]
+
+
+class CudaRNGStatesTracker:
+    """Named random streams, for randomness that must differ between tensor-parallel ranks.
+
+    A stream stands in for the current GPU's default generator, or for the CPU's on a machine
+    without a GPU.
+    """
+
+    def __init__(self) -> None:
+        self.states_: States = {}
+        self.seeds_: set[int] = set()
+
+    def reset(self) -> None:
+        """Forget every stream."""
+        self.states_, self.seeds_ = {}, set()
+
+    def get_states(self) -> States:
+        """The progress of each stream, which later draws do not change."""
+        return dict(self.states_)
+
+    def set_states(self, states: States) -> None:
+        """Return to what :meth:`get_states` gave."""
+        self.states_ = dict(states)
+
+    def add(self, name: str, seed: int) -> None:
+        """Start a stream, with a name and a seed that no other stream has."""
+        if seed in self.seeds_:
+            raise RuntimeError(f"seed {seed} already belongs to a stream; give each its own")
+        if name in self.states_:
+            raise RuntimeError(f"name {name!r} already belongs to a stream; give each its own")
+        self.states_[name] = torch.Generator(_generator().device).manual_seed(seed).get_state()
+        self.seeds_.add(seed)
+
+    @contextmanager
+    def fork(self, name: str = "model-parallel-rng") -> Iterator[None]:
+        """Draw from the stream ``name`` inside the block, and keep its progress."""
+        if name not in self.states_:
+            raise KeyError(f"name {name!r} is no stream; the streams are {list(self.states_)}")
+        generator = _generator()
+        outer = generator.get_state()
+        generator.set_state(self.states_[name])
+        try:
+            yield
+        finally:
+            self.states_[name] = generator.get_state()
+            generator.set_state(outer)

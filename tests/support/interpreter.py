@@ -1,0 +1,44 @@
+"""Repairs for Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
+
+Arithmetic in bfloat16 stays broken, so kernels compute in float32.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TYPES = {
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+    tl.bfloat16: torch.bfloat16,
+    tl.float16: torch.float16,
+    tl.float32: torch.float32,
+}
+
+
+def _convert(data, source, target, rounding):
+    raw = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8))
+    values = raw.view(_TYPES[source]).float()
+    if target.is_fp8():
+        largest = torch.finfo(_TYPES[target]).max
+        values = values.clamp(-largest, largest)
+    raw = values.to(_TYPES[target]).view(torch.uint8).numpy()
+    return raw.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
+
+
+def repair(monkeypatch):
+    builder = interpreter.InterpreterBuilder
+    create_dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+
+    def dot(self, a, b, *rest):
+        a, b = (self.cast_impl(t, tl.float32) if t.dtype == tl.bfloat16 else t for t in (a, b))
+        return create_dot(self, a, b, *rest)
+
+    def patch(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_convert_float", _convert)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+    monkeypatch.setattr(builder, "create_dot", dot)
