@@ -1,8 +1,16 @@
 """The GEMM behind every layer."""
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
+from lamina.kernels.spec import round_up
+from lamina.pytorch.primitives.gemm_routes import ROUTES
 from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.twins import matmul as twin
+from lamina.pytorch.runtime.device import capabilities
+
+_BLOCKED = ("rows", "tiles")
+_HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
 
 
 def matmul(
@@ -21,14 +29,117 @@ def matmul(
     ``shape`` leaves out the padding of FP8 operands. Both operands are FP8, or both have one
     high-precision type; ``dtype`` may be float32 for 16-bit operands. ``bias`` and ``addend`` have
     ``dtype`` and any strides. The result goes to ``out`` if that is given, which may be ``addend``.
+    FP8 scales should be aligned to 16 bytes: others cost a copy.
     """
-    if a.scale is not None:
-        product = a.values()[: shape[0]] @ b.values()[: shape[1]].t()
+    x = a.data
+    if not x.is_cuda or isinstance(x, FakeTensor) or x.dtype is torch.float64:
+        return twin.matmul(a, b, shape, dtype, bias, addend, out)
+    device, k = x.device, x.shape[1]
+    if not k or 0 in shape:
+        return _finish(x.new_zeros(shape, dtype=dtype), dtype, bias, addend, out)
+    if torch._C._cuda_getDevice() != device.index:
+        with torch.cuda.device(device):
+            options = {"bias": bias, "addend": addend, "out": out}
+            return matmul(a, b, shape, dtype, **options, fast_accumulation=fast_accumulation)
+    if a.scale is None:
+        return _multiply(a, b, shape, dtype, bias, addend, out, False)
+    if not _is_native(a, b, device):
+        return _emulate(a, b, shape, dtype, bias, addend, out)
+    a, b = _aligned(a), _aligned(b)
+    if a.scaling in _BLOCKED:  # the scales' layout fixes the sizes
+        padded, fast_accumulation = (x.shape[0], b.data.shape[0]), False
     else:
-        wide = torch.promote_types(a.data.dtype, torch.float32)
-        product = a.data.to(wide) @ b.data.to(wide).t()
-    if bias is not None:
-        product += bias
-    if addend is not None:
-        product += addend
-    return product.to(dtype) if out is None else out.copy_(product)
+        padded = shape[0], round_up(shape[1], 16)
+    # cuBLASLt has no float32 bias for FP8 operands.
+    if padded == shape and (bias is None or dtype is not torch.float32):
+        return _multiply(a, b, shape, dtype, bias, addend, out, fast_accumulation)
+    wide = dtype if bias is None and addend is None else torch.float32
+    product = _multiply(a, b, padded, wide, None, None, None, fast_accumulation)
+    return _finish(product[: shape[0], : shape[1]], dtype, bias, addend, out)
+
+
+def _multiply(
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+    fast_accumulation: bool,
+) -> torch.Tensor:
+    x, weight = a.data, b.data
+    route = ROUTES.find(
+        x.get_device(),
+        shape,
+        x.shape[1],
+        (x.dtype, a.scaling, x.stride()),
+        (weight.dtype, b.scaling, weight.stride()),
+        dtype,
+        fast_accumulation,
+        bias is not None,
+        addend is not None,
+    )
+    direct = out is not None and out.is_contiguous() and not out.data_ptr() & 15
+    result = out if direct and out is not None else x.new_empty(shape, dtype=dtype)
+    bias = bias if bias is None else _packed(bias)
+    route(a, b, result, bias, addend if addend is None else _packed(addend))
+    return result if direct or out is None else out.copy_(result)
+
+
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _aligned(operand: Operand) -> Operand:
+    data, scale, scaling = operand
+    assert scale is not None
+    if (data.data_ptr() | scale.data_ptr()) & 15:
+        return Operand(_packed(data), _packed(scale), scaling)
+    return operand
+
+
+def _is_native(a: Operand, b: Operand, device: torch.device) -> bool:
+    """Whether the GPU's FP8 units can multiply these operands."""
+    facts = capabilities(device)
+    if facts.no_fp8 or a.data.dtype is b.data.dtype is torch.float8_e5m2:
+        return False
+    if a.scaling not in _BLOCKED and b.scaling not in _BLOCKED:
+        return True
+    pair_exists = (a.scaling, b.scaling) in (("rows", "tiles"), ("tiles", "rows"), ("rows", "rows"))
+    return pair_exists and facts.capability == (9, 0) and _HAS_BLOCK_SCALING
+
+
+def _emulate(
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    if a.scaling in _BLOCKED or b.scaling in _BLOCKED:  # only float32 holds the scaled values
+        return twin.matmul(a, b, shape, dtype, bias, addend, out)
+    # Every FP8 value is also a float16 value. The scales' product could leave float32's range.
+    x, weight = Operand(a.data[: shape[0]].half()), Operand(b.data.half())
+    product = matmul(x, weight, (shape[0], b.data.shape[0]), torch.float32)
+    assert a.scale is not None and b.scale is not None
+    return _finish(product.mul_(a.scale).mul_(b.scale)[:, : shape[1]], dtype, bias, addend, out)
+
+
+def _finish(
+    product: torch.Tensor,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Add and round outside the GEMM. ``product`` is scratch, and may be a view."""
+    if out is None:
+        out = product.new_empty(product.shape, dtype=dtype)
+    if addend is None:
+        return out.copy_(product) if bias is None else torch.add(product, bias, out=out)
+    return torch.add(product if bias is None else product.add_(bias), addend, out=out)
