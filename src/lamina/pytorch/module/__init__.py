@@ -1,0 +1,1 @@
+"""Modules hold parameters and check arguments; the maths is in ``functional``."""
