@@ -48,6 +48,10 @@ class AttentionProblem(NamedTuple):
     """Backward must give the same bits on every run."""
     needs_grad: bool = False
     needs_bias_grad: bool = False
+    forced: str = ""
+    """The back end that the user insists on."""
+    switched_off: str = ""
+    """The ``NVTE_*`` switches that are 0. Being here, both hold for backward too."""
 
     def features(self) -> list[str]:
         """The names of what this problem asks for beyond dense, plain or causal attention."""

@@ -1,1 +1,9 @@
 """Transformer Engine's PyTorch interface: ``import lamina.pytorch as te``."""
+
+from lamina.pytorch.attention.dot_product import DotProductAttention
+from lamina.pytorch.attention.forcing import attention_backend
+
+__all__ = [
+    "DotProductAttention",
+    "attention_backend",
+]

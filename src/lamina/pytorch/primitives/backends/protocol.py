@@ -2,7 +2,8 @@
 
 A back end is a module with the members of :class:`Backend`. The maths is defined in
 :mod:`lamina.common.attention_problem`. Back ends see only real tensors, none of them empty, with
-autograd and ``torch.autocast`` off. They write to no input and never wait for the device.
+autograd and ``torch.autocast`` off. They write to no input, and only ``reference`` may wait for
+the device.
 
 **Padding** is every row of q, k or v that belongs to no sequence: the rest of a "bshd" or "sbhd"
 row, the gaps and the tail of "thd", unused cache slots. It may hold NaN, as may the same rows of
@@ -56,17 +57,13 @@ class AttentionInputs(NamedTuple):
     starts_kv: Tensor | None = None
     """Each present exactly when its side is "thd". Without gaps it is that side's ``cu``."""
     page_table: Tensor | None = None
-    """Contiguous int32 ``[b, pages a sequence]``, not trusted either. Key ``j`` of sequence ``n`` is
+    """Contiguous int32 ``[b, pages]``, not trusted either. Key ``j`` of sequence ``n`` is
     ``k[page_table[n, j // page_size], j % page_size]``. An unpaged cache has one page a sequence.
     Paged problems have no backward."""
     seed: Tensor | None = None
     """Int64 ``[1]``. Probability ``[n, head, i, j]`` takes word ``j % 4`` of
     ``philox(seed, j // 4, i, head, n)``, and is kept if ``word >> 8 >= dropout_threshold(p)``.
     Dropout changes neither ``lse`` nor ``max_logit``."""
-    longest_q: int = 0
-    longest_kv: int = 0
-    """The caller's ``max_seqlen``, or 0 if unknown. They vary freely, so they must cause no
-    compilation, and Lamina's own kernels are right whatever they say."""
 
     def sizes(self, problem: AttentionProblem) -> Sizes:
         """The batch size and the row counts."""
@@ -89,6 +86,12 @@ class Attended(NamedTuple):
     sinks those rows hold the sink or -inf."""
     max_logit: Tensor | None = None
     """Float32 ``[h]``, if asked for: each head's largest visible score, sinks apart, or -inf."""
+
+
+def like_rows(problem: AttentionProblem, lse: Tensor) -> Tensor:
+    """A view of ``lse`` in q's format, with a head size of 1."""
+    order = {"bshd": (0, 2, 1), "sbhd": (2, 0, 1), "thd": (1, 0)}[problem.q_format]
+    return lse.permute(order).unsqueeze(-1)
 
 
 class Gradients(NamedTuple):

@@ -1,0 +1,1 @@
+"""Decisions that need no framework: which back end or algorithm runs a problem."""

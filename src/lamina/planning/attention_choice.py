@@ -1,0 +1,79 @@
+"""Choose an attention back end, and say why."""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from lamina.common import env
+from lamina.common.attention_problem import AttentionProblem, Sizes
+
+Objections = Callable[[str], list[str]]
+"""Maps a back end's name to its reasons for declining the call at hand."""
+
+_SWITCHES = {
+    "hopper": "NVTE_FLASH_ATTN",
+    "triton": "NVTE_FLASH_ATTN",
+    "cudnn": "NVTE_FUSED_ATTN",
+    "reference": "NVTE_UNFUSED_ATTN",
+}
+_VARIABLES = tuple(dict.fromkeys(_SWITCHES.values()))
+_LOGGER = logging.getLogger("DotProductAttention")
+
+
+def switched_off() -> str:
+    """The switches that are 0 now. Clients set them at any time after import."""
+    return " ".join([name for name in _VARIABLES if not env.flag(name, True)])
+
+
+def choose(problem: AttentionProblem, sizes: Sizes, names: Iterable[str], ask: Objections) -> str:
+    """The first of ``names`` that takes the problem. Later ones are not asked."""
+    logger = _logger()
+    logger.debug("Running with %s, %s", problem, sizes)
+    refusals = []
+    for name in [problem.forced] if problem.forced else names:
+        reasons = _ruled_out(problem, name) or ask(name)
+        if not reasons:
+            logger.info("Running with the %s back end", name)
+            return name
+        refusals.append(_refusal(name, reasons))
+        logger.debug("%s", refusals[-1])
+    lead = (
+        f"attention_backend({problem.forced!r}) cannot run this call"
+        if problem.forced
+        else "No attention back end can run this call"
+    )
+    advice = "Run with NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 to log every call's configuration."
+    raise ValueError("\n".join([f"{lead}:", *refusals, advice]))
+
+
+def explain(problem: AttentionProblem, names: Iterable[str], ask: Objections) -> str:
+    """The back end that would run on the first line, then a line for each other one."""
+    reasons = {name: _ruled_out(problem, name) or ask(name) for name in names}
+    chosen = next((name for name, against in reasons.items() if not against), None)
+    others = [
+        _refusal(name, against) if against else f"{name} could run, but {chosen} is preferred"
+        for name, against in reasons.items()
+        if name != chosen
+    ]
+    return "\n".join([f"{chosen or 'no back end'} would run", *others])
+
+
+def _ruled_out(problem: AttentionProblem, name: str) -> list[str]:
+    if problem.forced:
+        return [] if name == problem.forced else [f"{problem.forced} is forced"]
+    return [f"{_SWITCHES[name]}=0"] if _SWITCHES[name] in problem.switched_off.split() else []
+
+
+def _refusal(name: str, reasons: list[str]) -> str:
+    return f"{name} declines: {'; '.join(reasons)}"
+
+
+@cache
+def _logger() -> logging.Logger:
+    level = env.integer("NVTE_DEBUG", 0) * env.integer("NVTE_DEBUG_LEVEL", 0)
+    if level > 0:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[%(levelname)-8s | %(name)s]: %(message)s"))
+        _LOGGER.addHandler(handler)
+        _LOGGER.setLevel(logging.INFO if level == 1 else logging.DEBUG)
+    return _LOGGER

@@ -1,0 +1,377 @@
+"""``DotProductAttention``."""
+
+import inspect
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lamina.common import env
+from lamina.common.attention_masks import (
+    Window,
+    aligns_bottom_right,
+    canonical_mask_type,
+    fit_window,
+)
+from lamina.common.attention_problem import AttentionProblem
+from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.planning.attention_choice import switched_off
+from lamina.pytorch.attention import arguments
+from lamina.pytorch.attention.arguments import Arguments
+from lamina.pytorch.attention.forcing import FORCED
+from lamina.pytorch.functional.attention import attention
+from lamina.pytorch.functional.compaction import Compaction
+from lamina.pytorch.functional.offsets import cut_offsets
+from lamina.pytorch.module.base import BaseModule
+from lamina.pytorch.primitives.backends import selection
+from lamina.pytorch.primitives.backends.protocol import AttentionInputs
+from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
+from lamina.pytorch.runtime.rng import draw_seed
+
+_FORMATS = ("sbhd", "bshd", "thd")
+_LARGEST = sys.float_info.max
+_WIDEST_WINDOW = 2**30
+"""Kernels add a window to a position in 32 bits. No sequence is as long as this."""
+
+
+class _Call(NamedTuple):
+    problem: AttentionProblem
+    inputs: AttentionInputs
+    queries: Compaction | None
+    """How a padding mask reordered the queries."""
+
+
+class DotProductAttention(BaseModule):
+    """``softmax(scale * q @ k.T + bias) @ v`` for every layout and mask, in linear memory.
+
+    The arguments are Transformer Engine's, plus ``softcap``, which bounds the scaled scores with
+    ``softcap * tanh(score / softcap)``. ``docs/attention.md`` describes them.
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | tuple[int, int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        name: str | None = None,
+        *,
+        softcap: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("tp_size", tp_size)
+        if tp_group is not None:
+            tp_size = torch.distributed.get_world_size(tp_group)
+        refuse_unbuilt(tp_size=tp_size > 1)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self.num_attention_heads, self.num_gqa_groups = _heads(num_attention_heads, num_gqa_groups)
+        self.head_sizes = _head_sizes(kv_channels)
+        if softmax_scale is None:
+            softmax_scale = 1 / math.sqrt(self.head_sizes[0])
+        check_range("softmax_scale", softmax_scale, -_LARGEST, _LARGEST)
+        check_range("softcap", 0 if softcap is None else softcap, 0, _LARGEST)
+        check_range("attention_dropout", attention_dropout, 0, 1)
+        check_choice("qkv_format", qkv_format, _FORMATS)
+        check_choice("attention_type", attention_type, ("self", "cross"))
+        check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
+        self.softmax_scale, self.softcap = float(softmax_scale), float(softcap or 0)
+        self.attention_dropout = float(attention_dropout)
+        self.qkv_format, self.attention_type = qkv_format, attention_type
+        self.attn_mask_type = canonical_mask_type(attn_mask_type)
+        self.window_size = _window(self.attn_mask_type, window_size)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.softmax_type, self.return_max_logit = softmax_type, bool(return_max_logit)
+        self.tp_size, self.tp_group, self.sequence_parallel = tp_size, tp_group, sequence_parallel
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.layer_number, self.name = 1 if layer_number is None else layer_number, name
+        self.deterministic = not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True)
+        self.softmax_offset: torch.nn.Parameter | None = None
+        if softmax_type == "learnable":
+            offsets = torch.zeros(self.num_attention_heads, device=resolve(None))
+            self.softmax_offset = torch.nn.Parameter(offsets)
+
+    def reset_parameters(self) -> None:
+        """Set a learnable ``softmax_offset`` to zero, allocating it if it is on the meta device."""
+        offset = self.softmax_offset
+        if offset is not None and offset.is_meta:
+            self.softmax_offset = torch.nn.Parameter(torch.zeros_like(offset, device=resolve(None)))
+        elif offset is not None:
+            torch.nn.init.zeros_(offset)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: Sequence[int] | None,
+        cp_stream: Any,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """Only ``None``, which turns context parallelism off, is supported."""
+        refuse_unbuilt(cp_group=cp_group is not None)
+
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: tuple[int, int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool = False,
+        bf16_backward: bool = False,
+        num_splits: int = 1,
+        score_mod: Any = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+    ) -> Any:
+        """The output with its heads flattened; with ``return_max_logit``, also the top scores.
+
+        An argument left ``None`` takes the constructor's value. ``max_seqlen_q``,
+        ``max_seqlen_kv``, ``checkpoint_core_attention``, ``fast_zero_fill``, ``bf16_backward`` and
+        ``num_splits`` are hints that no back end needs.
+        """
+        if (
+            fp8_output
+            or score_mod
+            or score_mod_bprop
+            or score_mod_tensors
+            or score_mod_bprop_tensors
+        ):
+            refuse_unbuilt(
+                fp8_output=fp8_output,
+                score_mod=score_mod,
+                score_mod_bprop=score_mod_bprop,
+                score_mod_tensors=score_mod_tensors,
+                score_mod_bprop_tensors=score_mod_bprop_tensors,
+            )
+        given = Arguments(
+            query_layer,
+            key_layer,
+            value_layer,
+            attention_mask,
+            qkv_format,
+            cu_seqlens_q,
+            cu_seqlens_kv,
+            cu_seqlens_q_padded,
+            cu_seqlens_kv_padded,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            inference_params,
+            pad_between_seqs,
+            qkv_layer,
+            kv_layer,
+            qkv_interleave_dim,
+        )
+        problem, inputs, queries = self._prepare(given)
+        if problem.dropout:
+            inputs = inputs._replace(seed=self._seed(inputs.q.device))
+        out, max_logit = attention(problem, inputs)
+        out = (out if queries is None else queries.restore(out)).flatten(-2)
+        return out if max_logit is None else (out, max_logit.to(out.dtype))
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """Say which back end ``forward`` would use for these arguments, and why no other.
+
+        The first word is the back end's name. Nothing is attended to, and no seed is drawn.
+        """
+        bound = inspect.signature(DotProductAttention.forward).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        problem, inputs, _ = self._prepare(Arguments(*map(bound.arguments.get, Arguments._fields)))
+        sizes = cut_offsets(problem, inputs).sizes(problem)
+        return selection.explain(problem, sizes, inputs.q.device)
+
+    def _prepare(self, given: Arguments) -> _Call:
+        """Check a call and put it into the form that back ends take. No state changes."""
+        if given.inference_params is not None:
+            refuse_unbuilt(inference_params=True)
+        layout, mask_type, window = self._settings(given)
+        heads = self.num_attention_heads, self.num_gqa_groups
+        q, k, v = arguments.read_qkv(given, layout, heads, self.head_sizes)
+        inputs, queries = self._inputs(given, layout, mask_type, AttentionInputs(q, k, v))
+        diagonal = given.bottom_right_diagonal
+        diagonal = self.bottom_right_diagonal if diagonal is None else diagonal
+        bottom_right = aligns_bottom_right(mask_type, diagonal)
+        problem = self._problem(given, inputs, layout, window, bottom_right)
+        return _Call(problem, inputs, queries)
+
+    def _settings(self, given: Arguments) -> tuple[str, str, Window]:
+        layout, mask_type, window = self.qkv_format, self.attn_mask_type, self.window_size
+        if given.qkv_format is not None:
+            check_choice("qkv_format", given.qkv_format, _FORMATS)
+            layout = given.qkv_format
+        if given.attn_mask_type is not None:
+            mask_type = canonical_mask_type(given.attn_mask_type)
+        if given.window_size is not None and given.window_size is not window:
+            window = _window(mask_type, given.window_size)
+        elif mask_type != self.attn_mask_type:
+            window = fit_window(mask_type, window)
+        return layout, mask_type, window
+
+    def _inputs(
+        self, given: Arguments, layout: str, mask_type: str, inputs: AttentionInputs
+    ) -> tuple[AttentionInputs, Compaction | None]:
+        """Add the lengths, masks, bias and sinks to q, k and v."""
+        q, k, v = inputs[:3]
+        heads, is_self = self.num_attention_heads, self.attention_type == "self"
+        offsets: arguments.Offsets = (None, None, None, None)
+        mask = queries = None
+        if layout == "thd":
+            if mask_type == "arbitrary":
+                raise ValueError("attn_mask_type 'arbitrary' needs qkv_format 'bshd' or 'sbhd'")
+            offsets = arguments.read_offsets(given, q, layout, is_self)
+            bias, slopes = arguments.read_bias(given, q, (len(given.cu_seqlens_q) - 1, heads))
+        else:
+            axis = layout.index("s")
+            batch, q_rows, kv_rows = q.shape[1 - axis], q.shape[axis], k.shape[axis]
+            scores = batch, heads, q_rows, kv_rows
+            bias, slopes = arguments.read_bias(given, q, scores)
+            has_offsets = given.cu_seqlens_q is not None and given.cu_seqlens_kv is not None
+            if "padding" not in mask_type:
+                arguments.refuse_packed_rows(given, batch)
+                if mask_type == "arbitrary":
+                    mask = arguments.read_arbitrary_mask(given.attention_mask, q, scores)
+            elif has_offsets or given.attention_mask is None:
+                offsets = arguments.read_offsets(given, q, layout, is_self)
+            else:
+                extents = batch, q_rows, kv_rows
+                masks = arguments.read_padding_masks(given.attention_mask, q, extents, is_self)
+                queries = Compaction(masks[0], layout)
+                keys = queries if masks[1] is masks[0] else Compaction(masks[1], layout)
+                q, k, v = queries.compact(q), keys.compact(k), keys.compact(v)
+                offsets = queries.offsets, keys.offsets, None, None
+                if bias is not None:
+                    bias = keys.compact_bias(queries.compact_bias(bias, 2), 3)
+        return AttentionInputs(q, k, v, bias, self._sinks(q), slopes, mask, *offsets), queries
+
+    def _problem(
+        self,
+        given: Arguments,
+        inputs: AttentionInputs,
+        layout: str,
+        window: Window,
+        bottom_right: bool,
+    ) -> AttentionProblem:
+        q, k, v, bias, sinks, slopes = inputs[:6]
+        if bottom_right:  # Back ends are not told of an alignment that makes no difference.
+            axis = layout.find("s")
+            square = inputs.cu_q is inputs.cu_kv and (axis < 0 or q.shape[axis] == k.shape[axis])
+            if square or (window == (-1, -1) and slopes is None):
+                bottom_right = False
+        needs_grad = torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in (q, k, v, bias, sinks)
+        )
+        return AttentionProblem(
+            DTYPE_NAMES[q.dtype],
+            self.num_attention_heads,
+            self.num_gqa_groups,
+            *self.head_sizes,
+            self.softmax_scale,
+            q_format=layout,
+            kv_format=layout if inputs.page_table is None else "paged",
+            left=min(window[0], _WIDEST_WINDOW),
+            right=min(window[1], _WIDEST_WINDOW),
+            bottom_right=bottom_right,
+            padded=inputs.cu_q is not None,
+            mask=inputs.mask is not None,
+            bias="" if bias is None else given.core_attention_bias_type,
+            alibi=slopes is not None,
+            sinks=sinks is not None,
+            softcap=self.softcap,
+            dropout=self.attention_dropout if self.training else 0.0,
+            max_logit=self.return_max_logit,
+            deterministic=self.deterministic or torch.are_deterministic_algorithms_enabled(),
+            needs_grad=needs_grad,
+            needs_bias_grad=needs_grad and bias is not None and bias.requires_grad,
+            forced=FORCED.name,
+            switched_off=switched_off(),
+        )
+
+    def _sinks(self, q: Tensor) -> Tensor | None:
+        if self.softmax_type == "vanilla":
+            return None
+        wide, offset = torch.promote_types(q.dtype, torch.float32), self.softmax_offset
+        if offset is None:
+            return q.new_zeros(self.num_attention_heads, dtype=wide)
+        if offset.device != q.device:
+            raise ValueError(
+                f"softmax_offset is on {offset.device}; move the module to {q.device}, "
+                "where query_layer is"
+            )
+        return offset.to(wide).reshape(self.num_attention_heads).contiguous()
+
+    def _seed(self, device: torch.device) -> Tensor:
+        if self.get_rng_state_tracker is None or self.sequence_parallel:
+            return draw_seed(device)
+        with self.get_rng_state_tracker().fork():
+            return draw_seed(device)
+
+
+def _heads(heads: int, groups: int | None) -> tuple[int, int]:
+    groups = heads if groups is None else groups
+    check_count("num_attention_heads", heads)
+    check_count("num_gqa_groups", groups)
+    if heads % groups:
+        raise ValueError(f"num_gqa_groups is {groups}; it must divide num_attention_heads, {heads}")
+    return int(heads), int(groups)
+
+
+def _head_sizes(kv_channels: int | Sequence[int]) -> tuple[int, int]:
+    sizes = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels, kv_channels)
+    if len(sizes) != 2:
+        raise ValueError(f"kv_channels is {kv_channels!r}; it must be a size or a pair (qk, v)")
+    for size in sizes:
+        check_count("kv_channels", size)
+    return int(sizes[0]), int(sizes[1])
+
+
+def _window(mask_type: str, window_size: Sequence[int] | None) -> Window:
+    window = fit_window(mask_type, window_size)
+    if not torch.compiler.is_compiling() and window != tuple(window_size or window):
+        warnings.warn(
+            f"window_size {window_size} does not suit attn_mask_type {mask_type!r}; using {window}",
+            stacklevel=3,
+        )
+    return window

@@ -1,0 +1,129 @@
+"""Attention as one operator. The back end is chosen inside it, so a compiler never sees that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lamina.common.attention_problem import AttentionProblem, lse_shape
+from lamina.pytorch.functional.offsets import checked_offsets, cut_offsets
+from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, like_rows
+from lamina.pytorch.primitives.backends.selection import as_seen_by, select
+from lamina.pytorch.runtime.operator import Operator, Tensors
+
+_TENSORS = len(AttentionInputs._fields)
+_SINKS = AttentionInputs._fields.index("sinks")
+
+
+def attention(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
+    """The output, shaped like q, and each head's largest score if the problem asks for that.
+
+    q, k and v may have any strides, and offsets may be sized for a larger batch.
+    """
+    out, max_logit = _OPERATOR(problem, *inputs)
+    return out, None if max_logit is None else max_logit.detach()
+
+
+def _forward(
+    problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
+) -> tuple[Tensors, Tensors]:
+    inputs = _readable(tensors)
+    if problem.padded:
+        inputs = checked_offsets(problem, inputs)
+    if inputs.q.numel() and inputs.k.numel():
+        out, lse, max_logit = _attend(problem, inputs)
+    else:
+        out, lse, max_logit = _blank(problem, inputs)
+    return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
+
+
+def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
+    backend = select(problem, inputs.sizes(problem), inputs.q.device)
+    seen = as_seen_by(backend, problem)
+    if inputs.sinks is None or seen.sinks:
+        return backend.forward(problem, inputs)
+    result = backend.forward(seen, inputs._replace(sinks=None))
+    sinks = inputs.sinks.clamp(min=torch.finfo(inputs.sinks.dtype).min)[:, None]
+    result.out.mul_(like_rows(problem, torch.sigmoid(result.lse - sinks)))
+    torch.logaddexp(result.lse, sinks, out=result.lse)
+    return result
+
+
+def _backward(
+    problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
+) -> Tensors:
+    *tensors, out, lse = saved
+    inputs = _readable(tensors)
+    if not (inputs.q.numel() and inputs.k.numel()):
+        return _blank_grads(problem, saved, grads, needs, local)
+    if problem.padded:
+        inputs = cut_offsets(problem, inputs)
+    # Saved-tensor hooks, such as those that offload, need not give back the same strides.
+    out, lse, dout = _dense(out), lse.contiguous(), _dense(grads[0])
+    backend = select(problem, inputs.sizes(problem), out.device)
+    dsinks = None
+    if inputs.sinks is not None:
+        dsinks = _sink_grad(problem, inputs.sinks, out, lse, dout) if needs[_SINKS] else None
+        problem, inputs = problem._replace(sinks=False), inputs._replace(sinks=None)
+    results = (*backend.backward(problem, inputs, out, lse, dout), dsinks)
+    return [*results, *[None] * (_TENSORS - len(results))]
+
+
+def _sink_grad(
+    problem: AttentionProblem, sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor
+) -> Tensor:
+    share = like_rows(problem, (sinks[:, None] - lse).exp())
+    terms = share * out.to(lse.dtype, copy=True).mul_(dout).sum(-1, keepdim=True)
+    # Rows of zeros add nothing. They include the padding, where the other factors may be NaN.
+    return -terms.where(out.any(-1, keepdim=True), 0).reshape(-1, problem.heads).sum(0)
+
+
+def _readable(tensors: Tensors) -> AttentionInputs:
+    q, k, v, *rest = tensors
+    return AttentionInputs(_aligned(q), _aligned(k), _aligned(v), *rest)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """``tensor``, copied only if its strides or address break the promise made to back ends."""
+    *outer, inner = tensor.stride()
+    width = tensor.element_size()
+    if inner == 1 and 0 not in outer:
+        unaligned = (tensor.data_ptr() | (outer[0] | outer[1] | outer[-1]) * width) & 15
+        if not unaligned or tensor.shape[-1] * width & 15:
+            return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return _aligned(tensor.contiguous())
+
+
+def _blank(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
+    """The results when no query sees a key."""
+    q, wide = inputs.q, torch.promote_types(inputs.q.dtype, torch.float32)
+    return Attended(
+        q.new_zeros((*q.shape[:-1], problem.v_size)),
+        q.new_full(lse_shape(problem, inputs.sizes(problem)), -torch.inf, dtype=wide),
+        q.new_full((problem.heads,), -torch.inf, dtype=wide) if problem.max_logit else None,
+    )
+
+
+def _fake_forward(
+    problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
+) -> tuple[Tensors, Tensors]:
+    out, lse, max_logit = _blank(problem, cut_offsets(problem, AttentionInputs(*tensors)))
+    return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
+
+
+def _blank_grads(
+    problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
+) -> Tensors:
+    wanted = [True, True, True, problem.needs_bias_grad, needs[_SINKS]]
+    wanted += [False] * (_TENSORS - len(wanted))
+    return [t.new_zeros(t.shape) if want else None for t, want in zip(saved, wanted, strict=False)]
+
+
+_OPERATOR = Operator(
+    "attention", AttentionProblem, _forward, _backward, 2, fakes=(_fake_forward, _blank_grads)
+)
