@@ -7,9 +7,11 @@ allocate nothing, and a buffer that is updated in place counts as an input.
 Each kernel has a pure ``*_spec`` function, decorated with :func:`cached_spec`, that maps shapes,
 strides and options to a :class:`KernelSpec`. A framework's adapter allocates the outputs, launches,
 and remembers the compiled binary on the spec.
+
+A pointer that the spec gives a :class:`TensorMap` reaches the kernel as a TMA descriptor instead.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -25,6 +27,34 @@ class Buffer(NamedTuple):
     zeroed: bool = False
 
 
+class _Address(int):
+    data_ptr = int.__int__
+
+
+class TensorMap(NamedTuple):
+    """How the copy engine sees the memory at a pointer, which must be a multiple of 16."""
+
+    descriptor: type
+    """Triton's or Gluon's ``TensorDescriptor``."""
+    fields: Mapping[str, Any]
+    """Its arguments other than ``base``."""
+
+    def describe(self, tensor: Any) -> Any:
+        """A checked descriptor to compile with. ``tensor`` needs ``dtype`` and ``data_ptr()``."""
+        return self.descriptor(tensor, **self.fields)
+
+    def binder(self, tensor: Any) -> Callable[[int], Any]:
+        """A quick function from the address of a tensor like this one to its descriptor."""
+        kind, checked = self.descriptor, {**vars(self.describe(tensor)), "base": None}
+
+        def at(address: int) -> Any:
+            descriptor: Any = object.__new__(kind)  # the checks cost as much as a launch
+            descriptor.__dict__.update(checked, base=_Address(address))
+            return descriptor
+
+        return at
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class KernelSpec:
     """Everything about a launch except its input pointers and its stream."""
@@ -36,6 +66,8 @@ class KernelSpec:
     """The parameters that follow the pointers, by name."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Triton's compile options, such as ``num_warps``."""
+    maps: Mapping[str, TensorMap] = field(default_factory=dict)
+    """The pointers that become descriptors, by name."""
     launchers: dict[Hashable, Any] = field(default_factory=dict)
     """The adapters' cache, which is evicted together with the spec."""
 

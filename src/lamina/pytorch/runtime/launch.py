@@ -55,7 +55,11 @@ def _run(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], device: torch
 
 def compile_spec(spec: KernelSpec, tensors: Sequence[torch.Tensor | None]) -> Any:
     """Triton's binary for ``spec`` on pointers like these."""
-    return spec.kernel.run(*tensors, grid=spec.grid, warmup=True, **spec.scalars, **spec.options)
+    arguments = [
+        spec.maps[name].describe(tensor) if name in spec.maps else tensor
+        for name, tensor in zip(spec.kernel.arg_names, tensors, strict=False)
+    ]
+    return spec.kernel.run(*arguments, grid=spec.grid, warmup=True, **spec.scalars, **spec.options)
 
 
 def _bind(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], index: int) -> Launcher:
@@ -65,4 +69,17 @@ def _bind(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], index: int) 
     tail = [spec.scalars[name] for name in spec.kernel.arg_names[len(tensors) :]]
     x, y, z = spec.grid
     current_stream = torch._C._cuda_getCurrentRawStream
-    return lambda pointers: run(x, y, z, current_stream(index), *head, *pointers, *tail)
+    if not spec.maps:
+        return lambda pointers: run(x, y, z, current_stream(index), *head, *pointers, *tail)
+    binders = [
+        (position, spec.maps[name].binder(tensors[position]))
+        for position, name in enumerate(spec.kernel.arg_names)
+        if name in spec.maps
+    ]
+
+    def run_with_descriptors(pointers: list[Any]) -> None:
+        for position, descriptor_at in binders:
+            pointers[position] = descriptor_at(pointers[position])
+        run(x, y, z, current_stream(index), *head, *pointers, *tail)
+
+    return run_with_descriptors

@@ -1,0 +1,217 @@
+"""Which tile a program takes next, and which of its scores are hidden.
+
+Programs claim *units* from a counter, heaviest first, so that they finish together. A unit is one
+tile, or a heavy and a light one. A *lane* is a head of the own side. Row ``r`` of a tile's sequence
+sees the other side's rows from ``r + shift - behind`` to ``r + shift + ahead``.
+"""
+
+from typing import NamedTuple
+
+from lamina.kernels.attention.hopper.memory import (
+    allocate_barriers,
+    allocate_notes,
+    await_turn,
+    end_turn,
+    read_note,
+    write_notes,
+)
+from lamina.kernels.attention.hopper.plan import PLAN_FIELDS
+from lamina.kernels.attention.hopper.shim import Value, gl, jit
+
+
+class Walk(NamedTuple):
+    """The scalars that lay out a kernel's work."""
+
+    sequences: Value
+    own_rows: Value
+    other_rows: Value
+    lanes: Value
+    share: Value
+    """Lanes that read one key head."""
+    behind: Value
+    ahead: Value
+    bottom_right: Value
+    paired: Value
+    """1 if a unit is two tiles, from opposite ends of their sequence."""
+    resident: Value
+    """Rows of the other side that should fit in L2 together. Lanes go in sections of that size."""
+
+
+class Tile(NamedTuple):
+    """One tile. Rows count from the end of their sequence, as ragged maps want them."""
+
+    blocks: Value
+    """How many blocks of the other side it meets: at least 1, or 0 when no tile is left."""
+    batch: Value
+    lane: Value
+    own_end: Value
+    own_row: Value
+    other_end: Value
+    other_row: Value
+    """Where the first block starts."""
+    low: Value
+    high: Value
+    """The first and last row of the other side that the tile's first row may see."""
+
+
+_FIELDS = gl.constexpr(len(Tile._fields))
+
+
+class Board(NamedTuple):
+    """Where the scheduling warp posts tiles for the others."""
+
+    notes: Value
+    posted: Value
+
+
+@jit
+def allocate_board(SLOTS: gl.constexpr) -> Board:
+    """The scheduler never waits for a slot: its copies must hold it within ``SLOTS`` tiles."""
+    return Board(allocate_notes(SLOTS * _FIELDS), allocate_barriers(SLOTS, 1))
+
+
+@jit
+def _post(board: Board, number: gl.tensor, tile: Value) -> None:
+    write_notes(board.notes, (number & (board.posted.shape[0] - 1)) * _FIELDS, tile)
+    end_turn(board.posted, number)
+
+
+@jit
+def read_tile(board: Board, number: gl.tensor) -> Tile:
+    """This program's tile ``number``, already posted. Fields that are not used cost nothing."""
+    first = (number & (board.posted.shape[0] - 1)) * _FIELDS
+    return Tile(
+        read_note(board.notes, first),
+        read_note(board.notes, first + 1),
+        read_note(board.notes, first + 2),
+        read_note(board.notes, first + 3),
+        read_note(board.notes, first + 4),
+        read_note(board.notes, first + 5),
+        read_note(board.notes, first + 6),
+        read_note(board.notes, first + 7),
+        read_note(board.notes, first + 8),
+    )
+
+
+@jit
+def await_tile(board: Board, number: gl.tensor) -> Tile:
+    """Wait for this program's tile ``number``."""
+    await_turn(board.posted, number)
+    return read_tile(board, number)
+
+
+@jit
+def _seek(plan: gl.tensor, walk: Walk, place: gl.tensor, unit: gl.tensor) -> gl.tensor:
+    """The entry of the plan that holds ``unit``. It is never before ``place``."""
+    passed = 32
+    while passed == 32:
+        entries = place + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0]))
+        ends = gl.load(plan + gl.minimum(entries, walk.sequences - 1) * PLAN_FIELDS)
+        passed = gl.sum((ends <= unit).to(gl.int32), 0)
+        place += passed
+    return place
+
+
+@jit
+def _split(
+    walk: Walk, left: gl.tensor, lanes: gl.tensor, units: gl.tensor, rows: gl.tensor
+) -> Value:
+    """The lane of the unit that ``left`` others follow, and its rank there, heaviest first.
+
+    Counting from the end makes the last section a whole one, which evens out the finish.
+    """
+    width = gl.minimum(gl.maximum(walk.resident // gl.maximum(rows, 1) * walk.share, 1), lanes)
+    first = left // (width * units) * width
+    left -= first * units
+    width = gl.minimum(width, lanes - first)
+    return lanes - 1 - first - left % width, units - 1 - left // width
+
+
+@jit
+def _tile(
+    walk: Walk,
+    sequence: Value,
+    lane: gl.tensor,
+    row: gl.tensor,
+    ROWS: gl.constexpr,
+    BLOCK: gl.constexpr,
+) -> Tile:
+    batch, own_end, own_length, other_end, other_length = sequence
+    diagonal = row + walk.bottom_right * (other_length - own_length) - other_length
+    low, high = diagonal - walk.behind, diagonal + walk.ahead
+    begin = gl.minimum(gl.maximum(low, -other_length), 0)
+    stop = gl.minimum(high + gl.minimum(own_length - row, ROWS), 0)
+    # A tile that sees nothing takes one hidden block, which gives zeros with no special case.
+    blocks = gl.maximum(gl.cdiv(stop - begin, BLOCK), 1)
+    return Tile(blocks, batch, lane, own_end, row - own_length, other_end, begin, low, high)
+
+
+@jit
+def deal_tiles(
+    plan: gl.tensor,
+    counter: gl.tensor,
+    walk: Walk,
+    board: Board,
+    feed: gl.constexpr,
+    feed_arguments: Value,
+    ROWS: gl.constexpr,
+    BLOCK: gl.constexpr,
+    HEAVY_END: gl.constexpr,
+) -> None:
+    """Claim and post tiles until none is left. Without a plan, every sequence is whole.
+
+    ``feed(feed_arguments, walk, tile, number, turn, second)`` issues a tile's copies and returns
+    the next turn of its rings. The next claim waits for that, since an early one spoils the balance.
+    """
+    if plan is None:
+        units = (gl.cdiv(walk.own_rows, ROWS) + walk.paired) >> walk.paired
+        total = walk.sequences * walk.lanes * units
+    else:
+        total = gl.load(plan + (walk.sequences - 1) * PLAN_FIELDS)
+    unit = gl.program_id(0)
+    place, number, turn = 0, 0, 0
+    while unit < total:
+        if plan is None:
+            own, other = walk.own_rows, walk.other_rows
+            end, lanes = total, walk.sequences * walk.lanes
+        else:
+            place = _seek(plan, walk, place, unit)
+            entry = plan + place * PLAN_FIELDS
+            own, other = gl.load(entry + 3), gl.load(entry + 5)
+            end, lanes = gl.load(entry), walk.lanes
+        tiles = gl.cdiv(own, ROWS)
+        lane, rank = _split(
+            walk, end - 1 - unit, lanes, (tiles + walk.paired) >> walk.paired, other
+        )
+        if plan is None:
+            sequence = (lane // walk.lanes, own, own, other, other)
+            lane %= walk.lanes
+        else:
+            sequence = (gl.load(entry + 1), gl.load(entry + 2), own, gl.load(entry + 4), other)
+        for second in range(1 + walk.paired * (2 * rank + 1 < tiles)):
+            index = rank if second == HEAVY_END else tiles - 1 - rank
+            tile = _tile(walk, sequence, lane, index * ROWS, ROWS, BLOCK)
+            _post(board, number, tile)
+            turn = feed(feed_arguments, walk, tile, number, turn, second)
+            number += 1
+        unit = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+    _post(board, number, (0,))
+
+
+@jit
+def hide_before(scores: gl.tensor, first: gl.tensor) -> gl.tensor:
+    """``scores`` with -inf before each row's ``first`` visible column."""
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    # A thread's columns differ only outside bits 1 and 2, so this compares with constants.
+    return gl.where(
+        (columns & ~6)[None, :] >= first[:, None] - (columns & 6)[None, :], scores, -float("inf")
+    )
+
+
+@jit
+def hide_after(scores: gl.tensor, last: gl.tensor) -> gl.tensor:
+    """``scores`` with -inf after each row's ``last`` visible column."""
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
+    return gl.where(
+        (columns & ~6)[None, :] <= last[:, None] - (columns & 6)[None, :], scores, -float("inf")
+    )
