@@ -1,3 +1,13 @@
 """Fast Transformer layers for NVIDIA GPUs. Importing the root imports no framework."""
 
+from typing import Any
+
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name == "tune_cublaslt_gemm":
+        from lamina.pytorch.tuning.paddle import tune_cublaslt_gemm
+
+        return tune_cublaslt_gemm
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,7 +2,8 @@
 
 import typer
 
-from lamina.cli import bench
+from lamina.cli import bench, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, help="Lamina's tools.")
 app.add_typer(bench.app, name="bench")
+app.command()(tune.tune)

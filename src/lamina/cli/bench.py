@@ -1,7 +1,7 @@
 """``lamina bench``: Lamina beside its peers, on the user's GPU."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,3 +21,44 @@ def require_gpu(json: Path | None) -> None:
     if not torch.cuda.is_available():
         typer.echo("This benchmark needs a CUDA GPU, and PyTorch sees none.", err=True)
         raise typer.Exit(1)
+
+
+@app.command()
+def gemm(
+    dtype: Annotated[
+        list[str] | None,
+        typer.Option(help="int8, fp8, bf16 or fp16. Repeatable.", show_default="all but fp16"),
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.001, help="The length of one turn.")] = 0.05,
+    json: JsonPath = None,
+) -> None:
+    """Llama-3.1-8B's GEMMs as `lamina tune` left them, beside PyTorch's."""
+    from lamina.planning.gemm_shapes import dtype_name
+
+    try:
+        dtypes = [dtype_name(name) for name in dtype or ("int8", "fp8", "bf16")]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--dtype") from None
+    require_gpu(json)
+    from lamina.bench.gemm import run
+
+    run(dtypes, seconds, json)
+
+
+@app.command()
+def attention(
+    json: JsonPath = None,
+    measure: Annotated[
+        Literal["speed", "memory", "batches"],
+        typer.Option(help="Speed, memory up to 131,072 tokens, or 1,000 random packed batches."),
+    ] = "speed",
+    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.4,
+) -> None:
+    """Attention's back ends beside cuDNN and FlashAttention-2."""
+    require_gpu(json)
+    from lamina.bench import attention
+
+    if measure == "speed":
+        attention.speed(json, seconds)
+    else:
+        {"memory": attention.memory, "batches": attention.batches}[measure](json)

@@ -1,5 +1,6 @@
 """A GEMM without its tensors, and the ways in which one can be run."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 ITEM_BYTES = {
@@ -55,3 +56,33 @@ class LtConfig(NamedTuple):
     stages: int = 0
     inner_shape: int = 0
     cluster_shape: int = 0
+
+
+class LtSpace(NamedTuple):
+    """The values that each field of an :class:`LtConfig` may take, for one algorithm."""
+
+    algorithm: Sequence[int]
+    tile: Sequence[int]
+    split_k: Sequence[int]
+    reduction: Sequence[int]
+    swizzle: Sequence[int]
+    custom: Sequence[int]
+    stages: Sequence[int]
+    inner_shape: Sequence[int]
+    cluster_shape: Sequence[int]
+
+
+class SplitKConfig(NamedTuple):
+    """The settings of Lamina's own kernel for few rows."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    splits: int
+    warps: int
+    stages: int
+
+
+DEFAULT, TORCH = "default", "torch"
+Choice = str | LtConfig | SplitKConfig
+"""How to run a GEMM. ``DEFAULT`` is what runs untuned, and ``TORCH`` is PyTorch's call."""

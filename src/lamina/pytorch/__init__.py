@@ -2,8 +2,10 @@
 
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.forcing import attention_backend
+from lamina.pytorch.functional.gemm import gemm
 
 __all__ = [
     "DotProductAttention",
     "attention_backend",
+    "gemm",
 ]

@@ -9,12 +9,28 @@ from typing import Any
 import torch
 
 from lamina.common.formats import BLOCK
-from lamina.common.gemm_problem import GemmProblem, Side
+from lamina.common.gemm_problem import (
+    DEFAULT,
+    TORCH,
+    Choice,
+    GemmProblem,
+    LtConfig,
+    Side,
+    SplitKConfig,
+)
+from lamina.planning.gemm_candidates import split_k_configs
+from lamina.planning.gemm_store import Platform, load, table_path
 from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.runtime.device import DTYPE_NAMES
+from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
+from lamina.pytorch.runtime.launch import launch
 
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
-"""``route(a, b, out, bias, addend)`` fills the contiguous ``out``, which may be ``addend``."""
+"""``route(a, b, out, bias, addend)`` fills ``out``, which may be ``addend``.
+
+The last three are contiguous and aligned to 16 bytes, as are 8-bit operands and their scales.
+"""
+INT_MM_ROWS = 17
+"""The fewest rows that ``torch._int_mm`` takes."""
 
 
 @cache
@@ -46,7 +62,11 @@ def through_torch(
         if addend is not None:
             torch.add(product, addend, out=out)
     elif x.dtype is torch.int8:
-        torch._int_mm(x, weight, out=out)
+        if len(x) >= INT_MM_ROWS:
+            torch._int_mm(x, weight, out=out)
+        else:
+            x = torch.nn.functional.pad(x, (0, 0, 0, INT_MM_ROWS - len(x)))
+            out.copy_(torch._int_mm(x, weight)[: len(out)])
         return
     else:
         wider: dict[str, Any] = {} if out.dtype is x.dtype else {"out_dtype": out.dtype}
@@ -68,44 +88,96 @@ def _torch_scale(operand: Operand) -> torch.Tensor:
     return operand.scale
 
 
-def torch_route(problem: GemmProblem) -> Route:
-    """The route through PyTorch."""
-    return lambda *tensors: through_torch(*tensors, problem.fast_accumulation)  # type: ignore[call-arg]
+class Router:
+    """Builds the routes of one problem on the current device, whose number is ``device``.
+
+    Scratch memory comes from PyTorch's allocator at each call, which is safe across streams and
+    CUDA graphs. The tuner passes its own ``workspace`` instead.
+    """
+
+    def __init__(
+        self, problem: GemmProblem, device: int, workspace: torch.Tensor | None = None
+    ) -> None:
+        self.problem, self.device, self.workspace = problem, torch.device("cuda", device), workspace
+        # float32 stays with PyTorch, which knows its own precision switches.
+        self.library: Any = cublaslt() if problem.a.dtype != "float32" else None
+        self.plan: Any = self.library and self.library.Plan(problem, device)
+
+    def route(self, choice: Choice) -> Route | None:
+        """``None`` if ``choice`` does not suit this problem, GPU or installation."""
+        if isinstance(choice, SplitKConfig):
+            if choice not in split_k_configs(self.problem) or capabilities(self.device).no_kernels:
+                return None
+            return split_k_route(self.problem, choice, self.workspace)
+        if isinstance(choice, LtConfig):
+            algorithm = self.plan and self.plan.algorithm(choice)
+            return self._lt_route(algorithm) if algorithm else None
+        if choice == TORCH and self.problem.a.scaling and self.problem.addend:
+            return None  # it was timed without the pass that would add
+        suggested = self.plan.suggestions(1) if choice == DEFAULT and self.plan else []
+        return self._lt_route(suggested[0]) if suggested else self._torch_route
+
+    def _torch_route(
+        self, a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any
+    ) -> None:
+        through_torch(a, b, out, bias, addend, self.problem.fast_accumulation)
+
+    def _lt_route(self, algorithm: Any) -> Route:
+        plan, device, own = self.plan, self.device, self.workspace
+        current_stream, index = torch._C._cuda_getCurrentRawStream, device.index
+
+        def run(a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any) -> None:
+            x, weight, result = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
+            if (x | weight) & 15:
+                return self._torch_route(a, b, out, bias, addend)
+            if a.scale is not None and b.scale is not None:
+                offsets = 0 if bias is None else bias.data_ptr()
+                plan.point_at(a.scale.data_ptr(), b.scale.data_ptr(), offsets)
+            elif bias is not None:
+                plan.point_at(0, 0, bias.data_ptr())
+            scratch = own
+            if own is None and algorithm.workspace:
+                scratch = torch.empty(algorithm.workspace, dtype=torch.uint8, device=device)
+            summand = result if addend is None else addend.data_ptr()
+            workspace = 0 if scratch is None else scratch.data_ptr()
+            try:
+                plan.run(algorithm, x, weight, summand, result, workspace, current_stream(index))
+            except Exception as error:
+                # cuBLASLt refuses some calls only now, with nothing launched. The tuner must know.
+                if own is not None or not self.library.is_refusal(error):
+                    raise
+                self._torch_route(a, b, out, bias, addend)
+
+        return run
 
 
-def lt_route(plan: Any, algorithm: Any, device: int) -> Route:
-    """The route through one cuBLASLt kernel. Where a pointer is unaligned, PyTorch's runs."""
-    current_stream, unaligned = torch._C._cuda_getCurrentRawStream, torch_route(plan.problem)
-    scratch_bytes, where = algorithm.workspace, torch.device("cuda", device)
+def split_k_route(
+    problem: GemmProblem, config: SplitKConfig, workspace: torch.Tensor | None = None
+) -> Route:
+    """The route through Lamina's own kernel. ``workspace`` is bytes for the partial sums."""
+    from lamina.kernels.split_k import finish_spec, product_spec
 
-    def run(a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any) -> None:
-        x, weight, result = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
-        summand = result if addend is None else addend.data_ptr()
-        offsets = 0 if bias is None else bias.data_ptr()
-        if (x | weight | result | summand | offsets) & 15:
-            unaligned(a, b, out, bias, addend)
-            return
-        if a.scale is not None and b.scale is not None:
-            plan.point_at(a.scale.data_ptr(), b.scale.data_ptr(), offsets)
-        elif offsets:
-            plan.point_at(0, 0, offsets)
-        workspace = 0
-        if scratch_bytes:  # PyTorch's allocator keeps it safe across streams and CUDA graphs
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=where)
-            workspace = scratch.data_ptr()
-        plan.run(algorithm, x, weight, summand, result, workspace, current_stream(device))
+    product = product_spec(problem, config)
+    if config.splits == 1:
+        return lambda a, b, out, *terms: launch(
+            product, a.data, b.data, a.scale, b.scale, *terms, out
+        )
+    finish = finish_spec(problem.m, problem.n, config.splits, False)
+    wide = torch.int32 if problem.out == "int32" else torch.float32
+    own = None if workspace is None else workspace.view(wide)
+
+    def run(a: Operand, b: Operand, out: torch.Tensor, *terms: torch.Tensor | None) -> None:
+        sums = out.new_empty(config.splits * out.numel(), dtype=wide) if own is None else own
+        launch(product, a.data, b.data, None, None, None, None, sums)
+        launch(finish, sums, a.scale, b.scale, *terms, out)
 
     return run
 
 
-def default_route(problem: GemmProblem, device: int) -> Route:
-    """cuBLASLt's first suggestion; PyTorch's call where it has none."""
+def platform(device: int) -> Platform:
+    """The key of this GPU's results in the table."""
     library = cublaslt()
-    if library is not None and problem.a.dtype != "float32":  # PyTorch knows its TF32 switches
-        plan = library.Plan(problem, device)
-        for algorithm in plan.suggestions(1):
-            return lt_route(plan, algorithm, device)
-    return torch_route(problem)
+    return Platform(torch.cuda.get_device_name(device), library.version() if library else 0)
 
 
 def _side(
@@ -137,7 +209,11 @@ def _choose(
     left, right = _side(a[0], a[1], m, k, a[2]), _side(b[0], b[1], n, k, b[2])
     if left is None or right is None:
         return through_torch
-    return default_route(GemmProblem(m, k, n, left, right, DTYPE_NAMES[dtype], *options), device)
+    problem = GemmProblem(m, k, n, left, right, DTYPE_NAMES[dtype], *options)
+    router, tuned = Router(problem, device), load(table_path()).get(platform(device))
+    route = (tuned and router.route(tuned.find(problem))) or router.route(DEFAULT)
+    assert route is not None
+    return route
 
 
 class _Routes(threading.local):

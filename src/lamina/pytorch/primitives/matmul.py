@@ -7,7 +7,8 @@ from lamina.kernels.spec import round_up
 from lamina.pytorch.primitives.gemm_routes import ROUTES
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.twins import matmul as twin
-from lamina.pytorch.runtime.device import capabilities
+from lamina.pytorch.runtime.device import capabilities, runs_kernels
+from lamina.pytorch.runtime.launch import launch
 
 _BLOCKED = ("rows", "tiles")
 _HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
@@ -29,7 +30,8 @@ def matmul(
     ``shape`` leaves out the padding of FP8 operands. Both operands are FP8, or both have one
     high-precision type; ``dtype`` may be float32 for 16-bit operands. ``bias`` and ``addend`` have
     ``dtype`` and any strides. The result goes to ``out`` if that is given, which may be ``addend``.
-    FP8 scales should be aligned to 16 bytes: others cost a copy.
+    FP8 scales should be aligned to 16 bytes: others cost a copy. int8 operands, padded like FP8
+    ones and aligned, give int32 and take neither bias nor addend.
     """
     x = a.data
     if not x.is_cuda or isinstance(x, FakeTensor) or x.dtype is torch.float64:
@@ -58,6 +60,19 @@ def matmul(
     return _finish(product[: shape[0], : shape[1]], dtype, bias, addend, out)
 
 
+def rescale(
+    sums: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Contiguous int32 ``sums`` times float32 factors for each row and column, as ``dtype``."""
+    if not runs_kernels(sums):
+        return twin.rescale(sums, rows, columns, dtype)
+    from lamina.kernels.split_k import finish_spec
+
+    out = torch.empty_like(sums, dtype=dtype)
+    launch(finish_spec(*sums.shape, 1, True), sums, rows, columns, None, None, out)
+    return out
+
+
 def _multiply(
     a: Operand,
     b: Operand,
@@ -82,12 +97,13 @@ def _multiply(
     )
     direct = out is not None and out.is_contiguous() and not out.data_ptr() & 15
     result = out if direct and out is not None else x.new_empty(shape, dtype=dtype)
-    bias = bias if bias is None else _packed(bias)
-    route(a, b, result, bias, addend if addend is None else _packed(addend))
+    bias = bias if bias is None else packed(bias)
+    route(a, b, result, bias, addend if addend is None else packed(addend))
     return result if direct or out is None else out.copy_(result)
 
 
-def _packed(tensor: torch.Tensor) -> torch.Tensor:
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """``tensor`` if it is contiguous and aligned, and otherwise such a copy."""
     if tensor.is_contiguous() and not tensor.data_ptr() & 15:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -97,7 +113,7 @@ def _aligned(operand: Operand) -> Operand:
     data, scale, scaling = operand
     assert scale is not None
     if (data.data_ptr() | scale.data_ptr()) & 15:
-        return Operand(_packed(data), _packed(scale), scaling)
+        return Operand(packed(data), packed(scale), scaling)
     return operand
 
 

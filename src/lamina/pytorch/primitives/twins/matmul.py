@@ -18,6 +18,8 @@ def matmul(
 ) -> torch.Tensor:
     """The twin of :func:`lamina.pytorch.primitives.matmul.matmul`."""
     product = _values(a, shape[0]) @ _values(b, shape[1]).t()
+    if a.data.dtype is torch.int8:
+        product = product.long()  # a sum past int32 wraps around, as it does on a GPU
     if bias is not None:
         product += bias
     if addend is not None:
@@ -27,6 +29,8 @@ def matmul(
 
 def _values(operand: Operand, rows: int) -> torch.Tensor:
     data = operand.data
+    if data.dtype is torch.int8:
+        return data.double()  # holds every sum exactly
     if operand.scale is None:
         return data.to(torch.promote_types(data.dtype, torch.float32))
     if type(data) is torch.Tensor and data.is_cpu and data.numel() and data.data_ptr() % 2 == 0:
@@ -42,3 +46,15 @@ def _pair_table(dtype: torch.dtype) -> torch.Tensor:
     """The two float32 values of every pair of FP8 bytes, packed into one int64."""
     pairs = torch.arange(1 << 16, device="cpu").to(torch.uint16)
     return pairs.view(dtype).float().view(torch.int64)
+
+
+def rescale(
+    sums: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """The twin of :func:`lamina.pytorch.primitives.matmul.rescale`."""
+    product = sums.float()
+    if rows is not None:
+        product *= rows[:, None]
+    if columns is not None:
+        product *= columns
+    return product.to(dtype)

@@ -1,0 +1,45 @@
+"""The split-K GEMM and the int8 scaling kernel against their twins."""
+
+from functools import partial
+
+import torch
+
+from lamina.planning.gemm_candidates import split_k_configs
+from lamina.planning.gemm_shapes import Shape
+from lamina.pytorch.checks.check import Check, Results
+from lamina.pytorch.primitives.gemm_routes import split_k_route
+from lamina.pytorch.primitives.matmul import rescale
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.twins import matmul as twin
+from lamina.pytorch.runtime.device import DTYPES
+
+
+def _split_k(name: str, splits: int, device: torch.device) -> tuple[Results, Results]:
+    problem = Shape(13, 1552, 80, name).problem()
+    m, k, n, dtype = *problem[:3], DTYPES[problem.out]
+    config = next(config for config in split_k_configs(problem) if config.splits == splits)
+    scale = (torch.full((1,), 0.25, device=device), "current") if name == "fp8" else ()
+    a, b = (
+        Operand((torch.randn(rows, k, device=device) * 8).to(DTYPES[problem.a.dtype]), *scale)
+        for rows in (m, n)
+    )
+    bias = addend = None
+    if name != "int8":
+        bias, addend = (torch.randn(size, device=device).to(dtype) * 500 for size in ((n,), (m, n)))
+    out = torch.empty(m, n, dtype=dtype, device=device)
+    split_k_route(problem, config)(a, b, out, bias, addend)
+    return [out], [twin.matmul(a, b, (m, n), dtype, bias, addend)]
+
+
+def _rescale(device: torch.device) -> tuple[Results, Results]:
+    sums = torch.randint(-(2**20), 2**20, (5, 700), dtype=torch.int32, device=device)
+    arguments = sums, torch.rand(5, device=device), torch.rand(700, device=device), torch.float32
+    return [rescale(*arguments)], [twin.rescale(*arguments)]
+
+
+CHECKS = [
+    Check("int8 GEMM, split K", partial(_split_k, "int8", 3), 0),
+    Check("bf16 GEMM, few rows", partial(_split_k, "bf16", 1), 2e-3),
+    Check("FP8 GEMM, split K", partial(_split_k, "fp8", 2), 4e-3, oldest=(8, 9)),
+    Check("int8 row and column scales", _rescale, 1e-6),
+]

@@ -1,0 +1,90 @@
+"""The tuner on a GPU."""
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import lamina
+import lamina.pytorch as te
+from lamina.cli import app
+from lamina.common.gemm_problem import DEFAULT
+from lamina.planning import gemm_paddle, gemm_store
+from lamina.planning.gemm_shapes import Shape
+from lamina.pytorch.primitives import gemm_routes
+from lamina.pytorch.tuning import rig, sweep
+
+pytestmark = pytest.mark.gpu
+
+
+def test_tunes_every_type_and_skips_what_does_not_fit(table, tmp_path):
+    sheet = tmp_path / "shapes.csv"
+    sheet.write_text(
+        "m,k,n,dtype\n3,1000,1030,int8\n130,1024,2048,fp8\n200,1032,1024,fp16\n99999,8192,8192,int8\n"
+    )
+    arguments = ["tune", str(sheet), "--backward", "--max-memory", "400MiB", "--budget", "0.02"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert "Skipped 99999 8192 8192 int8: it needs" in result.output
+    assert len(gemm_store.read(table)[gemm_routes.platform(0)]) == 7
+    a, weight = (torch.randint(-128, 128, (rows, 1000), device="cuda").char() for rows in (2, 1030))
+    assert torch.equal(te.gemm(a, weight).double(), a.double() @ weight.double().t())
+
+
+def test_buffers_stay_out_of_pytorchs_allocator_and_are_freed_on_an_interrupt(table, monkeypatch):
+    from cuda.bindings import driver
+
+    from lamina.vendor import device_memory
+
+    calls = []
+    for name in ("cuMemAlloc", "cuMemFree"):
+        real = getattr(driver, name)
+        monkeypatch.setattr(
+            device_memory.driver, name, lambda x, n=name, f=real: calls.append(n) or f(x)
+        )
+
+    def interrupt(shape, result):
+        if shape.m == 8192:
+            raise KeyboardInterrupt
+
+    sweep.tune([Shape(256, 2048, 2048, "int8")], table, interrupt, budget=0)  # PyTorch's workspace
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(KeyboardInterrupt):
+        sweep.tune([Shape(m, 2048, 4096, "int8") for m in (512, 8192)], table, interrupt, budget=0)
+    assert torch.cuda.max_memory_allocated() - before < 2 << 20
+    assert calls == ["cuMemAlloc", "cuMemFree"] * 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bf16"])
+def test_one_wrong_or_unwritten_element_fails_the_check(dtype):
+    problem = Shape(2050, 256, 4112, dtype).problem()
+    with rig.arena(rig.footprint(problem).total) as memory:
+        timer = rig.Rig(memory, problem)
+        honest = timer._route(DEFAULT)
+
+        def wrong(a, b, out, *terms):
+            honest(a, b, out, *terms)
+            out[-1, -1] += 1 if dtype == "int8" else 4
+
+        timer._routes.update(wrong=wrong, idle=lambda *arguments: None)
+        assert [timer.is_correct(name) for name in (DEFAULT, "idle", "wrong")] == [
+            True,
+            False,
+            False,
+        ]
+
+
+def test_paddles_interface_searches_appends_and_replays(tmp_path):
+    path, k, n = tmp_path / "search.csv", torch.tensor([1024, 2048]), [2048, 1024]
+    found = lamina.tune_cublaslt_gemm(k, n, 16, 32, "int8", True, False, path)
+    assert [row[:3] for row in found] == [
+        (m, *pair) for pair in ((1024, 2048), (2048, 1024)) for m in (16, 32)
+    ]
+    assert gemm_paddle.read(path) == found
+    replayed = lamina.tune_cublaslt_gemm(k, n, 16, 32, "int8", False, True, path)
+    assert [row[:11] for row in replayed] == [row[:11] for row in found]
+    assert gemm_paddle.read(path) == found
+    with pytest.warns(UserWarning, match="no line"):
+        assert (
+            len(lamina.tune_cublaslt_gemm([1024], [2048], 64, 64, "int8", False, True, path)) == 1
+        )
