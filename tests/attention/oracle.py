@@ -42,3 +42,12 @@ def default_slopes(heads):
     whole = 2 ** (heads.bit_length() - 1)
     slopes = [2 ** (-8 * k / whole) for k in range(1, whole + 1)]
     return torch.tensor(slopes + [2 ** (-4 * (2 * k + 1) / whole) for k in range(heads - whole)])
+
+
+def causal_sequences(q, k, v, dout, sequences):
+    """The float64 output, dq, dk and dv. Each of ``sequences`` indexes one [s, heads, d]."""
+    q, k, v = (t.detach().double().requires_grad_() for t in (q, k, v))
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1])
+    for rows in sequences:
+        out[rows] = attend(q[rows], k[rows], v[rows], causal(len(q[rows]), q.device))[0]
+    return out.flatten(-2), *torch.autograd.grad(out, (q, k, v), dout.double().reshape(out.shape))

@@ -195,7 +195,7 @@ class Call:
         torch.manual_seed(self.scenario.seed)
         poison_free_memory(self.device)
         with te.attention_backend(backend):
-            out = (module or self.module)(*self.qkv, **self.arguments)
+            out = (self.module if module is None else module)(*self.qkv, **self.arguments)
         results = {}
         if self.scenario.max_logit:
             out, results["max_logit"] = out

@@ -15,7 +15,7 @@ _BUILT_ON_TRITON = ("hopper", "triton")
 def load(name: str) -> Backend:
     """The back end called ``name``, which must be available."""
     path = f"{__name__}.{name}"
-    return sys.modules.get(path) or importlib.import_module(path)  # type: ignore[return-value]
+    return sys.modules.get(path) or importlib.import_module(path)
 
 
 def unavailable(name: str, device: torch.device) -> str:

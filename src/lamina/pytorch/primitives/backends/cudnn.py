@@ -115,8 +115,9 @@ def _geometry(
 ) -> Geometry:
     # Fields that cuDNN never sees are left out, so that they do not multiply the plans.
     essence = AttentionProblem(*problem[:6], "", "", *problem[8:11])
-    packed = _runs_packed(problem, sizes)
-    return Geometry(device.index, essence, *_extents(problem, sizes), packed, tuple(strides))
+    extents = _extents(problem, sizes)
+    packed = extents[1:] if _runs_packed(problem, sizes) else None
+    return Geometry(device.index, essence, *extents, packed, tuple(strides))
 
 
 def _contiguous_strides(problem: AttentionProblem, sizes: Sizes) -> list[Strides]:
@@ -130,7 +131,7 @@ def _contiguous_strides(problem: AttentionProblem, sizes: Sizes) -> list[Strides
 def _run_dense(problem: AttentionProblem, sizes: Sizes, operands: Sequence[Tensor]) -> None:
     strides = [row_strides(problem.q_format, t.stride()) for t in operands]
     strides[4] = (problem.heads * sizes.q_rows, 1, sizes.q_rows)
-    _run(_geometry(problem, sizes, operands[0].device, strides), operands)
+    execute(_geometry(problem, sizes, operands[0].device, strides), operands)
 
 
 def _run_packed(problem: AttentionProblem, inputs: AttentionInputs, operands: list[Tensor]) -> None:
@@ -140,13 +141,14 @@ def _run_packed(problem: AttentionProblem, inputs: AttentionInputs, operands: li
     starts, lengths = _live_spans(problem, inputs, sizes, geometry.batch)
     steps = [(place in _KEY_OPERANDS, t.stride(0)) for place, t in enumerate(operands)]
     offsets = {(side, step): starts[side] * step for side, step in set(steps)}
-    _run(geometry, [*operands, *(offsets[key] for key in steps), *lengths])
+    execute(geometry, [*operands, *(offsets[key] for key in steps), *lengths])
 
 
-def _run(geometry: Geometry, tensors: Sequence[Tensor]) -> None:
+def execute(geometry: Geometry, tensors: Sequence[Tensor]) -> None:
+    """Run the plan for ``geometry`` on the current stream, with a workspace from PyTorch."""
     if torch._C._cuda_getDevice() != geometry.device:
         with torch.cuda.device(geometry.device):
-            return _run(geometry, tensors)
+            return execute(geometry, tensors)
     plan = cudnn_attention.plan(geometry, torch._C._cuda_isCurrentStreamCapturing())
     workspace = tensors[0].new_empty(plan.workspace_bytes + 1, dtype=torch.uint8)
     stream = torch._C._cuda_getCurrentRawStream(geometry.device)
