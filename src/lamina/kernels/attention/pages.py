@@ -1,0 +1,51 @@
+"""Reading keys and values through a page table, whose entries are clamped to the pool."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from lamina.kernels.attention.arguments import VECTOR, counts, unseal
+from lamina.kernels.attention.tiles import clamp
+
+
+class Pool(NamedTuple):
+    """The number of pages, the tokens in each, and the entries in a row of the table."""
+
+    pages: Any
+    page_size: Any
+    table_width: Any
+
+
+@triton.jit
+def find_slots(
+    table: tl.tensor, sealed_pool: tl.tensor, number: tl.tensor, keys: tl.tensor, real: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The page of each of sequence ``number``'s ``keys``, and its row there."""
+    pool = Pool(*counts(sealed_pool))
+    entry = (keys.to(tl.uint32) // pool.page_size.to(tl.uint32)).to(tl.int32)
+    page = tl.load(table + number.to(tl.int64) * pool.table_width + entry, real, 0)
+    return clamp(page, 0, pool.pages - 1), keys - entry * pool.page_size
+
+
+@triton.jit
+def slot_pointers(
+    cache: tl.tensor, strides: tl.tensor, slots: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """Where one head starts in each of ``slots``."""
+    page, row = slots
+    offsets = page * unseal(strides.batch) + row * unseal(strides.row)
+    return cache + head * unseal(strides.head) * VECTOR + offsets * VECTOR
+
+
+@triton.jit
+def load_slots(
+    pointers: tl.tensor,
+    real: tl.tensor,
+    column: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A tile of the rows at ``pointers``, with zeros for those that are not ``real``."""
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(pointers[:, None] + columns, real[:, None] & (columns < width), 0.0)

@@ -1,0 +1,236 @@
+"""From products of queries and keys to scores, and back.
+
+A plain kernel knows only windows and padding, and leaves the scale to the exponential. A rich one
+has every option behind run-time branches, so that one binary serves all their combinations.
+A tile is ``[queries, keys]``, or ``[keys, queries]`` where it is ``TRANSPOSED``.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from lamina.kernels.attention.arguments import Switches, counts, unseal
+from lamina.kernels.attention.tiles import clamp
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+HIDDEN = tl.constexpr(float("-inf"))
+
+
+class Place(NamedTuple):
+    """A tile of scores: its sequence, its query head, its first query and its first key."""
+
+    sequence: Any
+    head: Any
+    query: Any
+    key: Any
+
+
+@triton.jit
+def hide_outside_window(
+    tile: tl.tensor, place: tl.tensor, shape: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """Put -inf outside the window and in padded keys. Most tiles have neither, and skip this."""
+    sequence = place.sequence
+    QUERIES: tl.constexpr = tile.shape[1] if TRANSPOSED else tile.shape[0]
+    KEYS: tl.constexpr = tile.shape[0] if TRANSPOSED else tile.shape[1]
+    corner = place.key - place.query - sequence.diagonal
+    crossed = (corner - QUERIES < -shape.left - 1) | (corner + KEYS > shape.right + 1)
+    if crossed | (place.key + KEYS > sequence.kv.length):
+        # Each row keeps one run of columns, which one unsigned comparison picks out.
+        down, real_keys = tl.arange(0, tile.shape[0]), sequence.kv.length - place.key
+        if TRANSPOSED:
+            first = down + (corner - shape.right)
+            count = tl.where(down < real_keys, shape.left + shape.right + 1, 0)
+        else:
+            first = down - (corner + shape.left)
+            count = clamp(real_keys - first, 0, shape.left + shape.right + 1)
+        along = tl.arange(0, tile.shape[1])[None, :] - first[:, None]
+        tile = tl.where(along.to(tl.uint32) < count.to(tl.uint32)[:, None], tile, HIDDEN)
+    return tile
+
+
+@triton.jit
+def _load_table(
+    table: tl.tensor,
+    strides: tl.tensor,
+    place: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    like: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """A tile of a bias or a mask; 0 beyond ``rows`` and ``columns``."""
+    # Knowing no stride, Triton spreads a warp along the first axis, so the keys go there.
+    keys = place.key + tl.arange(0, like.shape[0 if TRANSPOSED else 1])[:, None]
+    queries = place.query + tl.arange(0, like.shape[1 if TRANSPOSED else 0])[None, :]
+    sequence = place.sequence
+    table += sequence.number * unseal(strides[0]) + place.head * unseal(strides[1])
+    inside = queries < tl.minimum(rows, sequence.q.length)
+    inside &= keys < tl.minimum(columns, sequence.kv.length)
+    tile = tl.load(table + keys * unseal(strides[3]) + queries * unseal(strides[2]), inside, 0)
+    return tile if TRANSPOSED else tile.T
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near 0, where most capped scores lie, so a series covers that.
+    y = x * x
+    series = 62 / 2835 + y * (-1382 / 155925 + y * (21844 / 6081075))
+    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * series)))
+    return tl.where(y < 0.16, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def rich_scores(
+    products: tl.tensor,
+    place: tl.tensor,
+    shape: tl.tensor,
+    extras: tl.tensor,
+    factors: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, -inf where hidden, and their derivative by the scaled products."""
+    bias, mask, slopes, _, settings = extras
+    switches, sequence = Switches(*counts(settings[0])), place.sequence
+    added = tl.zeros_like(products)
+    if switches.pre_bias + switches.post_bias != 0:
+        rows, columns = switches.bias_rows, switches.bias_keys
+        stored = _load_table(bias, settings[1], place, rows, columns, products, TRANSPOSED)
+        added = stored.to(tl.float32)
+    scores = tl.where(switches.pre_bias != 0, products + added, products) * factors.scale
+    derivative = tl.full(products.shape, 1.0, tl.float32)
+    if factors.softcap != 0:
+        capped = _tanh(scores * (1.0 / factors.softcap))
+        scores, derivative = capped * factors.softcap, 1.0 - capped * capped
+    if switches.post_bias != 0:
+        scores += added
+    if switches.alibi != 0:
+        corner = place.key - place.query - sequence.diagonal
+        down = tl.arange(0, scores.shape[0]) + (corner if TRANSPOSED else -corner)
+        distance = tl.abs(down[:, None] - tl.arange(0, scores.shape[1])[None, :])
+        slope = tl.load(slopes + sequence.number * switches.slope_stride + place.head)
+        scores -= slope * distance.to(tl.float32)
+    if switches.mask != 0:
+        rows, columns = shape.q_rows, shape.kv_rows
+        hidden = _load_table(mask, settings[2], place, rows, columns, products, TRANSPOSED)
+        scores = tl.where(hidden != 0, HIDDEN, scores)
+    return hide_outside_window(scores, place, shape, TRANSPOSED), derivative
+
+
+@triton.jit
+def _kept(
+    like: tl.tensor,
+    place: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Which probabilities dropout keeps. One Philox call serves four keys."""
+    DOWN: tl.constexpr = like.shape[0] // 4 if TRANSPOSED else like.shape[0]
+    ACROSS: tl.constexpr = like.shape[1] if TRANSPOSED else like.shape[1] // 4
+    zero = tl.zeros((DOWN, ACROSS), tl.int32)
+    down, across = zero + tl.arange(0, DOWN)[:, None], zero + tl.arange(0, ACROSS)[None, :]
+    quads = place.key // 4 + (down if TRANSPOSED else across)
+    queries = place.query + (across if TRANSPOSED else down)
+    words = tl.philox(
+        tl.load(seed), quads, queries, zero + place.head, zero + place.sequence.number
+    )
+    bits = zero
+    for word in tl.static_range(4):
+        bits |= tl.where((words[word] >> 8).to(tl.int32) >= threshold, 1 << word, 0)
+    if TRANSPOSED:
+        bits = bits[:, None, :] >> tl.arange(0, 4)[None, :, None]
+    else:
+        bits = bits[:, :, None] >> tl.arange(0, 4)[None, None, :]
+    return bits.reshape(like.shape) & 1 != 0
+
+
+@triton.jit
+def drop(
+    tiles: tl.tensor,
+    place: tl.tensor,
+    extras: tl.tensor,
+    factors: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Apply the same dropout to each of ``tiles``."""
+    _, _, _, seed, settings = extras
+    threshold = Switches(*counts(settings[0])).threshold
+    if threshold != 0:
+        gains = tl.where(_kept(tiles[0], place, seed, threshold, TRANSPOSED), factors.gain, 0.0)
+        tiles = [tile * gains for tile in tiles]
+    return tiles
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, top: tl.tensor, total: tl.tensor, unit: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Fold a tile into each row's running maximum and sum of ``2 ** (score * unit)``.
+
+    Returns the tile's weights, the factor that earlier weights shrink by, and the new pair.
+    """
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shift = tl.where(new_top == HIDDEN, 0.0, new_top)
+    weights = tl.exp2((scores - shift[:, None]) * unit)
+    shrink = tl.exp2((top - shift) * unit)
+    return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
+
+
+@triton.jit
+def softmax_finish(
+    top: tl.tensor, total: tl.tensor, sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's normalising factor and ``lse``, from its scaled maximum; ``sink`` may be -inf."""
+    shift = tl.maximum(top, sink)
+    shift = tl.where(shift == HIDDEN, 0.0, shift)
+    shrink = tl.exp(top - shift)
+    total = total * shrink + tl.exp(sink - shift)
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    return shrink / total, tl.where(empty, HIDDEN, shift + tl.log(total))
+
+
+@triton.jit
+def exponent_shift(lse: tl.tensor, RICH: tl.constexpr) -> tl.tensor:
+    """``lse`` as :func:`score_gradients` takes it: +inf for an empty row; base 2 if plain."""
+    if not RICH:
+        lse *= LOG2_E
+    return tl.where(lse == HIDDEN, float("inf"), lse)
+
+
+@triton.jit
+def score_gradients(
+    products: tl.tensor,
+    weight_grads: tl.tensor,
+    statistics: tl.tensor,
+    place: tl.tensor,
+    shape: tl.tensor,
+    extras: tl.tensor,
+    factors: tl.tensor,
+    RICH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The probabilities after dropout, and the gradients of the scores and the scaled products.
+
+    ``weight_grads`` is ``dout @ v.T``. ``statistics`` holds each query's :func:`exponent_shift`
+    and its ``sum(out * dout)``.
+    """
+    shift, delta = statistics
+    if RICH:
+        scores, derivative = rich_scores(products, place, shape, extras, factors, TRANSPOSED)
+        exponents = (scores - shift) * LOG2_E
+    else:
+        scores = hide_outside_window(products, place, shape, TRANSPOSED)
+        exponents = scores * (factors.scale * LOG2_E) - shift
+    # With huge scores, the rounding of lse alone could overflow the exponential.
+    weights = tl.exp2(tl.minimum(exponents, 0.0, tl.PropagateNan.ALL))
+    if RICH:
+        kept, weight_grads = drop((weights, weight_grads), place, extras, factors, TRANSPOSED)
+        score_grads = weights * (weight_grads - delta)
+        weights, product_grads = kept, score_grads * derivative
+    else:
+        score_grads = weights * (weight_grads - delta)
+        product_grads = score_grads
+    return weights, score_grads, product_grads
