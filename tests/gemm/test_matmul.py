@@ -176,10 +176,10 @@ def test_a_gradient_with_zero_strides(where):
     assert error(result, (weight.double().sum(1) + 1).expand(20, 48)) < 4e-3
 
 
-def test_fake_and_symbolic_tensors_take_the_twin():
+def test_fake_and_symbolic_tensors_take_the_twin(device):
     with FakeTensorMode():
         x = Operand(
-            torch.empty(16, 32, dtype=E4, device="cuda"), torch.empty(1, device="cuda"), "current"
+            torch.empty(16, 32, dtype=E4, device=device), torch.empty(1, device=device), "current"
         )
         assert matmul(x, x, (9, 7), torch.bfloat16).stride() == (7, 1)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from lamina.planning.gemm_shapes import LARGEST_SIZE, Shape, dtype_name
+from lamina.planning.gemm_shapes import DTYPES, LARGEST_SIZE, Shape, dtype_name
 
 MOST_ROWS = 100_000
 _COLUMNS = ("m", "k", "n", "dtype")
@@ -32,6 +32,10 @@ def _shapes(lines: Iterator[str], dtypes: Sequence[str]) -> list[Shape]:
     rows = list(itertools.islice(_rows(lines, delimiter, header_line), MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
         raise ValueError(f"it has more than {MOST_ROWS:,} rows; split it")
+    if rows and "dtype" not in header:
+        for name, cell in zip(header, rows[0][1], strict=False):
+            if cell.lower() in DTYPES:
+                raise ValueError(f"line {header_line}, column {name}: call the types' column dtype")
     shapes = []
     for line, cells in rows:
         if _names(cells) == header:  # tables pasted one under another
@@ -50,10 +54,10 @@ def _shapes(lines: Iterator[str], dtypes: Sequence[str]) -> list[Shape]:
 
 
 def _names(cells: Sequence[str]) -> list[str]:
-    names = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+    names = [re.sub(r"[\s_#\"'\ufeff\u200b-]", "", cell).lower() for cell in cells]
     while names and not names[-1]:
         names.pop()
-    return ["dtype" if name == "datatype" else name for name in names]
+    return names
 
 
 def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
