@@ -39,3 +39,17 @@ class Encoding(NamedTuple):
         if self.scaling == "tiles":
             return rows // BLOCK, (columns // BLOCK + 3) // 4 * 4
         return (1,)
+
+
+class Sink(NamedTuple):
+    """The forms in which a kernel writes the matrix that it computes, all in one pass."""
+
+    plain: str | None = None
+    """The type of a high-precision copy."""
+    encoding: Encoding | None = None
+    rowwise: bool = False
+    """The matrix in FP8."""
+    columnwise: bool = False
+    """Its transpose in FP8, which the backward GEMMs need."""
+    sums: str | None = None
+    """The type of its column sums, which are a bias's gradient."""

@@ -2,10 +2,50 @@
 
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.forcing import attention_backend
+from lamina.pytorch.attention.multi_head import MultiheadAttention
+from lamina.pytorch.attention.rope import RotaryPositionEmbedding
+from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from lamina.pytorch.functional.gemm import gemm
+from lamina.pytorch.module.layernorm_linear import LayerNormLinear
+from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
+from lamina.pytorch.module.linear import Linear
+from lamina.pytorch.module.norm import LayerNorm, RMSNorm
+from lamina.pytorch.quantization import (
+    autocast,
+    fp8_autocast,
+    get_cudnn_version,
+    get_default_recipe,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+from lamina.pytorch.transformer import TransformerLayer
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DotProductAttention",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "Linear",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RotaryPositionEmbedding",
+    "TransformerLayer",
     "attention_backend",
+    "autocast",
+    "checkpoint",
+    "fp8_autocast",
     "gemm",
+    "get_cudnn_version",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
 ]

@@ -1,1 +1,20 @@
 """Plain PyTorch with the contract of each fused kernel. This is the CPU path."""
+
+from lamina.pytorch.primitives.twins.activation import activate, activate_backward
+from lamina.pytorch.primitives.twins.dropout import dropout_add
+from lamina.pytorch.primitives.twins.norm import normalize, normalize_backward
+from lamina.pytorch.primitives.twins.rope import rope_pack, rope_split
+from lamina.pytorch.primitives.twins.scales import ScaleUpdate
+from lamina.pytorch.primitives.twins.sink import cast
+
+__all__ = [
+    "ScaleUpdate",
+    "activate",
+    "activate_backward",
+    "cast",
+    "dropout_add",
+    "normalize",
+    "normalize_backward",
+    "rope_pack",
+    "rope_split",
+]

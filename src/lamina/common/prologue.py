@@ -1,0 +1,58 @@
+"""What can run in front of a GEMM, fused with the cast of its input: a norm or an activation."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lamina.common.errors import check_choice, check_range
+
+NORMALIZATIONS = ("LayerNorm", "RMSNorm")
+
+ACTIVATIONS = {
+    "gelu": ("gelu", False),
+    "geglu": ("gelu", True),
+    "qgelu": ("qgelu", False),
+    "qgeglu": ("qgelu", True),
+    "relu": ("relu", False),
+    "reglu": ("relu", True),
+    "srelu": ("srelu", False),
+    "sreglu": ("srelu", True),
+    "silu": ("silu", False),
+    "swiglu": ("silu", True),
+    "glu": ("sigmoid", True),
+    "clamped_swiglu": ("clamped", True),
+}
+"""Each name's function, and whether it is gated: ``f(first half) * second half``."""
+
+_CLAMP_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
+
+
+class Norm(NamedTuple):
+    """LayerNorm if ``centered``, else RMSNorm. ``gain_offset`` is 1 for a zero-centred gain."""
+
+    centered: bool
+    eps: float
+    gain_offset: float
+
+
+class Activation(NamedTuple):
+    """An entry of :data:`ACTIVATIONS`, and the numbers that only "clamped" reads."""
+
+    function: str
+    gated: bool
+    limit: float
+    alpha: float
+    offset: float
+
+
+def activation_of(name: str, params: Mapping[str, float] | None) -> Activation:
+    """Check a module's ``activation`` and ``activation_params``."""
+    check_choice("activation", name, ACTIVATIONS)
+    values = _CLAMP_DEFAULTS
+    if params and name == "clamped_swiglu":  # the others have no parameters to set
+        for key, value in params.items():
+            check_choice("a key of activation_params", key, _CLAMP_DEFAULTS)
+            check_range(f"activation_params[{key!r}]", value, -float("inf"))
+        values = {**values, **params}
+    function, gated = ACTIVATIONS[name]
+    numbers = values["limit"], values["alpha"], values["glu_linear_offset"]
+    return Activation(function, gated, float(numbers[0]), float(numbers[1]), float(numbers[2]))

@@ -1,0 +1,221 @@
+"""FP8 recipes, with the names and fields of ``transformer_engine.common.recipe``."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any, NamedTuple, TypeVar
+
+from lamina.common import env
+from lamina.common.errors import check_choice, check_count, check_range
+
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "MMParams",
+    "Recipe",
+]
+
+
+class _Maxima(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(Enum):
+    """The FP8 types in use. ``HYBRID`` is E4M3 for inputs and weights, and E5M2 for gradients."""
+
+    E2M1 = _Maxima(6, 6)
+    E4M3 = _Maxima(448, 448)
+    E5M2 = _Maxima(57344, 57344)
+    HYBRID = _Maxima(448, 57344)
+
+
+class MMParams(NamedTuple):
+    """How one GEMM adds up its products: precisely, or with the tensor cores' faster sums."""
+
+    use_split_accumulator: bool = True
+
+
+_FAST, _PRECISE = MMParams(False), MMParams(True)
+
+
+class Recipe:
+    """The base of all recipes."""
+
+    fp8_format: Format
+    fp8_dpa: bool
+    fp8_mha: bool
+    backward_override: str | None
+
+    def __post_init__(self) -> None:
+        check_choice("fp8_format", self.fp8_format, (Format.E4M3, Format.HYBRID))
+        overrides = (None,) if self.delayed() else (None, "high_precision", "dequantized")
+        check_choice("backward_override", self.backward_override, overrides)
+        for name in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            allowed = (_PRECISE,) if self.float8_block_scaling() else (_FAST, _PRECISE)
+            check_choice(name, getattr(self, name, _PRECISE), allowed)
+
+    @classmethod
+    def delayed(cls) -> bool:
+        """Whether this is :class:`DelayedScaling`."""
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        """Whether this is :class:`Float8CurrentScaling`."""
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        """Whether each tensor has one scale."""
+        return cls.delayed() or cls.float8_current_scaling()
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        """Whether this is :class:`Float8BlockScaling`."""
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        """False: Lamina has no MXFP8 recipe."""
+        return False
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        """False: Lamina has no NVFP4 recipe."""
+        return False
+
+    @classmethod
+    def custom(cls) -> bool:
+        """False: Lamina has no custom recipes."""
+        return False
+
+
+_R = TypeVar("_R", bound=type[Recipe])
+
+
+def _tolerant(cls: _R) -> _R:
+    """Let a recipe take keywords that it does not have, as frameworks built on TE pass them."""
+    strict = cls.__init__
+    names = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
+
+    @functools.wraps(strict)
+    def __init__(self: Recipe, *args: Any, **keywords: Any) -> None:
+        for name, value in keywords.items():
+            harmless = name in ("device", "params_dtype", "interval") or (
+                name == "override_linear_precision" and not any(value or ())
+            )
+            if name not in names and not harmless:
+                warnings.warn(f"{cls.__name__} ignores the keyword {name}={value!r}", stacklevel=2)
+        strict(self, *args, **{name: value for name, value in keywords.items() if name in names})
+
+    cls.__init__ = __init__  # type: ignore[method-assign]
+    return cls
+
+
+@_tolerant
+@dataclass
+class DelayedScaling(Recipe):
+    """One scale a tensor, from the largest magnitudes (amax) of earlier steps. The fastest recipe.
+
+    The scale is ``max / (amax * 2**margin)``. ``amax_compute_algo`` picks amax from the last
+    ``amax_history_len`` steps: "max", "most_recent", or a function of the ``[length, slots]``
+    history. ``scaling_factor_compute_algo(amax, old_scale, max, recipe)`` replaces the formula.
+    With ``reduce_amax``, ranks share their amax.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[..., Any] = "max"
+    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("margin", self.margin, -126, 126)
+        check_count("amax_history_len", self.amax_history_len)
+        if not callable(self.amax_compute_algo):
+            check_choice("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
+        compute = self.scaling_factor_compute_algo
+        if compute is not None and not callable(compute):
+            raise ValueError(f"scaling_factor_compute_algo is {compute!r}; pass a function or None")
+
+
+@_tolerant
+@dataclass
+class Float8CurrentScaling(Recipe):
+    """One scale a tensor, from the tensor itself. It keeps no state and reads each tensor twice.
+
+    ``backward_override`` runs the backward GEMMs on the original operands ("high_precision") or on
+    the decoded FP8 ones ("dequantized").
+    """
+
+    use_power_2_scales: bool = env.flag("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES", False)
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: MMParams = _FAST
+    fp8_gemm_dgrad: MMParams = _PRECISE
+    fp8_gemm_wgrad: MMParams = _PRECISE
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+
+@_tolerant
+@dataclass
+class Float8BlockScaling(Recipe):
+    """One scale for each 1x128 (``*_dim=1``) or 128x128 (``*_dim=2``) block.
+
+    Scales are powers of two unless ``use_f32_scales`` is set.
+    """
+
+    use_f32_scales: bool = env.flag("NVTE_FP8_BLOCK_SCALING_FP32_SCALES", False)
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = _PRECISE
+    fp8_gemm_dgrad: MMParams = _PRECISE
+    fp8_gemm_wgrad: MMParams = _PRECISE
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim")
+        for name in names:
+            check_choice(name, getattr(self, name), (1, 2))
+        if len(square := [name for name in names if getattr(self, name) == 2]) > 1:
+            raise ValueError(f"{' and '.join(square)} are 2; at most one of the three may be")
+        for name in ("fp8_dpa", "fp8_mha"):
+            check_choice(name, getattr(self, name), (False,))
+
+
+class _Unbuilt(Recipe):
+    """A recipe of Transformer Engine's that frameworks import, and that Lamina cannot run."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        raise NotImplementedError(
+            f"Lamina does not support {type(self).__name__} yet; "
+            "use DelayedScaling, Float8CurrentScaling or Float8BlockScaling"
+        )
+
+
+class MXFP8BlockScaling(_Unbuilt):
+    """Not supported: constructing it raises ``NotImplementedError``."""
+
+
+class NVFP4BlockScaling(_Unbuilt):
+    """Not supported: constructing it raises ``NotImplementedError``."""
+
+
+class CustomRecipe(_Unbuilt):
+    """Not supported: constructing it raises ``NotImplementedError``."""

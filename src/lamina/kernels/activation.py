@@ -1,0 +1,153 @@
+"""Activations and their gradients, into a Sink."""
+
+import triton
+import triton.language as tl
+
+from lamina.common.formats import Sink
+from lamina.common.prologue import Activation
+from lamina.kernels.sink import VARYING, emit, locate, sink_spec
+from lamina.kernels.spec import KernelSpec, cached_spec
+
+
+@triton.jit
+def _curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
+    """The function's value and slope at ``x``. The compiler drops whichever goes unused."""
+    if FUNCTION == "relu":
+        value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
+    elif FUNCTION == "srelu":
+        positive = tl.where(x < 0, 0.0, x)
+        value, slope = positive * positive, 2 * positive
+    elif FUNCTION == "sigmoid":
+        value = tl.sigmoid(x)
+        slope = value * (1 - value)
+    else:  # the others are x * sigmoid(inner(x))
+        if FUNCTION == "gelu":  # 0.5 * (1 + tanh(t)) is sigmoid(2 * t)
+            inner = x * (1.5957691216057308 + 0.07135481627260025 * x * x)
+            inner_slope = 1.5957691216057308 + 0.21406444881780073 * x * x
+        elif FUNCTION == "qgelu":
+            inner, inner_slope = 1.702 * x, 1.702
+        elif FUNCTION == "silu":
+            inner, inner_slope = x, 1.0
+        else:
+            clamped = x > limit
+            x = tl.where(clamped, limit, x)
+            inner, inner_slope = alpha * x, alpha
+        gate = tl.sigmoid(inner)
+        value = x * gate
+        slope = gate + value * (1 - gate) * inner_slope
+        if FUNCTION == "clamped":
+            slope = tl.where(clamped, 0.0, slope)
+    return value, slope
+
+
+@triton.jit
+def _linear(u: tl.tensor, limit: tl.tensor, offset: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
+    """The factor that a gated activation's second half contributes, and its slope."""
+    slope = 1.0
+    if FUNCTION == "clamped":
+        slope = tl.where(tl.abs(u) > limit, 0.0, 1.0)
+        u = tl.where(u > limit, limit, tl.where(u < -limit, -limit, u)) + offset
+    return u, slope
+
+
+@triton.jit(do_not_specialize=VARYING)
+def activation_tiles(
+    x: tl.tensor,
+    scales: tl.tensor,
+    amax: tl.tensor,
+    plain: tl.tensor,
+    rowwise: tl.tensor,
+    row_scale: tl.tensor,
+    columnwise: tl.tensor,
+    column_scale: tl.tensor,
+    sums: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_width: tl.tensor,
+    slot: tl.tensor,
+    top: tl.tensor,
+    one: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    offset: tl.tensor,
+    SCALING: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    ROWS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    rows, columns = locate(width, ROWS)
+    real = (rows < num_rows) & (columns < width)
+    first = x + rows * (width * (1 + GATED)) + columns
+    values, _ = _curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+    if GATED:
+        factor, _ = _linear(tl.load(first + width, real).to(tl.float32), limit, offset, FUNCTION)
+        values *= factor
+    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
+    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def activation_backward_tiles(
+    grad: tl.tensor,
+    x: tl.tensor,
+    scales: tl.tensor,
+    amax: tl.tensor,
+    plain: tl.tensor,
+    rowwise: tl.tensor,
+    row_scale: tl.tensor,
+    columnwise: tl.tensor,
+    column_scale: tl.tensor,
+    sums: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_width: tl.tensor,
+    slot: tl.tensor,
+    top: tl.tensor,
+    one: tl.tensor,
+    limit: tl.tensor,
+    alpha: tl.tensor,
+    offset: tl.tensor,
+    SCALING: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    ROWS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    rows, columns = locate(width, ROWS)
+    real = (rows < num_rows) & (columns < width)
+    total_width = width * (1 + GATED)
+    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    numbers = (num_rows, total_width, padded_rows, padded_width, slot, top, one)
+    first = x + rows * total_width + columns
+    values = tl.load(grad + rows * width + columns, real).to(tl.float32)
+    curve, slope = _curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+    if GATED:
+        u = tl.load(first + width, real).to(tl.float32)
+        factor, factor_slope = _linear(u, limit, offset, FUNCTION)
+        second = values * curve * factor_slope
+        emit(second, rows, columns, width, width, pointers, numbers, SCALING, POWER_OF_TWO)
+        values *= factor
+    values *= slope
+    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+
+
+@cached_spec
+def activation_spec(
+    num_rows: int, width: int, activation: Activation, backward: bool, sink: Sink, slot: int
+) -> KernelSpec:
+    """Inputs are contiguous, and ``width`` is that of the activation's output."""
+    scalars = {
+        "limit": activation.limit,
+        "alpha": activation.alpha,
+        "offset": activation.offset,
+        "FUNCTION": activation.function,
+        "GATED": int(activation.gated),
+    }
+    if not backward:
+        return sink_spec(activation_tiles, num_rows, width, sink, slot, scalars)
+    parts = 1 + activation.gated
+    return sink_spec(activation_backward_tiles, num_rows, width, sink, slot, scalars, parts)

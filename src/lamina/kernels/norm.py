@@ -1,0 +1,225 @@
+"""LayerNorm and RMSNorm. A ``mean`` pointer of ``None`` makes each kernel an RMSNorm.
+
+Statistics need whole rows and a transposed copy needs tall tiles, so FP8 output takes two kernels.
+"""
+
+import triton
+import triton.language as tl
+
+from lamina.common.formats import Sink
+from lamina.common.prologue import Norm
+from lamina.kernels.sink import VARYING, emit, locate, record_amax, sink_spec
+from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
+
+WIDEST = 16384
+"""The longest row that a program holds in its registers."""
+
+
+@triton.jit
+def _affine(
+    unit: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    gain_offset: tl.tensor,
+) -> tl.tensor:
+    values = unit * (tl.load(gain + columns, columns < width, 0.0).to(tl.float32) + gain_offset)
+    if shift is not None:
+        values += tl.load(shift + columns, columns < width, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit(do_not_specialize=VARYING)
+def norm_rows(
+    x: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    amax: tl.tensor,
+    plain: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    slot: tl.tensor,
+    eps: tl.tensor,
+    gain_offset: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    real = (rows < num_rows) & (columns < width)
+    values = tl.load(x + rows * stride + columns, real, 0.0).to(tl.float32)
+    if mean is not None:
+        average = tl.sum(values, 1)[:, None] / width
+        tl.store(mean + rows, average, rows < num_rows)
+        values = tl.where(real, values - average, 0.0)
+    inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
+    tl.store(rstd + rows, inverse, rows < num_rows)
+    values = _affine(values * inverse, gain, shift, columns, width, gain_offset)
+    if plain is not None:
+        tl.store(plain + rows * width + columns, values.to(plain.dtype.element_ty), real)
+    if amax is not None:
+        record_amax(amax + slot, tl.where(real, values, 0.0))
+
+
+@triton.jit(do_not_specialize=VARYING)
+def norm_tiles(
+    x: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    scales: tl.tensor,
+    amax: tl.tensor,
+    plain: tl.tensor,
+    rowwise: tl.tensor,
+    row_scale: tl.tensor,
+    columnwise: tl.tensor,
+    column_scale: tl.tensor,
+    sums: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_width: tl.tensor,
+    slot: tl.tensor,
+    top: tl.tensor,
+    one: tl.tensor,
+    stride: tl.tensor,
+    gain_offset: tl.tensor,
+    SCALING: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows, columns = locate(width, ROWS)
+    real = (rows < num_rows) & (columns < width)
+    values = tl.load(x + rows * stride + columns, real).to(tl.float32)
+    if mean is not None:
+        values -= tl.load(mean + rows, rows < num_rows)
+    values *= tl.load(rstd + rows, rows < num_rows)
+    values = _affine(values, gain, shift, columns, width, gain_offset)
+    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
+    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def norm_backward_rows(
+    grad: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    addend: tl.tensor,
+    x_grad: tl.tensor,
+    gain_grads: tl.tensor,
+    shift_grads: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    grad_stride: tl.tensor,
+    stride: tl.tensor,
+    addend_stride: tl.tensor,
+    gain_offset: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, COLUMNS)[None, :]
+    gains = tl.load(gain + columns, columns < width, 0.0).to(tl.float32) + gain_offset
+    gain_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    shift_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    last = tl.cdiv(num_rows, ROWS)
+    for block in tl.range(tl.program_id(0), last, tl.num_programs(0), num_stages=STAGES):
+        rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        real = (rows < num_rows) & (columns < width)
+        incoming = tl.load(grad + rows * grad_stride + columns, real, 0.0).to(tl.float32)
+        unit = tl.load(x + rows * stride + columns, real, 0.0).to(tl.float32)
+        inverse = tl.load(rstd + rows, rows < num_rows, 0.0)
+        if addend is not None:
+            extra = tl.load(addend + rows * addend_stride + columns, real, 0.0)
+        if mean is not None:
+            unit -= tl.load(mean + rows, rows < num_rows, 0.0)
+            shift_sum += incoming
+        unit *= inverse
+        gain_sum += incoming * unit
+        incoming *= gains
+        result = incoming - unit * (tl.sum(incoming * unit, 1)[:, None] / width)
+        if mean is not None:
+            result -= tl.sum(incoming, 1)[:, None] / width
+        result *= inverse
+        if addend is not None:
+            result += extra.to(tl.float32)
+        tl.store(x_grad + rows * width + columns, result.to(x_grad.dtype.element_ty), real)
+    mine = tl.program_id(0) * width + columns
+    tl.store(gain_grads + mine, tl.sum(gain_sum, 0)[None, :], columns < width)
+    if mean is not None:
+        tl.store(shift_grads + mine, tl.sum(shift_sum, 0)[None, :], columns < width)
+
+
+def _row_block(width: int) -> tuple[int, int, int]:
+    """The rows and columns that a program holds, and its warps."""
+    columns = power_of_two(width)
+    rows = min(max(2048 // columns, 1), 64)
+    return rows, columns, min(max(rows * columns // 512, 1), 16)
+
+
+@cached_spec
+def norm_rows_spec(
+    num_rows: int, width: int, stride: int, norm: Norm, plain: str | None, slot: int
+) -> KernelSpec:
+    """The statistics, and with them the output in the type ``plain`` if that is given."""
+    rows, columns, warps = _row_block(width)
+    statistic = Buffer((num_rows,), "float32")
+    output = Buffer((num_rows, width), plain) if plain else None
+    scalars = {
+        "num_rows": num_rows,
+        "width": width,
+        "stride": stride,
+        "slot": slot,
+        "eps": norm.eps,
+        "gain_offset": norm.gain_offset,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    outputs = (output, statistic if norm.centered else None, statistic)
+    grid = (ceil_div(num_rows, rows), 1, 1)
+    return KernelSpec(norm_rows, grid, outputs, scalars, {"num_warps": warps})
+
+
+@cached_spec
+def norm_tiles_spec(
+    num_rows: int, width: int, stride: int, norm: Norm, sink: Sink, slot: int
+) -> KernelSpec:
+    """The output from statistics that are already known."""
+    scalars = {"stride": stride, "gain_offset": norm.gain_offset}
+    return sink_spec(norm_tiles, num_rows, width, sink, slot, scalars)
+
+
+@cached_spec
+def norm_backward_spec(
+    num_rows: int, width: int, strides: tuple[int, ...], dtype: str, norm: Norm, processors: int
+) -> KernelSpec:
+    """The input's gradient plus ``addend``, and each program's share of the parameters'.
+
+    ``strides`` are the row strides of the gradient, the input and the addend.
+    """
+    rows, columns, warps = _row_block(width)
+    programs = min(ceil_div(num_rows, rows), processors * max(16 // warps, 1))
+    shares = Buffer((programs, width), "float32")
+    # Prefetched rows wait in shared memory, of which the smallest supported GPU has 99 KiB.
+    stages = 1 if columns > 4096 else 2 if dtype == "float32" else 3
+    scalars = {
+        "num_rows": num_rows,
+        "width": width,
+        "grad_stride": strides[0],
+        "stride": strides[1],
+        "addend_stride": strides[2],
+        "gain_offset": norm.gain_offset,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "STAGES": stages,
+    }
+    outputs = (Buffer((num_rows, width), dtype), shares, shares if norm.centered else None)
+    return KernelSpec(norm_backward_rows, (programs, 1, 1), outputs, scalars, {"num_warps": warps})

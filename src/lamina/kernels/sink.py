@@ -1,0 +1,177 @@
+"""The second half of every producer kernel: a float32 tile goes out in each form a Sink asks for.
+
+A producer's last parameters are the same: ``scales`` and ``amax`` (inputs, read at ``slot``), the
+six outputs of :func:`sink_spec`, and its scalars. The producer hands them on as two tuples.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from lamina.common.formats import BLOCK, FLOAT32_MAX, FP8_MAX, Sink
+from lamina.kernels.spec import Buffer, KernelSpec, ceil_div
+
+LARGEST = tl.constexpr(FLOAT32_MAX)
+VARYING = ["num_rows", "slot"]
+"""Parameters whose values should not cause another compile."""
+
+
+@triton.jit
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Integers that order like the magnitudes, NaN highest. ``tl.max`` of floats drops NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def record_amax(amax: tl.tensor, values: tl.tensor) -> None:
+    """Raise ``*amax`` to the largest magnitude in ``values``."""
+    largest = tl.max(magnitude_bits(values))
+    tl.atomic_max(amax.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, top: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """``top / amax``, capped; 1 where amax is zero or not finite."""
+    usable = (amax > 0) & (amax <= LARGEST)
+    top = top + tl.zeros_like(amax)
+    scale = tl.minimum(tl.div_rn(top, tl.where(usable, amax, top)), LARGEST)
+    if POWER_OF_TWO:
+        scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.jit
+def _inverse(scale: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.zeros_like(scale) + 1.0, scale)
+
+
+@triton.jit
+def _block_scale(
+    values: tl.tensor, top: tl.tensor, AXIS: tl.constexpr, POWER_OF_TWO: tl.constexpr
+) -> tl.tensor:
+    amax = tl.max(magnitude_bits(values), AXIS).to(tl.float32, bitcast=True)
+    return scale_for(amax, top, POWER_OF_TWO)
+
+
+@triton.jit
+def locate(width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's tile: its rows as a column, and its columns as a row."""
+    across = tl.cdiv(width, 128)
+    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(0) % across * 128 + tl.arange(0, 128)
+    return rows[:, None], columns[None, :]
+
+
+@triton.jit
+def emit(
+    values: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    start: tl.tensor,
+    width: tl.tensor,
+    pointers: tl.tuple,
+    numbers: tl.tuple,
+    SCALING: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+) -> None:
+    """Write a tile of the ``width`` columns that begin at column ``start`` of the matrix."""
+    scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums = pointers
+    num_rows, total_width, padded_rows, padded_width, slot, top, one = numbers
+    ROWS: tl.constexpr = values.shape[0]
+    across = tl.cdiv(width, 128)
+    tile_row = (tl.program_id(0) // across).to(tl.int64)
+    tile_column = (start // 128 + tl.program_id(0) % across).to(tl.int64)
+    real = (rows < num_rows) & (columns < width)
+    stored = (rows < padded_rows) & (columns < width + (padded_width - total_width))
+    values = tl.where(real, values, 0.0)
+    at = start + columns
+    if plain is not None:
+        tl.store(plain + rows * total_width + at, values.to(plain.dtype.element_ty), real)
+    if sums is not None:
+        tl.store(sums + tile_row * total_width + at, tl.sum(values, 0)[None, :], columns < width)
+    if amax is not None:
+        record_amax(amax + slot, values)
+    if SCALING != "":
+        values = values * 0.0 + values  # infinity becomes NaN; the conversion would saturate it
+        if SCALING == "rows":
+            along_rows = _block_scale(values, top, 1, POWER_OF_TWO)[:, None]
+            along_columns = _block_scale(values, top, 0, POWER_OF_TWO)[None, :]
+            if rowwise is not None:
+                tl.store(row_scale + tile_column * padded_rows + rows, _inverse(along_rows))
+            if columnwise is not None:
+                tl.store(column_scale + tile_row * padded_width + at, _inverse(along_columns))
+        else:
+            if SCALING == "tiles":
+                along_rows = _block_scale(values, top, None, POWER_OF_TWO)
+                in_rows = tile_row * (tl.cdiv(padded_width, 4 * ROWS) * 4) + tile_column
+                in_columns = tile_column * (tl.cdiv(padded_rows, 4 * ROWS) * 4) + tile_row
+            else:
+                along_rows = tl.load(scales + slot)
+                if SCALING == "current":  # here the input holds this tensor's amax
+                    along_rows = scale_for(along_rows, top, POWER_OF_TWO)
+                in_rows, in_columns = 0, 0
+            if (tl.program_id(0) == 0) | (SCALING == "tiles"):
+                if rowwise is not None:
+                    tl.store(row_scale + in_rows, _inverse(along_rows))
+                if columnwise is not None:
+                    tl.store(column_scale + in_columns, _inverse(along_rows))
+            # ptxas corrupts the transposed copy if both stores share one conversion to FP8
+            # (triton-lang/triton#11111). A factor of 1 that it cannot see keeps them apart.
+            along_columns = along_rows * one
+        if rowwise is not None:
+            encoded = (values * along_rows).to(rowwise.dtype.element_ty)
+            tl.store(rowwise + rows * padded_width + at, encoded, stored)
+        if columnwise is not None:
+            encoded = (values * along_columns).to(columnwise.dtype.element_ty)
+            tl.store(columnwise + at.to(tl.int64) * padded_rows + rows, encoded, stored)
+
+
+def sink_spec(
+    kernel: Any,
+    num_rows: int,
+    width: int,
+    sink: Sink,
+    slot: int,
+    scalars: Mapping[str, Any],
+    parts: int = 1,
+) -> KernelSpec:
+    """The launch of a producer whose programs each write ``parts`` tiles, ``width`` columns apart.
+
+    The outputs are the plain copy, the FP8 matrix and its inverse scales, the same for the
+    transpose, and the column sums of each row of tiles. With several parts, FP8 needs a ``width``
+    that takes no padding.
+    """
+    encoding, total = sink.encoding, parts * width
+    tile_rows = BLOCK if encoding and encoding.blocked else 64
+    down = ceil_div(num_rows, tile_rows)
+    padded = encoding.data_shape(num_rows, total) if encoding else (num_rows, total)
+
+    def fp8(wanted: bool, rows: int, columns: int) -> tuple[Buffer | None, Buffer | None]:
+        if encoding is None or not wanted:
+            return None, None
+        data, scale = encoding.data_shape(rows, columns), encoding.scale_shape(rows, columns)
+        unwritten = num_rows == 0 or (encoding.scaling == "tiles" and data[1] % (4 * BLOCK) != 0)
+        return Buffer(data, encoding.dtype), Buffer(scale, "float32", zeroed=unwritten)
+
+    outputs = (
+        Buffer((num_rows, total), sink.plain) if sink.plain else None,
+        *fp8(sink.rowwise, num_rows, total),
+        *fp8(sink.columnwise, total, num_rows),
+        Buffer((down, total), "float32") if sink.sums else None,
+    )
+    shared = {
+        "num_rows": num_rows,
+        "width": width,
+        "padded_rows": padded[0],
+        "padded_width": padded[1],
+        "slot": slot,
+        "top": FP8_MAX[encoding.dtype] if encoding else 0.0,
+        "one": 1.0,
+        "SCALING": encoding.scaling if encoding else "",
+        "POWER_OF_TWO": encoding is not None and encoding.power_of_two,
+        "ROWS": tile_rows,
+    }
+    grid = (down * ceil_div(width, 128), 1, 1)
+    return KernelSpec(kernel, grid, outputs, {**shared, **scalars}, {"num_warps": tile_rows // 8})

@@ -1,0 +1,7 @@
+"""Attention modules, RoPE and the KV cache."""
+
+from lamina.pytorch.attention.dot_product import DotProductAttention
+from lamina.pytorch.attention.multi_head import MultiheadAttention
+from lamina.pytorch.attention.rope import RotaryPositionEmbedding
+
+__all__ = ["DotProductAttention", "MultiheadAttention", "RotaryPositionEmbedding"]

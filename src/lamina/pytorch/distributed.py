@@ -1,0 +1,88 @@
+"""Activation recompute, and the random streams that it restores."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint as torch_checkpoint
+
+from lamina.common.errors import refuse_unbuilt
+from lamina.pytorch.quant.replay import READ_SCALES, Record, recording
+from lamina.pytorch.runtime.rng import CudaRNGStatesTracker
+from lamina.pytorch.runtime.scope import Region, current_region, opened
+
+__all__ = ["CudaRNGStatesTracker", "checkpoint"]
+
+_KEEP_SCALES = partial(torch_checkpoint.create_selective_checkpoint_contexts, [READ_SCALES])
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    distribute_saved_activations: bool = False,
+    tp_group: Any = None,
+    get_rng_state_tracker: Callable[[], Any] | None = None,
+    context_fn: Callable[[], Any] = torch_checkpoint.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Call ``function(*args, **kwargs)``, keeping only its inputs; backward calls it again.
+
+    The second call sees the first one's random streams, ``torch.autocast``, FP8 recipe and delayed
+    scales, so the gradients equal those without recompute. Both values of ``use_reentrant`` give
+    PyTorch's non-reentrant behaviour, which allows all that the reentrant one does.
+    """
+    refuse_unbuilt(distribute_saved_activations=distribute_saved_activations)
+    if torch.compiler.is_compiling():
+        plain = context_fn is torch_checkpoint.noop_context_fn
+        contexts = _KEEP_SCALES if plain else context_fn
+        return torch_checkpoint.checkpoint(
+            function, *args, use_reentrant=False, context_fn=contexts, **kwargs
+        )
+    tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
+    streams = None if tracker is None else tracker.get_states()
+    region, called = current_region(), False
+    record: Record = {}
+    count, names = len(args), list(kwargs)
+
+    # The inputs pass through PyTorch, not this closure, so that saved-tensor hooks can free them.
+    def run(*inputs: Any) -> Any:
+        nonlocal called
+        call = partial(function, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
+        replay, called = called, True
+        if not replay:
+            with recording(record, replay=False):
+                return call()
+        with (
+            opened(Region(region.key, region.depth)),
+            recording(record, replay=True),
+            _rewound(tracker, streams),
+        ):
+            return call()
+
+    return torch_checkpoint.checkpoint(
+        run,
+        *args,
+        *kwargs.values(),
+        use_reentrant=False,
+        context_fn=context_fn,
+        determinism_check=determinism_check,
+        debug=debug,
+    )
+
+
+@contextmanager
+def _rewound(tracker: Any, streams: Any) -> Iterator[None]:
+    if tracker is None:
+        yield
+        return
+    latest = tracker.get_states()
+    tracker.set_states(dict(streams))
+    try:
+        yield
+    finally:
+        tracker.set_states(latest)

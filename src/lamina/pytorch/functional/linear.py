@@ -1,0 +1,100 @@
+"""The one linear path: a chain of stages, each a prologue, a cast and a GEMM.
+
+=================  ==================
+Linear             identity
+LayerNormLinear    norm
+LayerNormMLP       norm, activation
+=================  ==================
+
+A prologue writes straight into its GEMM's FP8 input, and its backward into the previous GEMM's FP8
+gradient. FP8 tensors never cross an autograd edge, where their gradients would be cast to FP8.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lamina.pytorch.functional.linear_backward import backward
+from lamina.pytorch.functional.linear_plan import Chain, Local, Stage, parts, wanted
+from lamina.pytorch.primitives.engine import engine_for
+from lamina.pytorch.primitives.matmul import matmul
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.produced import Produced
+from lamina.pytorch.quant.quantizers import Quantizers, warn_if_emulated
+from lamina.pytorch.quant.replay import check_replay
+from lamina.pytorch.runtime.operator import Operator, Tensors
+
+
+def _weight(engine: Any, quantizers: Quantizers, index: int, stage: Stage, dgrad: bool) -> Produced:
+    if stage.cached is None:
+        return engine.cast(stage.weight, quantizers.dtype, quantizers.weight(index, dgrad))
+    scaling = quantizers.precision.weight.scaling  # type: ignore[union-attr]
+    rowwise = Operand(stage.cached, stage.cached_scale, scaling)
+    plain = (
+        stage.weight.to(quantizers.dtype) if quantizers.weight(index, dgrad).sink.plain else None
+    )
+    return Produced(plain, rowwise, Operand(stage.cached_t, stage.cached_t_scale, scaling))
+
+
+def _run(
+    chain: Chain, inputs: Tensors, needs: Sequence[bool], finish: bool = True
+) -> tuple[Tensors, Tensors]:
+    """The outputs and what backward needs; with ``finish`` off, the last GEMM is left out."""
+    head, stages = parts(inputs)
+    _, dgrads, wgrads = wanted(needs)
+    x, dtype, engine = head.x, head.x.dtype, engine_for(head.x)
+    quantizers = Quantizers.for_forward(chain.key, dtype, head.handle, head.scales)
+    if quantizers.precision.input is not None:
+        warn_if_emulated(x)
+    normed, statistics, kept = None, (None, None), []
+    for index, stage in enumerate(stages):
+        dgrad, wgrad, last = dgrads[index], wgrads[index], index == len(stages) - 1
+        target = quantizers.input(index, wgrad, plain=index == 0 and chain.return_norm)
+        source = x if dgrad else None
+        if index > 0:
+            operand = engine.activate(x, chain.activation, target)
+        elif chain.normalization:
+            operand, statistics = engine.normalize(x, head.gain, head.shift, chain.norm, target)
+            normed = operand.plain if chain.return_norm else None
+        else:
+            operand, source = engine.cast(x, dtype, target), None
+        weight = _weight(engine, quantizers, index, stage, dgrad)
+        kept.append(source)
+        kept += quantizers.keep(operand) if wgrad else (None, None)
+        kept += quantizers.keep(weight) if dgrad else (None, None)
+        if finish or not last:
+            x = matmul(
+                operand.operand(),
+                weight.operand(),
+                (x.shape[0], stage.weight.shape[0]),
+                dtype,
+                bias=stage.bias,
+                addend=(head.x if chain.add_input else head.residual) if last else None,
+                fast_accumulation=quantizers.precision.fast[0],
+            )
+    outputs = (x, normed, head.x if chain.return_input else None)
+    return outputs, (head.handle, head.gain, *statistics, *kept)
+
+
+def _forward(
+    chain: Chain, inputs: Tensors, needs: Sequence[bool], local: Local | None
+) -> tuple[Tensors, Tensors]:
+    if chain.recompute:
+        return _run(chain, inputs, [False] * len(needs))[0], (inputs[0], None, *inputs[2:])
+    return _run(chain, inputs, needs)
+
+
+def _backward(
+    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Local | None
+) -> Tensors:
+    main_grads = None
+    if local is not None:
+        check_replay(local.state, local.version)
+        if (main_grads := local.main_grads) is not None:
+            main_grads.check()
+    if chain.recompute:
+        saved = _run(chain, saved, needs, finish=False)[1]
+    return backward(chain, saved, grads, needs, main_grads)
+
+
+linear_chain = Operator("linear", Chain, _forward, _backward, outputs=3)
+"""``(chain, *Head, *Stage, ...) -> (output, norm output, input)``, on matrices."""

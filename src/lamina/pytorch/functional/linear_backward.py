@@ -1,0 +1,108 @@
+"""The backward pass of the linear path, which walks the stages in reverse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lamina.pytorch.functional.linear_plan import Chain, Head, Kept, Stage, wanted
+from lamina.pytorch.functional.main_grad import MainGrads
+from lamina.pytorch.primitives.engine import engine_for
+from lamina.pytorch.primitives.matmul import matmul
+from lamina.pytorch.primitives.produced import Produced
+from lamina.pytorch.quant.quantizers import Quantizers
+from lamina.pytorch.runtime.operator import Tensors
+
+_KEPT = len(Kept._fields)
+
+
+def backward(
+    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], main: MainGrads | None
+) -> Tensors:
+    """The gradient of each of the operator's inputs."""
+    handle, gain, mean, rstd, *rest = saved
+    stages = [Kept(*rest[start : start + _KEPT]) for start in range(0, len(rest), _KEPT)]
+    output_grad, normed_grad, input_grad = grads
+    if output_grad is None:
+        grad, stage_grads = normed_grad, [Stage()] * len(stages)
+    else:
+        quantizers = Quantizers.for_backward(chain.key, output_grad, handle, len(stages))
+        grad, stage_grads = _through_stages(chain, quantizers, stages, grads, needs, main)
+    gain_grad = shift_grad = None
+    bypass = output_grad if chain.add_input else input_grad
+    if grad is None:
+        grad = bypass
+    elif (x := stages[0].source) is not None:
+        normalize_backward = engine_for(x).normalize_backward
+        statistics = (mean, rstd)
+        grad, gain_grad, shift_grad = normalize_backward(
+            grad, x, gain, statistics, chain.norm, bypass
+        )
+    flat = [*Head(grad, output_grad, gain_grad, shift_grad), *(g for s in stage_grads for g in s)]
+    return [grad if need else None for grad, need in zip(flat, needs, strict=True)]
+
+
+def _through_stages(
+    chain: Chain,
+    quantizers: Quantizers,
+    stages: list[Kept],
+    grads: Tensors,
+    needs: Sequence[bool],
+    main: MainGrads | None,
+) -> tuple[Any, list[Stage]]:
+    """The gradient of the first GEMM's input, if it is wanted, and those of each stage's inputs."""
+    grad, normed_grad, _ = grads
+    stage_needs, dgrads, wgrads = wanted(needs)
+    stage_grads, engine = [Stage()] * len(stages), engine_for(grad)
+    for index in reversed(range(len(stages))):
+        target = quantizers.gradient(index, dgrads[index], wgrads[index], stage_needs[index].bias)
+        if index == len(stages) - 1:
+            incoming, shape = engine.cast(grad, grad.dtype, target), grad.shape
+        else:
+            source = stages[index + 1].source
+            incoming = engine.activate_backward(grad, source, chain.activation, target)
+            shape = source.shape
+        sizes = (*shape, chain.hidden_features if index else chain.in_features)
+        grad = wgrad = None
+        if dgrads[index]:
+            grad = _dgrad(
+                quantizers, incoming, stages[index], sizes, None if index else normed_grad
+            )
+        if wgrads[index]:
+            addend, out = main.destination(index) if main else (None, None)
+            dtype = chain.wgrad_dtype if out is None else out.dtype
+            wgrad = _wgrad(quantizers, incoming, stages[index], sizes, dtype, addend, out)
+            wgrad = main.placeholder(index) if main else wgrad
+        stage_grads[index] = Stage(weight=wgrad, bias=incoming.sums, stand_in=wgrad)
+        del incoming  # before the next stage allocates its own
+        if grad is None:
+            break
+    return grad, stage_grads
+
+
+def _dgrad(
+    quantizers: Quantizers, grad: Produced, kept: Kept, sizes: tuple[int, ...], addend: Any
+) -> torch.Tensor:
+    tokens, outputs, inputs = sizes
+    encoding, fast = quantizers.precision.weight, quantizers.precision.fast[1]
+    weight = quantizers.transposed(kept.weight, kept.weight_scale, encoding, (outputs, inputs))
+    shape, dtype = (tokens, inputs), quantizers.dtype
+    return matmul(grad.operand(), weight, shape, dtype, addend=addend, fast_accumulation=fast)
+
+
+def _wgrad(
+    quantizers: Quantizers,
+    grad: Produced,
+    kept: Kept,
+    sizes: tuple[int, ...],
+    dtype: torch.dtype,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    tokens, outputs, inputs = sizes
+    encoding, fast = quantizers.precision.input, quantizers.precision.fast[2]
+    x = quantizers.transposed(kept.input, kept.input_scale, encoding, (tokens, inputs))
+    shape = (outputs, inputs)
+    return matmul(
+        grad.transposed(), x, shape, dtype, addend=addend, out=out, fast_accumulation=fast
+    )

@@ -1,0 +1,334 @@
+"""What Linear, LayerNormLinear and LayerNormMLP share: FP8 state and the linear path."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.common.prologue import NORMALIZATIONS, Activation
+from lamina.pytorch.functional import weight_cache
+from lamina.pytorch.functional.linear import linear_chain
+from lamina.pytorch.functional.linear_plan import Chain, Local
+from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
+from lamina.pytorch.module.parameters import (
+    Initializer,
+    ParameterModule,
+    autocast_dtype,
+    check_input,
+    check_parameter,
+    default_weight,
+)
+from lamina.pytorch.quant import storage
+from lamina.pytorch.quant.replay import active_key, read_scales
+from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.runtime.scope import SETTINGS, traits
+
+Split = Sequence[str] | Mapping[str, int] | None
+_NOT_CACHED = (None, None, None, None)
+
+
+class Gemm(NamedTuple):
+    """One GEMM's parameters: for each piece, the prefix of its names and its rows."""
+
+    in_features: int
+    pieces: tuple[tuple[str, int], ...]
+
+
+class Result(NamedTuple):
+    """Everything that a call can return."""
+
+    output: torch.Tensor
+    bias: torch.Tensor | None
+    """The last GEMM's bias, if it was left for the caller to add."""
+    normed: torch.Tensor | None
+    input: torch.Tensor
+    """The input in the compute type, for a residual branch to start from."""
+
+
+def split_rows(parameters_split: Split, out_features: int) -> tuple[tuple[str, int], ...]:
+    """The pieces of a weight under ``parameters_split``."""
+    if parameters_split is None:
+        return (("", out_features),)
+    if isinstance(parameters_split, str) or not isinstance(parameters_split, Sequence | Mapping):
+        raise TypeError(
+            f"parameters_split is {parameters_split!r}; pass a tuple of names or a dict"
+        )
+    names = [name.rstrip("_") + "_" for name in parameters_split]
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"parameters_split is {parameters_split!r}; it needs distinct names")
+    rows = [out_features // len(names)] * len(names)
+    if isinstance(parameters_split, Mapping):
+        rows = list(parameters_split.values())
+    for count in rows:
+        check_count("a size in parameters_split", count, least=0)
+    if sum(rows) != out_features:
+        raise ValueError(f"parameters_split gives {rows} rows; they must add up to {out_features}")
+    return tuple(zip(names, rows, strict=True))
+
+
+class GemmModule(ParameterModule):
+    """Parameters for one or two GEMMs and perhaps a norm, looked up anew at every call."""
+
+    layer_norm_weight: torch.Tensor
+    layer_norm_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        gemms: int,
+        *,
+        bias: bool,
+        return_bias: bool,
+        fuse_wgrad_accumulation: bool,
+        tp_group: Any,
+        tp_size: int,
+        delay_wgrad_compute: bool,
+        params_dtype: torch.dtype | None,
+        device: DeviceLike,
+        get_rng_state_tracker: Callable[[], Any] | None,
+        rng_tracker_name: str | None = None,
+        name: str | None,
+    ) -> None:
+        super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
+        refuse_unbuilt(delay_wgrad_compute=delay_wgrad_compute)
+        check_count("tp_size", tp_size)
+        self.tp_size, self.sequence_parallel = tp_size, False
+        self.set_tensor_parallel_group(tp_group)
+        self.name, self.use_bias, self.return_bias = name, bias, return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.normalization, self.eps, self.zero_centered_gamma = "", 0.0, False
+        self.return_layernorm_output = self.checkpoint = False
+        self.weight_names: list[str] = []
+        self.bias_names: list[str] = []
+        self._gemms: list[Gemm] = []
+        self._activation = Activation("", False, 0.0, 0.0, 0.0)
+        self._scale_state = ScaleState(gemms)
+        self._weight_cache: tuple[tuple[Any, ...], list[Sequence[Any]]] | None = None
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Set the group that the parameters are sharded over, which must have a single rank."""
+        size = self.tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)
+        refuse_unbuilt(**{"tensor parallelism (tp_size or tp_group above 1)": size > 1})
+        self.tp_group, self.tp_size = tp_group, size
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the last eager call ran in FP8."""
+        return traits(self._scale_state.key)[0]
+
+    @property
+    def fp8_calibration(self) -> bool:
+        """Whether the last eager call only recorded amax."""
+        return traits(self._scale_state.key) == (False, True)
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The last recipe, and copies of the delayed scales that the next step will use."""
+        state = self._scale_state
+        meta = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
+        if (snapshot := state.snapshot()) is not None:
+            for name, (scale, history, _) in zip(
+                ("fwd", "bwd"), state.slots(*snapshot), strict=True
+            ):
+                meta[f"scaling_{name}"] = SimpleNamespace(scale=scale, amax_history=history)
+        return {**meta, "fp8_checkpoint": snapshot is not None}
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The delayed scales and their history; no bytes if there are none."""
+        snapshot = self._scale_state.snapshot()
+        return super().get_extra_state() if snapshot is None else storage.encode(*snapshot)
+
+    def set_extra_state(self, state: Any) -> None:
+        """Restore what :meth:`get_extra_state` gave."""
+        if (snapshot := storage.decode(state, 5 * self._scale_state.gemms)) is not None:
+            self._scale_state.restore(*snapshot)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        name = prefix + "_extra_state"
+        storage.check(state_dict.get(name), 5 * self._scale_state.gemms, name)  # before any change
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _add_input_norm(
+        self, features: int, normalization: str, eps: float, zero_centered_gamma: bool
+    ) -> None:
+        check_choice("normalization", normalization, NORMALIZATIONS)
+        check_range("eps", eps, 0)
+        self.normalization, self.eps = normalization, float(eps)
+        self.zero_centered_gamma = bool(zero_centered_gamma)
+        shift = normalization == "LayerNorm"
+        self._add_norm(
+            "layer_norm_", (features,), shift, zero_centered_gamma, sequence_parallel=False
+        )
+        if not shift:
+            self.layer_norm_bias = None
+
+    def _add_gemm(self, gemm: Gemm, init_method: Initializer | None, mode: str | None) -> None:
+        check_choice("parallel_mode", mode, (None, "column", "row"))
+        if init_method is not None and not callable(init_method):
+            raise TypeError(f"init_method is {init_method!r}; it must fill a tensor in place")
+        if self.fuse_wgrad_accumulation and len(gemm.pieces) > 1:
+            raise ValueError("fuse_wgrad_accumulation needs one weight; leave out parameters_split")
+        sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
+        weight_marks = {**sharded, "partition_dim": int(mode == "row")}
+        bias_marks = {"column": sharded, "row": {"sequence_parallel": False}}.get(mode or "", {})
+        for prefix, rows in gemm.pieces:
+            shape, name = (rows, gemm.in_features), prefix + "weight"
+            self._add_parameter(name, shape, init_method or default_weight, **weight_marks)
+            self.weight_names.append(name)
+        for prefix, rows in gemm.pieces:
+            name = prefix + "bias"
+            if self.use_bias:
+                self._add_parameter(name, (rows,), nn.init.zeros_, **bias_marks)
+            else:
+                device = "cpu" if self._first_device.type == "meta" else self._first_device
+                setattr(self, name, torch.empty(0, dtype=self.params_dtype, device=device))
+            self.bias_names.append(name)
+        self._gemms.append(gemm)
+
+    def _run(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None,
+        *,
+        quantized_io: tuple[bool, bool] = (False, False),
+        residual: torch.Tensor | None = None,
+        add_input: bool = False,
+        return_input: bool = False,
+    ) -> Result:
+        """Run the chain. With ``residual`` or ``add_input``, the last GEMM adds it and the bias."""
+        first = self._gemms[0]
+        check_input("inp", inp, (first.in_features,))
+        forced = autocast_dtype(inp)
+        gain, shift, weights, biases = self._gather(inp, forced)
+        state, dtype = self._scale_state, forced or inp.dtype
+        key = active_key(state)
+        in_fp8, delayed = traits(key)
+        if in_fp8:
+            refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
+        if forced is not None:  # the weights are converted by the kernel that casts them
+            inp, gain, shift, *biases = (
+                t if t is None else t.to(dtype) for t in (inp, gain, shift, *biases)
+            )
+        x, traced = inp.reshape(-1, first.in_features), is_traced(inp)
+        left_out = None
+        if self.return_bias and residual is None and not add_input:
+            left_out, biases[-1] = biases[-1], None
+        stand_ins, main_grads = self._divert(weights, bool(is_first_microbatch), traced)
+        handle = scales = None
+        if delayed and not inp.is_meta:
+            handle, scales = state.handle, read_scales(state, key, x)
+        cached = [_NOT_CACHED] * len(weights)
+        if in_fp8 and is_first_microbatch is not None:
+            cached = self._cached(weights, key, dtype, handle, scales, is_first_microbatch)
+        stages: list[Any] = []
+        for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True):
+            stages += (weight if stand_in is None else weight.detach(), bias, stand_in, *fp8)
+        chain = Chain(
+            key,
+            first.in_features,
+            self._gemms[-1].in_features,
+            (weights[0] if stand_ins[0] is None else stand_ins[0]).dtype,
+            self.normalization,
+            self.eps,
+            self.zero_centered_gamma,
+            self.return_layernorm_output,
+            add_input,
+            return_input and not traced,
+            self.checkpoint,
+            *self._activation,
+        )
+        if residual is not None:
+            residual = residual.reshape(-1, residual.shape[-1])
+        local = (
+            None
+            if traced
+            else Local(main_grads, state, state.last_read[1] if state.last_read else 0)
+        )
+        output, normed, again = linear_chain(
+            chain, x, residual, gain, shift, handle, scales, *stages, local=local
+        )
+        return Result(
+            output.view(*inp.shape[:-1], output.shape[1]),
+            left_out,
+            None if normed is None else normed.view(inp.shape),
+            inp if again is None else again.view(inp.shape),
+        )
+
+    def _gather(self, inp: torch.Tensor, forced: torch.dtype | None) -> tuple[Any, Any, Any, Any]:
+        """The norm's gain and shift, and each GEMM's weight and bias with their pieces stacked."""
+
+        def fetch(name: str, *shape: int) -> Any:
+            value = getattr(self, name)
+            if value is None or (len(shape) == 1 and value.shape[0] == 0 and shape[0] > 0):
+                return None
+            check_parameter(name, value, shape, inp)
+            if forced is None and value.dtype != inp.dtype:
+                raise TypeError(
+                    f"inp has dtype {inp.dtype} and {name} {value.dtype}; "
+                    "convert one of them, or use torch.autocast"
+                )
+            return value
+
+        gain = shift = None
+        if self.normalization:
+            gain = fetch("layer_norm_weight", inp.shape[-1])
+            shift = fetch("layer_norm_bias", inp.shape[-1])
+        weights, biases = [], []
+        for columns, pieces in self._gemms:
+            weights.append(_stack([fetch(name + "weight", rows, columns) for name, rows in pieces]))
+            biases.append(_stack([fetch(name + "bias", rows) for name, rows in pieces]))
+        return gain, shift, weights, biases
+
+    def _divert(
+        self, weights: list[torch.Tensor], first: bool, traced: bool
+    ) -> tuple[list[Any], MainGrads | None]:
+        """The route by which weight gradients reach ``main_grad``, if they should."""
+        unused = [None] * len(weights)
+        if not (self.fuse_wgrad_accumulation and torch.is_grad_enabled()):
+            return unused, None
+        if traced:
+            return [stand_in_for(w, first) if w.requires_grad else None for w in weights], None
+        return unused, MainGrads(weights, first)
+
+    def _cached(
+        self,
+        weights: list[torch.Tensor],
+        key: str,
+        dtype: torch.dtype,
+        handle: Any,
+        scales: Any,
+        renew: bool,
+    ) -> list[Any]:
+        valid_for = (key, dtype, weights[0].device)
+        if renew or self._weight_cache is None or self._weight_cache[0] != valid_for:
+            self._weight_cache = (
+                valid_for,
+                [
+                    weight_cache.quantize_weight(
+                        weight_cache.Options(key, dtype, n), w.detach(), handle, scales
+                    )
+                    for n, w in enumerate(weights)
+                ],
+            )
+        return self._weight_cache[1]
+
+    def _returned(self, result: Result, no_bias: Any = None) -> Any:
+        """The output, extended to a tuple as the ``return_*`` arguments ask."""
+        extras = []
+        if self.return_bias:
+            extras.append(no_bias if result.bias is None else result.bias)
+        if self.return_layernorm_output:
+            extras.append(result.normed)
+        return (result.output, *extras) if extras else result.output
+
+
+def _stack(pieces: list[Any]) -> Any:
+    if len(pieces) == 1 or all(piece is None for piece in pieces):
+        return pieces[0]
+    if any(piece is None for piece in pieces):
+        raise ValueError("some pieces of parameters_split have a bias and others none")
+    return torch.cat(pieces)

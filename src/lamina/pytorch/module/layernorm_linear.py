@@ -1,0 +1,90 @@
+"""LayerNormLinear."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lamina.common.errors import check_count
+from lamina.pytorch.module.gemm_module import Gemm, GemmModule, Split, split_rows
+from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.runtime.device import DeviceLike
+
+
+class LayerNormLinear(GemmModule):
+    """A LayerNorm or RMSNorm, fused with the FP8 cast of the :class:`Linear` that follows it.
+
+    ``return_layernorm_output`` appends the norm's output, which is differentiable, to the result.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        parameters_split: Split = None,
+        zero_centered_gamma: bool = False,
+        device: DeviceLike = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        check_count("in_features", in_features)
+        check_count("out_features", out_features)
+        if parallel_mode == "row":
+            raise NotImplementedError(
+                'parallel_mode="row" would split the rows that the norm needs'
+            )
+        super().__init__(
+            1,
+            bias=bias,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            tp_group=tp_group,
+            tp_size=tp_size,
+            delay_wgrad_compute=delay_wgrad_compute,
+            params_dtype=params_dtype,
+            device=device,
+            get_rng_state_tracker=get_rng_state_tracker,
+            name=name,
+        )
+        self.in_features, self.out_features = in_features, out_features
+        self.parallel_mode = parallel_mode
+        self.return_layernorm_output = bool(return_layernorm_output)
+        self._add_input_norm(in_features, normalization, eps, zero_centered_gamma)
+        gemm = Gemm(in_features, split_rows(parameters_split, out_features))
+        self._add_gemm(gemm, init_method, parallel_mode)
+        self._finish()
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        """Return ``y``, then the bias and the norm's output if they were asked for."""
+        result = self._run(inp, is_first_microbatch, quantized_io=(fp8_output, fp8_grad))
+        return self._returned(result, result.output.new_empty(0) if self.return_bias else None)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

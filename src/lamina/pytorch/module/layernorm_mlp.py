@@ -1,0 +1,90 @@
+"""LayerNormMLP."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lamina.common.errors import check_count
+from lamina.common.prologue import activation_of
+from lamina.pytorch.module.gemm_module import Gemm, GemmModule
+from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.runtime.device import DeviceLike
+
+
+class LayerNormMLP(GemmModule):
+    """``fc2(activation(fc1(norm(x))))``, each prologue fused with the FP8 cast of its GEMM.
+
+    A gated activation cuts fc1's output in two and gives ``f(first half) * second half``.
+    ``checkpoint`` keeps only the input for backward, and computes the rest again there.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        sequence_parallel: bool = False,
+        return_bias: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        output_layer_init_method: Initializer | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        params_dtype: torch.dtype | None = None,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        seq_length: int | None = None,
+        micro_batch_size: int | None = None,
+        set_parallel_mode: bool = False,
+        zero_centered_gamma: bool = False,
+        device: DeviceLike = None,
+        ub_overlap_ag: bool = False,
+        name: str | None = None,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        check_count("hidden_size", hidden_size)
+        check_count("ffn_hidden_size", ffn_hidden_size)
+        super().__init__(
+            2,
+            bias=bias,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            tp_group=tp_group,
+            tp_size=tp_size,
+            delay_wgrad_compute=delay_wgrad_compute,
+            params_dtype=params_dtype,
+            device=device,
+            get_rng_state_tracker=get_rng_state_tracker,
+            name=name,
+        )
+        self.activation, self.activation_params = activation, activation_params
+        self._activation = activation_of(activation, activation_params)
+        self.set_parallel_mode, self.checkpoint = set_parallel_mode, bool(checkpoint)
+        self.return_layernorm_output = bool(return_layernorm_output)
+        self._add_input_norm(hidden_size, normalization, eps, zero_centered_gamma)
+        fc1 = Gemm(hidden_size, (("fc1_", ffn_hidden_size * (1 + self._activation.gated)),))
+        self._add_gemm(fc1, init_method, "column")
+        self._add_gemm(
+            Gemm(ffn_hidden_size, (("fc2_", hidden_size),)), output_layer_init_method, "row"
+        )
+        self._finish()
+
+    def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
+        """Return ``y``, then fc2's bias and the norm's output if they were asked for."""
+        return self._returned(self._run(inp, is_first_microbatch))
+
+    def extra_repr(self) -> str:
+        sizes = ", ".join(str(gemm.in_features) for gemm in self._gemms)
+        return f"{sizes}, normalization={self.normalization!r}, activation={self.activation!r}"

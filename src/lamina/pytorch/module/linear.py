@@ -1,0 +1,90 @@
+"""Linear."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lamina.common.errors import check_count
+from lamina.pytorch.module.gemm_module import Gemm, GemmModule, Split, split_rows
+from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.runtime.device import DeviceLike
+
+
+class Linear(GemmModule):
+    """``y = x @ weight.T + bias``, in FP8 inside :func:`~lamina.pytorch.autocast`.
+
+    ``parameters_split`` stores the weight as named pieces, ``<name>_weight`` and ``<name>_bias``.
+    ``return_bias`` returns ``(y, bias)`` without adding the bias. ``fuse_wgrad_accumulation`` adds
+    the weight's gradient to ``weight.main_grad``. ``save_original_input`` and ``symmetric_ar_type``
+    are hints, and are ignored.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: Initializer | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        parallel_mode: str | None = None,
+        parameters_split: Split = None,
+        device: DeviceLike = None,
+        ub_overlap_ag: bool = False,
+        ub_overlap_rs: bool = False,
+        ub_overlap_rs_dgrad: bool = False,
+        ub_bulk_dgrad: bool = False,
+        ub_bulk_wgrad: bool = False,
+        ub_name: str | None = None,
+        delay_wgrad_compute: bool = False,
+        symmetric_ar_type: str | None = None,
+        save_original_input: bool = False,
+        name: str | None = None,
+    ) -> None:
+        check_count("in_features", in_features)
+        check_count("out_features", out_features)
+        super().__init__(
+            1,
+            bias=bias,
+            return_bias=return_bias,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            tp_group=tp_group,
+            tp_size=tp_size,
+            delay_wgrad_compute=delay_wgrad_compute,
+            params_dtype=params_dtype,
+            device=device,
+            get_rng_state_tracker=get_rng_state_tracker,
+            rng_tracker_name=rng_tracker_name,
+            name=name,
+        )
+        self.in_features, self.out_features = in_features, out_features
+        self.parallel_mode = parallel_mode
+        gemm = Gemm(in_features, split_rows(parameters_split, out_features))
+        self._add_gemm(gemm, init_method, parallel_mode)
+        self._finish()
+
+    def forward(
+        self,
+        inp: torch.Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Any:
+        """Apply the layer to ``inp [..., in_features]``.
+
+        ``is_first_microbatch=True`` casts the weight to FP8 and keeps the result, and overwrites
+        ``main_grad``; ``False`` reuses that result. ``None`` casts on every call.
+        """
+        return self._returned(
+            self._run(inp, is_first_microbatch, quantized_io=(fp8_output, fp8_grad))
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

@@ -1,0 +1,92 @@
+"""LayerNorm and RMSNorm."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lamina.common.errors import check_count, check_range
+from lamina.common.prologue import Norm
+from lamina.pytorch.functional.norm import normalize
+from lamina.pytorch.module.parameters import (
+    ParameterModule,
+    autocast_dtype,
+    check_input,
+    check_parameter,
+)
+from lamina.pytorch.runtime.device import DeviceLike
+
+
+def _either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
+    if value is not None and old_value is not None:
+        raise RuntimeError(f"{old_name} is the old name of {name}; pass only one of them")
+    return old_value if value is None else value
+
+
+class _Norm(ParameterModule):
+    weight: torch.Tensor
+    _centered: bool
+
+    def __init__(
+        self,
+        normalized_shape: int | Iterable[int] | None = None,
+        eps: float = 1e-5,
+        sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None,
+        zero_centered_gamma: bool = False,
+        hidden_size: int | None = None,
+        *,
+        device: DeviceLike = None,
+        dtype: torch.dtype | None = None,
+        sm_margin: int = 0,
+    ) -> None:
+        super().__init__(_either("dtype", dtype, "params_dtype", params_dtype), device)
+        shape = _either("normalized_shape", normalized_shape, "hidden_size", hidden_size)
+        self.normalized_shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+        for size in self.normalized_shape or (0,):
+            check_count("normalized_shape", size)
+        check_range("eps", eps, 0)
+        self.eps, self.zero_centered_gamma = float(eps), zero_centered_gamma
+        self.sequence_parallel = sequence_parallel
+        marks = {} if sequence_parallel is None else {"sequence_parallel": sequence_parallel}
+        self._add_norm("", self.normalized_shape, self._centered, zero_centered_gamma, **marks)
+        self._finish()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Normalise the last dimensions, in the weight's type or ``torch.autocast``'s."""
+        shape, gain, shift = (
+            self.normalized_shape,
+            self.weight,
+            self.bias if self._centered else None,
+        )
+        check_input("the input x", x, shape)
+        check_parameter("weight", gain, shape, x)
+        dtype = autocast_dtype(x) or gain.dtype
+        if shift is not None:
+            check_parameter("bias", shift, shape, x)
+            shift = shift.to(dtype).flatten()
+        norm = Norm(self._centered, self.eps, float(self.zero_centered_gamma))
+        rows = x.to(dtype).reshape(-1, math.prod(shape))
+        return normalize(norm, rows, gain.to(dtype).flatten(), shift)[0].view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"
+
+
+class LayerNorm(_Norm):
+    """``(x - mean) / sqrt(variance + eps) * gain + bias``.
+
+    The gain is ``weight``, or ``1 + weight`` with ``zero_centered_gamma``.
+    """
+
+    _centered = True
+
+
+class RMSNorm(_Norm):
+    """``x / sqrt(mean(x**2) + eps) * gain``.
+
+    The gain is ``weight``, or ``1 + weight`` with ``zero_centered_gamma``.
+    """
+
+    _centered = False

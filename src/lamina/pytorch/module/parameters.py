@@ -1,0 +1,115 @@
+"""Making a module's parameters, at once or later from the meta device, and checking its input."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lamina.pytorch.module.base import BaseModule
+from lamina.pytorch.runtime.device import DeviceLike, resolve
+
+Initializer = Callable[[torch.Tensor], Any]
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def default_weight(weight: torch.Tensor) -> None:
+    """Transformer Engine's initialisation of a GEMM's weight."""
+    nn.init.normal_(weight, std=0.023)
+
+
+class ParameterModule(BaseModule):
+    """A module that remembers how each of its parameters is initialised."""
+
+    def __init__(
+        self,
+        dtype: torch.dtype | None,
+        device: DeviceLike,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+    ) -> None:
+        super().__init__()
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"params_dtype is {dtype!r}; it must be one of {FLOATS}")
+        self.params_dtype = dtype or torch.get_default_dtype()
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.rng_tracker_name = rng_tracker_name
+        self._first_device = resolve(device)
+        self._initializers: dict[str, tuple[Initializer, dict[str, Any]]] = {}
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialise the parameters; those on the meta device get memory on the default device."""
+        if defer_init:
+            return
+        for name, (initialize, attributes) in self._initializers.items():
+            parameter = getattr(self, name)
+            if parameter.is_meta:
+                data = torch.empty_like(parameter, device=resolve("cuda"))
+                parameter = nn.Parameter(data, parameter.requires_grad)
+                setattr(self, name, parameter)
+            vars(parameter).update(attributes)
+            with torch.no_grad(), self._random_stream():
+                initialize(parameter)
+
+    def _add_parameter(
+        self, name: str, shape: tuple[int, ...], initialize: Initializer, **attributes: Any
+    ) -> None:
+        """Register a parameter, which ``_finish`` fills. ``attributes`` are set on it."""
+        parameter = nn.Parameter(
+            torch.empty(shape, dtype=self.params_dtype, device=self._first_device)
+        )
+        vars(parameter).update(attributes)
+        self.register_parameter(name, parameter)
+        self._initializers[name] = (initialize, attributes)
+
+    def _add_norm(
+        self,
+        prefix: str,
+        shape: tuple[int, ...],
+        shift: bool,
+        zero_centered: bool,
+        **attributes: Any,
+    ) -> None:
+        fill = nn.init.zeros_ if zero_centered else nn.init.ones_
+        self._add_parameter(prefix + "weight", shape, fill, **attributes)
+        if shift:
+            self._add_parameter(prefix + "bias", shape, nn.init.zeros_, **attributes)
+
+    def _finish(self) -> None:
+        self.reset_parameters(defer_init=self._first_device.type == "meta")
+
+    def _random_stream(self) -> AbstractContextManager[Any]:
+        if self.get_rng_state_tracker is None:
+            return nullcontext()
+        names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
+        return self.get_rng_state_tracker().fork(*names)
+
+
+def check_input(name: str, x: Any, features: tuple[int, ...]) -> None:
+    """Raise unless ``x`` is a floating-point tensor whose last dimensions are ``features``."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} is {type(x).__name__}; it must be a tensor")
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be one of {FLOATS}")
+    if x.shape[-len(features) :] != features:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it must end in {features}")
+
+
+def check_parameter(
+    name: str, value: torch.Tensor, shape: tuple[int, ...], x: torch.Tensor
+) -> None:
+    """Raise unless a parameter, which users may replace, fits its module and the input."""
+    if value.device != x.device:
+        hint = "call reset_parameters() or load its values" if value.is_meta else "move one of them"
+        raise ValueError(f"the input is on device {x.device} and {name} on {value.device}; {hint}")
+    if value.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}; it must be {shape}")
+
+
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """The type that ``torch.autocast`` computes in on the device of ``x``, if it is on."""
+    if not torch._C._is_any_autocast_enabled() or x.is_meta:
+        return None
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -1,0 +1,20 @@
+"""The Triton kernels on PyTorch tensors. Each function's contract is that of its twin."""
+
+from lamina.pytorch.primitives.fused.activation import activate, activate_backward
+from lamina.pytorch.primitives.fused.dropout import dropout_add
+from lamina.pytorch.primitives.fused.norm import normalize, normalize_backward
+from lamina.pytorch.primitives.fused.rope import rope_pack, rope_split
+from lamina.pytorch.primitives.fused.scales import ScaleUpdate
+from lamina.pytorch.primitives.fused.sink import cast
+
+__all__ = [
+    "ScaleUpdate",
+    "activate",
+    "activate_backward",
+    "cast",
+    "dropout_add",
+    "normalize",
+    "normalize_backward",
+    "rope_pack",
+    "rope_split",
+]

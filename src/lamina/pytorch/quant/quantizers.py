@@ -1,0 +1,102 @@
+"""The Target for each tensor of a linear layer: all that the layers know of a recipe."""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from lamina.common.formats import Encoding, Sink
+from lamina.common.precision import Precision
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.produced import Produced, Target
+from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
+from lamina.pytorch.runtime.scope import SETTINGS, in_backward
+
+
+class Quantizers(NamedTuple):
+    """A precision, the compute type and, under delayed scaling, one pass's view of the state."""
+
+    precision: Precision
+    dtype: torch.dtype
+    scales: torch.Tensor | None = None
+    amax: torch.Tensor | None = None
+
+    @classmethod
+    def for_forward(cls, key: str, dtype: torch.dtype, handle: Any, scales: Any) -> "Quantizers":
+        """``scales`` is what :func:`~lamina.pytorch.quant.replay.read_scales` gave, or ``None``."""
+        if scales is None or isinstance(scales, FakeTensor) or in_backward():
+            return cls(SETTINGS[key].precision, dtype, scales)  # a recompute records nothing
+        return cls(SETTINGS[key].precision, dtype, scales, ScaleState.behind(handle).amax)
+
+    @classmethod
+    def for_backward(cls, key: str, like: torch.Tensor, handle: Any, gemms: int) -> "Quantizers":
+        """Gradients take the newest scales. ``like`` has the compute type."""
+        precision = SETTINGS[key].precision
+        if handle is None or precision.gradient is None:
+            return cls(precision, like.dtype)
+        if isinstance(like, FakeTensor):
+            return cls(precision, like.dtype, like.new_empty(5 * gemms, dtype=torch.float32))
+        state = ScaleState.behind(handle)
+        state.join(key, like.device).note_backward()
+        return cls(precision, like.dtype, state.scales, state.amax)
+
+    def input(self, stage: int, for_backward: bool, plain: bool = False) -> Target:
+        """A GEMM's input; with ``plain``, also in high precision."""
+        return self._forward(self.precision.input, 3 * stage, for_backward, plain)
+
+    def weight(self, stage: int, for_backward: bool) -> Target:
+        """A GEMM's weight."""
+        return self._forward(self.precision.weight, 3 * stage + 1, for_backward, False)
+
+    def gradient(self, stage: int, dgrad: bool, wgrad: bool, bias_grad: bool) -> Target:
+        """A GEMM's output gradient, for the gradients that are wanted."""
+        name, encoding = DTYPE_NAMES[self.dtype], self.precision.gradient
+        sums = name if bias_grad else None
+        if encoding is None or not (dgrad or wgrad):
+            return Target(Sink(name, sums=sums))
+        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + 2 * stage
+        return Target(Sink(None, encoding, dgrad, wgrad, sums), self.scales, self.amax, slot)
+
+    def keep(self, matrix: Produced) -> tuple[Any, Any]:
+        """The data and scale of a forward matrix that backward will need."""
+        if self.precision.gradient is not None:
+            return matrix.columnwise[:2]  # type: ignore[index]
+        if self.precision.backward_override == "dequantized":
+            return matrix.rowwise[:2]  # type: ignore[index]
+        return matrix.plain, None
+
+    def transposed(self, data: Any, scale: Any, encoding: Any, shape: tuple[int, int]) -> Operand:
+        """The transpose of the matrix of ``shape`` that :meth:`keep` kept."""
+        if scale is None:
+            return Operand(data.t())
+        operand = Operand(data, scale, encoding.scaling)
+        if self.precision.gradient is not None:
+            return operand
+        return Operand(operand.values()[: shape[0], : shape[1]].to(self.dtype).t())
+
+    def _forward(
+        self, encoding: Encoding | None, slot: int, for_backward: bool, plain: bool
+    ) -> Target:
+        precision = self.precision
+        plain |= encoding is None or (
+            for_backward and precision.backward_override == "high_precision"
+        )
+        columnwise = for_backward and precision.gradient is not None
+        name = DTYPE_NAMES[self.dtype] if plain else None
+        sink = Sink(name, encoding, encoding is not None, columnwise)
+        return Target(sink, self.scales, self.amax, 0 if self.scales is None else slot)
+
+
+def warn_if_emulated(tensor: torch.Tensor) -> None:
+    """Say once that FP8 on this tensor's device brings no speed."""
+    if not isinstance(tensor, FakeTensor) and (reason := capabilities(tensor.device).no_fp8):
+        _warn(tensor.device.type, reason)
+
+
+@cache
+def _warn(device: str, reason: str) -> None:
+    message = f"FP8 is emulated on {device}, with the same rounding and no gain in speed: {reason}"
+    warnings.warn(message, stacklevel=2)

@@ -1,0 +1,111 @@
+"""One module's delayed scales and amax history."""
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+from lamina.pytorch.primitives import twins
+from lamina.pytorch.primitives.twins.scales import Slots
+from lamina.pytorch.quant.ledger import Ledger
+from lamina.pytorch.runtime.scope import SETTINGS
+
+_STATES: "weakref.WeakValueDictionary[int, ScaleState]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+class ScaleState:
+    """Float32 ``scales [slots]`` and ``history [length, slots]``, made on first use.
+
+    Slots follow Transformer Engine: input, weight and output for each GEMM, then output gradient
+    and input gradient for each. Row 0 of the history collects the current step's amax.
+
+    The tensors are not buffers, so ``.to(dtype)`` cannot round them, and they follow the input from
+    device to device. Operators reach them through ``handle``: compiled code never sees them change.
+    """
+
+    def __init__(self, gemms: int) -> None:
+        self.gemms = gemms
+        self.scales: Any = None
+        self.history: Any = None
+        self.amax: Any = None
+        self.ledger: Ledger | None = None
+        self.key = ""
+        """The settings of the last forward pass."""
+        self.last_read: tuple[torch.Tensor, int] | None = None
+        """The scales that the last forward pass saw, and their version."""
+        self.replayed: int | None = None
+        """The version that a recompute guessed, until backward has checked it."""
+        self._joined: tuple[str, torch.device] | None = None
+        number = next(_NUMBERS)
+        _STATES[number] = self
+        with torch.inference_mode(False):
+            self.handle = torch.tensor([number], device="cpu")
+        self.handle.state = self  # type: ignore[attr-defined]  # a graph may outlive the module
+
+    @staticmethod
+    def behind(handle: torch.Tensor) -> "ScaleState":
+        """The state whose ``handle`` this is."""
+        return _STATES[int(handle)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same scales and a handle of its own."""
+        return ScaleState, (self.gemms,), self.snapshot()
+
+    def __setstate__(self, snapshot: tuple[torch.Tensor, torch.Tensor]) -> None:
+        self.restore(*snapshot)
+
+    def join(self, key: str, device: torch.device) -> Ledger:
+        """Get ready to run on ``device`` under the settings ``key``, and return the ledger."""
+        if self.ledger is not None and self._joined == (key, device):
+            return self.ledger
+        ledger = Ledger.of(SETTINGS[key], device)
+        if ledger is not self.ledger:
+            self._leave()
+            self._reallocate(ledger.rule.length, device)
+            ledger.add(self, self.slots(self.scales, self.history))
+        self.ledger, self._joined = ledger, (key, device)
+        return ledger
+
+    def snapshot(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Copies of the scales and history as the next step will find them, if there are any."""
+        if self.scales is None:
+            return None
+        scales, history = self.scales.clone(), self.history.clone()
+        if (ledger := self.ledger) is not None:
+            twins.ScaleUpdate(self.slots(scales, history), ledger.rule, ledger.recipe)(
+                *ledger.owed()
+            )
+        return scales, history
+
+    def restore(self, scales: torch.Tensor, history: torch.Tensor) -> None:
+        """Take over a snapshot; in place if it fits, since a CUDA graph may hold the addresses."""
+        if self.ledger is not None and history.shape == self.history.shape:
+            self.ledger.update(*self.ledger.owed(), share=False)
+            self.scales.copy_(scales)
+            self.history.copy_(history)
+        else:
+            self._leave()
+            self.scales, self.history = scales, history
+
+    def slots(self, scales: torch.Tensor, history: torch.Tensor) -> list[Slots]:
+        """The forward and the backward part of scales and a history laid out like this state's."""
+        cut = 3 * self.gemms
+        return [(scales[:cut], history[:, :cut], False), (scales[cut:], history[:, cut:], True)]
+
+    def _leave(self) -> None:
+        if self.ledger is not None:
+            self.ledger.remove(self)
+            self.ledger = None
+
+    def _reallocate(self, length: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            scales = torch.ones(5 * self.gemms, dtype=torch.float32, device=device)
+            history = scales.new_zeros(length, 5 * self.gemms)
+            if self.scales is not None:
+                kept = min(length, len(self.history)) - 1  # the newest rows are the last
+                scales.copy_(self.scales, non_blocking=scales.is_cuda)
+                old = self.history.to(device, non_blocking=scales.is_cuda)
+                history[0], history[length - kept :] = old[0], old[len(old) - kept :]
+            self.scales, self.history, self.amax = scales, history, history[0]
