@@ -17,43 +17,54 @@ Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 class Arguments(NamedTuple):
     """Those of forward's arguments that have an effect, not yet checked."""
 
-    query_layer: Any
-    key_layer: Any
-    value_layer: Any
-    attention_mask: Any
-    qkv_format: Any
-    cu_seqlens_q: Any
-    cu_seqlens_kv: Any
-    cu_seqlens_q_padded: Any
-    cu_seqlens_kv_padded: Any
-    attn_mask_type: Any
-    window_size: Any
-    bottom_right_diagonal: Any
-    core_attention_bias_type: Any
-    core_attention_bias: Any
-    alibi_slopes: Any
-    inference_params: Any
-    pad_between_seqs: Any
-    qkv_layer: Any
-    kv_layer: Any
-    qkv_interleave_dim: Any
+    query_layer: Any = None
+    key_layer: Any = None
+    value_layer: Any = None
+    attention_mask: Any = None
+    qkv_format: Any = None
+    cu_seqlens_q: Any = None
+    cu_seqlens_kv: Any = None
+    cu_seqlens_q_padded: Any = None
+    cu_seqlens_kv_padded: Any = None
+    attn_mask_type: Any = None
+    window_size: Any = None
+    bottom_right_diagonal: Any = None
+    core_attention_bias_type: Any = "no_bias"
+    core_attention_bias: Any = None
+    alibi_slopes: Any = None
+    inference_params: Any = None
+    pad_between_seqs: Any = None
+    qkv_layer: Any = None
+    kv_layer: Any = None
+    qkv_interleave_dim: Any = -3
+
+
+class Checked(NamedTuple):
+    """A call's tensors, as given or as views."""
+
+    qkv: tuple[Tensor, Tensor, Tensor]
+    dtype: torch.dtype
+    """What q, k and v are to be cast to."""
+    bias: Tensor | None
+    slopes: Tensor | None
+    mask: Tensor | None
+    offsets: Offsets
+    padding: tuple[Tensor, Tensor] | None
+    """The padding masks of the queries and of the keys, if they stand in for offsets."""
 
 
 def read_qkv(
     given: Arguments, layout: str, heads: tuple[int, int], head_sizes: tuple[int, int]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v, as views if they came packed, with float32 cast under ``torch.autocast``."""
+    """q, k and v, as views if they came packed."""
     q, k, v = _unpacked(given, len(layout))
-    _check_tensor("query_layer", q, _FLOATS)
-    _check_tensor("key_layer", k, _FLOATS, q)
-    _check_tensor("value_layer", v, _FLOATS, q)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (t.to(dtype) if t.dtype == torch.float32 else t for t in (q, k, v))
+    check_float("query_layer", q)
+    check_float("key_layer", k, q)
+    check_float("value_layer", v, q)
     tails = (heads[0], head_sizes[0]), (heads[1], head_sizes[0]), (heads[1], head_sizes[1])
     shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     for name, tensor, shape, tail in zip(_QKV, (q, k, v), shapes, tails, strict=True):
-        if tensor.dtype != q.dtype:
+        if tensor.dtype != q.dtype and _cast_type(tensor) != _cast_type(q):
             raise TypeError(f"{name} is {tensor.dtype}; it must be {q.dtype}, like query_layer")
         if len(shape) != len(layout) or shape[-2:] != tail:
             counts = "num_attention_heads" if name == "query_layer" else "num_gqa_groups"
@@ -75,6 +86,52 @@ def read_qkv(
     return q, k, v
 
 
+def read_rest(
+    given: Arguments,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    layout: str,
+    mask_type: str,
+    self_attention: bool,
+) -> Checked:
+    """Check the lengths, the masks and the bias against q, k and v."""
+    q, k, _ = qkv
+    offsets: Offsets = (None, None, None, None)
+    mask = padding = None
+    if layout == "thd":
+        if mask_type == "arbitrary":
+            raise ValueError("attn_mask_type 'arbitrary' needs qkv_format 'bshd' or 'sbhd'")
+        offsets = _read_offsets(given, q, layout, self_attention)
+        bias, slopes = _read_bias(given, q, (given.cu_seqlens_q.shape[0] - 1, q.shape[1]))
+        return Checked(qkv, _cast_type(q), bias, slopes, mask, offsets, padding)
+    axis, shape = layout.index("s"), q.shape
+    batch, q_rows, kv_rows = shape[1 - axis], shape[axis], k.shape[axis]
+    scores = batch, shape[2], q_rows, kv_rows
+    has_offsets = given.cu_seqlens_q is not None and given.cu_seqlens_kv is not None
+    if "padding" not in mask_type:
+        _refuse_packed_rows(given, batch)
+        if mask_type == "arbitrary":
+            mask = _read_arbitrary_mask(given.attention_mask, q, scores)
+    elif has_offsets or given.attention_mask is None:
+        offsets = _read_offsets(given, q, layout, self_attention)
+    else:
+        extents = batch, q_rows, kv_rows
+        padding = _read_padding_masks(given.attention_mask, q, extents, self_attention)
+    return Checked(qkv, _cast_type(q), *_read_bias(given, q, scores), mask, offsets, padding)
+
+
+def check_float(name: str, value: Any, q: Tensor | None = None) -> None:
+    """Raise unless ``value`` is a floating-point tensor, on q's device if q is given."""
+    _check_tensor(name, value, _FLOATS, q)
+
+
+def _cast_type(tensor: Tensor) -> torch.dtype:
+    """The tensor's type, but for float32 under ``torch.autocast``."""
+    if tensor.dtype == torch.float32 and not tensor.is_meta:
+        kind = tensor.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+    return tensor.dtype
+
+
 def _unpacked(given: Arguments, dimensions: int) -> tuple[Any, ...]:
     if given.qkv_layer is None and given.kv_layer is None:
         return given.query_layer, given.key_layer, given.value_layer
@@ -83,7 +140,7 @@ def _unpacked(given: Arguments, dimensions: int) -> tuple[Any, ...]:
         if other != name and getattr(given, other) is not None:
             raise ValueError(f"{name} and {other} are both given; pass only one of them")
     packed, axis = getattr(given, name), given.qkv_interleave_dim
-    _check_tensor(name, packed, _FLOATS)
+    check_float(name, packed)
     check_choice("qkv_interleave_dim", axis, (-3, -2))
     if packed.dim() != dimensions + 1 or packed.shape[axis] != count:
         raise ValueError(
@@ -93,7 +150,7 @@ def _unpacked(given: Arguments, dimensions: int) -> tuple[Any, ...]:
     return (given.query_layer, *packed.unbind(axis))[-3:]
 
 
-def read_offsets(given: Arguments, q: Tensor, layout: str, self_attention: bool) -> Offsets:
+def _read_offsets(given: Arguments, q: Tensor, layout: str, self_attention: bool) -> Offsets:
     """The lengths of a padded or packed batch, and where the packed sequences start."""
     cu_q = _offsets("cu_seqlens_q", given.cu_seqlens_q, q)
     cu_kv = _offsets("cu_seqlens_kv", given.cu_seqlens_kv, q)
@@ -131,7 +188,7 @@ def _offsets(name: str, offsets: Any, q: Tensor) -> Tensor:
     return offsets.contiguous()
 
 
-def refuse_packed_rows(given: Arguments, batch: int) -> None:
+def _refuse_packed_rows(given: Arguments, batch: int) -> None:
     """Without a padding mask offsets are ignored, which would let packed documents mix."""
     for name, cu in (("cu_seqlens_q", given.cu_seqlens_q), ("cu_seqlens_kv", given.cu_seqlens_kv)):
         if cu is not None and len(cu) > batch + 1:
@@ -141,7 +198,7 @@ def refuse_packed_rows(given: Arguments, batch: int) -> None:
             )
 
 
-def read_padding_masks(
+def _read_padding_masks(
     mask: Any, q: Tensor, extents: tuple[int, int, int], self_attention: bool
 ) -> tuple[Tensor, Tensor]:
     """The masks of the queries and of the keys. ``extents`` is ``(b, s_q, s_kv)``."""
@@ -159,7 +216,7 @@ def read_padding_masks(
     return masks[0], masks[1]
 
 
-def read_arbitrary_mask(mask: Any, q: Tensor, scores: tuple[int, int, int, int]) -> Tensor:
+def _read_arbitrary_mask(mask: Any, q: Tensor, scores: tuple[int, int, int, int]) -> Tensor:
     """The mask, broadcast to the shape of the scores."""
     _check_tensor("attention_mask", mask, (torch.bool,), q)
     if mask.dim() > 4 or not _broadcasts(mask.shape, scores):
@@ -169,7 +226,7 @@ def read_arbitrary_mask(mask: Any, q: Tensor, scores: tuple[int, int, int, int])
     return mask.expand(scores)
 
 
-def read_bias(
+def _read_bias(
     given: Arguments, q: Tensor, scores: tuple[int, ...]
 ) -> tuple[Tensor | None, Tensor | None]:
     """The bias and ALiBi's slopes. ``scores`` is ``(b, h, s_q, s_kv)``, or ``(b, h)`` if ragged."""
@@ -187,8 +244,8 @@ def read_bias(
                 "core_attention_bias needs core_attention_bias_type 'pre_scale_bias' or "
                 f"'post_scale_bias', not {kind!r}"
             )
-        return None, _slopes(slopes, q, scores[0], scores[1]) if kind == "alibi" else None
-    _check_tensor("core_attention_bias", bias, _FLOATS, q)
+        return None, None if slopes is None else _checked_slopes(slopes, q, scores[0], scores[1])
+    check_float("core_attention_bias", bias, q)
     wanted = (*scores, *bias.shape[len(scores) :])
     if bias.dim() != 4 or not _broadcasts(bias.shape, wanted) or bias.shape[3] != wanted[3]:
         raise ValueError(
@@ -198,19 +255,15 @@ def read_bias(
     return bias, None
 
 
-def _slopes(slopes: Any, q: Tensor, batch: int, heads: int) -> Tensor:
-    if slopes is None:
-        whole = 1 << (heads.bit_length() - 1)
-        steps = torch.arange(1, 2 * whole + 1, dtype=torch.float32, device=q.device)
-        return torch.exp2(torch.cat((steps[1::2], steps[::2]))[None, :heads] * (-4 / whole))
-    _check_tensor("alibi_slopes", slopes, _FLOATS, q)
+def _checked_slopes(slopes: Any, q: Tensor, batch: int, heads: int) -> Tensor:
+    check_float("alibi_slopes", slopes, q)
     if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
         raise ValueError(
             f"alibi_slopes has shape {list(slopes.shape)}; it must be [{heads}] or {[batch, heads]}"
         )
     if slopes.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError("alibi_slopes gets no gradient: detach it, or pass a bias")
-    return slopes.float().reshape(-1, heads).contiguous()
+    return slopes
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

@@ -223,14 +223,30 @@ class DotProductAttention(BaseModule):
         sizes = cut_offsets(problem, inputs).sizes(problem)
         return selection.explain(problem, sizes, inputs.q.device)
 
-    def _prepare(self, given: Arguments) -> _Call:
-        """Check a call and put it into the form that back ends take. No state changes."""
+    def _check(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> None:
+        """Raise whatever ``forward`` would for its arguments, without reading any tensor.
+
+        It launches nothing, so a layer can call it on stand-ins before it projects q, k and v.
+        """
+        known = {name: value for name, value in keywords.items() if name in Arguments._fields}
+        self._read(Arguments(q, k, v, **known))
+
+    def _read(self, given: Arguments) -> tuple[str, str, Window, arguments.Checked]:
+        """The format, mask type, window and tensors of a call, all checked."""
         if given.inference_params is not None:
             refuse_unbuilt(inference_params=True)
         layout, mask_type, window = self._settings(given)
         heads = self.num_attention_heads, self.num_gqa_groups
-        q, k, v = arguments.read_qkv(given, layout, heads, self.head_sizes)
-        inputs, queries = self._inputs(given, layout, mask_type, AttentionInputs(q, k, v))
+        qkv = arguments.read_qkv(given, layout, heads, self.head_sizes)
+        if self.softmax_type == "learnable":
+            arguments.check_float("softmax_offset", self.softmax_offset, qkv[0])
+        checked = arguments.read_rest(given, qkv, layout, mask_type, self.attention_type == "self")
+        return layout, mask_type, window, checked
+
+    def _prepare(self, given: Arguments) -> _Call:
+        """Check a call and put it into the form that back ends take. No state changes."""
+        layout, mask_type, window, checked = self._read(given)
+        inputs, queries = self._inputs(checked, layout, given.core_attention_bias_type == "alibi")
         diagonal = given.bottom_right_diagonal
         diagonal = self.bottom_right_diagonal if diagonal is None else diagonal
         bottom_right = aligns_bottom_right(mask_type, diagonal)
@@ -251,39 +267,21 @@ class DotProductAttention(BaseModule):
         return layout, mask_type, window
 
     def _inputs(
-        self, given: Arguments, layout: str, mask_type: str, inputs: AttentionInputs
+        self, checked: arguments.Checked, layout: str, alibi: bool
     ) -> tuple[AttentionInputs, Compaction | None]:
-        """Add the lengths, masks, bias and sinks to q, k and v."""
-        q, k, v = inputs[:3]
-        heads, is_self = self.num_attention_heads, self.attention_type == "self"
-        offsets: arguments.Offsets = (None, None, None, None)
-        mask = queries = None
-        if layout == "thd":
-            if mask_type == "arbitrary":
-                raise ValueError("attn_mask_type 'arbitrary' needs qkv_format 'bshd' or 'sbhd'")
-            offsets = arguments.read_offsets(given, q, layout, is_self)
-            bias, slopes = arguments.read_bias(given, q, (len(given.cu_seqlens_q) - 1, heads))
-        else:
-            axis = layout.index("s")
-            batch, q_rows, kv_rows = q.shape[1 - axis], q.shape[axis], k.shape[axis]
-            scores = batch, heads, q_rows, kv_rows
-            bias, slopes = arguments.read_bias(given, q, scores)
-            has_offsets = given.cu_seqlens_q is not None and given.cu_seqlens_kv is not None
-            if "padding" not in mask_type:
-                arguments.refuse_packed_rows(given, batch)
-                if mask_type == "arbitrary":
-                    mask = arguments.read_arbitrary_mask(given.attention_mask, q, scores)
-            elif has_offsets or given.attention_mask is None:
-                offsets = arguments.read_offsets(given, q, layout, is_self)
-            else:
-                extents = batch, q_rows, kv_rows
-                masks = arguments.read_padding_masks(given.attention_mask, q, extents, is_self)
-                queries = Compaction(masks[0], layout)
-                keys = queries if masks[1] is masks[0] else Compaction(masks[1], layout)
-                q, k, v = queries.compact(q), keys.compact(k), keys.compact(v)
-                offsets = queries.offsets, keys.offsets, None, None
-                if bias is not None:
-                    bias = keys.compact_bias(queries.compact_bias(bias, 2), 3)
+        (q, k, v), dtype, bias, slopes, mask, offsets, padding = checked
+        if not q.dtype == k.dtype == v.dtype == dtype:
+            q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        queries = None
+        if padding is not None:
+            queries = Compaction(padding[0], layout)
+            keys = queries if padding[1] is padding[0] else Compaction(padding[1], layout)
+            q, k, v = queries.compact(q), keys.compact(k), keys.compact(v)
+            offsets = queries.offsets, keys.offsets, None, None
+            if bias is not None:
+                bias = keys.compact_bias(queries.compact_bias(bias, 2), 3)
+        if alibi:
+            slopes = _slopes(slopes, self.num_attention_heads, q.device)
         return AttentionInputs(q, k, v, bias, self._sinks(q), slopes, mask, *offsets), queries
 
     def _problem(
@@ -335,11 +333,6 @@ class DotProductAttention(BaseModule):
         wide, offset = torch.promote_types(q.dtype, torch.float32), self.softmax_offset
         if offset is None:
             return q.new_zeros(self.num_attention_heads, dtype=wide)
-        if offset.device != q.device:
-            raise ValueError(
-                f"softmax_offset is on {offset.device}; move the module to {q.device}, "
-                "where query_layer is"
-            )
         return offset.to(wide).reshape(self.num_attention_heads).contiguous()
 
     def _seed(self, device: torch.device) -> Tensor:
@@ -375,3 +368,12 @@ def _window(mask_type: str, window_size: Sequence[int] | None) -> Window:
             stacklevel=3,
         )
     return window
+
+
+def _slopes(given: Tensor | None, heads: int, device: torch.device) -> Tensor:
+    """ALiBi's slopes as float32 ``[b or 1, h]``; by default those of its paper."""
+    if given is not None:
+        return given.float().reshape(-1, heads).contiguous()
+    whole = 1 << (heads.bit_length() - 1)
+    steps = torch.arange(1, 2 * whole + 1, dtype=torch.float32, device=device)
+    return torch.exp2(torch.cat((steps[1::2], steps[::2]))[None, :heads] * (-4 / whole))

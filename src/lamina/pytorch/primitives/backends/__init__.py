@@ -7,6 +7,7 @@ import torch
 
 from lamina.pytorch.primitives.backends.protocol import Backend
 from lamina.pytorch.runtime.device import capabilities
+from lamina.vendor import cudnn_library
 
 NAMES = ("hopper", "cudnn", "triton", "reference")
 _BUILT_ON_TRITON = ("hopper", "triton")
@@ -21,6 +22,8 @@ def load(name: str) -> Backend:
 def unavailable(name: str, device: torch.device) -> str:
     """Why the back end cannot run on ``device``; empty if it can."""
     facts = capabilities(device)
+    if name == "cudnn" and device.type != "cuda":  # said without loading cuDNN
+        return "it is not a CUDA device"
     if name in _BUILT_ON_TRITON and facts.no_kernels:
         return facts.no_kernels
     if name == "hopper" and facts.capability != (9, 0):
@@ -34,4 +37,7 @@ def unavailable(name: str, device: torch.device) -> str:
 
 def availability(device: torch.device) -> dict[str, str]:
     """For each back end, why it cannot run on ``device``; empty where it can."""
-    return {name: unavailable(name, device) for name in NAMES}
+    reasons = {name: unavailable(name, device) for name in NAMES}
+    if device.type != "cuda" and (obstacle := cudnn_library.obstacle()):
+        reasons["cudnn"] += f"; {obstacle}"
+    return reasons

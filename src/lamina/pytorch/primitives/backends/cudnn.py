@@ -26,12 +26,9 @@ _KEY_OPERANDS = (1, 2, 7, 8)
 
 def unavailable(device: torch.device) -> str:
     """Why cuDNN cannot run on ``device``; empty if it can."""
-    reasons = [cudnn_library.obstacle()]
-    if device.type != "cuda":
-        reasons.append("it is not a CUDA device")
-    elif capabilities(device).capability < (8, 0):
-        reasons.append("it needs a GPU of compute capability 8.0 or later")
-    return "; ".join(filter(None, reasons))
+    if capabilities(device).capability < (8, 0):
+        return "it needs a GPU of compute capability 8.0 or later"
+    return cudnn_library.obstacle()
 
 
 def declines(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> list[str]:
