@@ -1,5 +1,6 @@
 """``lamina bench``: Lamina beside its peers, on the user's GPU."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -62,3 +63,23 @@ def attention(
         attention.speed(json, seconds)
     else:
         {"memory": attention.memory, "batches": attention.batches}[measure](json)
+
+
+@app.command()
+def layer(
+    workload: Annotated[
+        list[str] | None, typer.Option(help="llama, gpt or small; may be repeated. Default: all.")
+    ] = None,
+    json: JsonPath = None,
+) -> None:
+    """One Transformer layer, forward and backward, beside PyTorch and torchao."""
+    workloads = workload or ["llama", "gpt", "small"]
+    if unknown := set(workloads) - {"llama", "gpt", "small"}:
+        raise typer.BadParameter(f"{unknown} is not llama, gpt or small", param_hint="--workload")
+    require_gpu(json)
+    if set(workloads) != {"small"} and find_spec("torchao") is None:
+        typer.echo("The FP8 peer is missing: pip install torchao", err=True)
+        raise typer.Exit(1)
+    from lamina.bench.layer import run
+
+    run(workloads, json)

@@ -70,20 +70,22 @@ def _move(
     separate: tl.tensor,
     turns: tl.tuple,
     where: tl.tuple,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     PACKING: tl.constexpr,
 ) -> None:
     """Carry one token's query, key or value heads between the two layouts."""
-    token, groups, group_heads, head_stride, first, count = where
+    token, groups, group_heads, head_stride = where
     REST: tl.constexpr = triton.next_power_of_2(SIZE - ROTARY)
-    for start in range(0, groups * count, 8):
+    for start in range(0, groups * COUNT, 8):
         heads = start + tl.arange(0, 8)[:, None]
-        real = heads < groups * count
-        among = (heads // count * group_heads + first + heads % count).to(tl.int64)
+        real = heads < groups * COUNT
+        among = (heads // COUNT * group_heads + FIRST + heads % COUNT).to(tl.int64)
         source = packed + among * head_stride
-        target = separate + (token * groups * count + heads) * SIZE
+        target = separate + (token * groups * COUNT + heads) * SIZE
         if PACKING:
             source, target = target, source
         if ROTARY > 0:
@@ -139,14 +141,15 @@ def rope_heads(
 
     PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
     turns = _turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
-    _move(packed, q, turns, shared + (0, Q_HEADS), SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
+    _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
     if KV_HEADS > 0:
         if k_angles is not None:
             K_PAIRS: tl.constexpr = triton.next_power_of_2(K_ROTARY // 2)
             turns = _turns(k_angles, position, k_rows, K_ROTARY, K_PAIRS, INTERLEAVED, BACKWARD)
-        keys, values = shared + (Q_HEADS, KV_HEADS), shared + (Q_HEADS + KV_HEADS, KV_HEADS)
-        _move(packed, k, turns, keys, SIZE, K_ROTARY, INTERLEAVED, BACKWARD)
-        _move(packed, v, turns, values, SIZE, 0, INTERLEAVED, BACKWARD)
+        _move(packed, k, turns, shared, Q_HEADS, KV_HEADS, SIZE, K_ROTARY, INTERLEAVED, BACKWARD)
+        _move(
+            packed, v, turns, shared, Q_HEADS + KV_HEADS, KV_HEADS, SIZE, 0, INTERLEAVED, BACKWARD
+        )
 
 
 @cached_spec

@@ -1,0 +1,110 @@
+"""``lamina bench layer``: forward and backward of one layer, in eager mode, beside the peers."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lamina.pytorch as te
+from lamina.bench import report, timing
+from lamina.bench.layer_peers import WORKLOADS, PlainLayer, Workload
+from lamina.common import recipe
+
+RECIPES = {
+    "lamina bf16": None,
+    "lamina delayed": recipe.DelayedScaling(),
+    "lamina current": recipe.Float8CurrentScaling(),
+    "lamina block": recipe.Float8BlockScaling(),
+}
+PEERS = {
+    "llama": ("eager", "compile", "torchao", "torchao rowwise"),
+    "gpt": ("eager", "torchao"),
+    "small": ("eager",),
+}
+
+
+class Contender:
+    """A layer, with the input and the output gradient that it trains on."""
+
+    def __init__(self, name: str, workload: Workload, x: torch.Tensor, grad: torch.Tensor) -> None:
+        self.x, self.grad = x, grad
+        self.layer, self.forward = (_ours if name in RECIPES else _peer)(name, workload)
+
+    def step(self) -> None:
+        """Forward and backward. The weights are cast again, as they are after an update."""
+        self.forward(self.x).backward(self.grad)
+        self.layer.zero_grad()
+        self.x.grad = None
+
+    def held_mib(self) -> float:
+        """The memory that forward leaves allocated for backward, its output included."""
+        before = torch.cuda.memory_allocated()
+        output = self.forward(self.x)
+        held = torch.cuda.memory_allocated() - before
+        del output
+        return held / 2**20
+
+
+def contenders(workload: str, names: Sequence[str]) -> dict[str, Contender]:
+    """The named contenders on one random input, each after two steps."""
+    shape = WORKLOADS[workload]
+    x, grad = torch.randn(2, *shape[:3], device="cuda", dtype=torch.bfloat16)
+    x.requires_grad_()
+    field = {name: Contender(name, shape, x, grad) for name in names}
+    for contender in (*field.values(), *field.values()):
+        contender.step()
+    return field
+
+
+def run(workloads: Sequence[str], json: Path | None) -> None:
+    """Time each workload. A column "vs PEER" is that peer's time over the row's."""
+    fields = {name: contenders(name, [*RECIPES, *PEERS[name]]) for name in workloads}
+    rows = []
+    for workload, field in fields.items():
+        times = timing.interleaved({name: contender.step for name, contender in field.items()})
+        for name, contender in field.items():
+            row = {"workload": workload, "layer": name, "ms": times[name]}
+            ratios = {f"vs {peer}": times[peer] / times[name] for peer in PEERS[workload]}
+            rows.append({**row, "held MiB": round(contender.held_mib()), **ratios})
+    report.publish("One layer, forward and backward", rows, json)
+
+
+def _ours(name: str, workload: Workload) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
+    _, length, hidden, ffn, heads, kv_heads, gpt = workload
+    layer = te.TransformerLayer(
+        hidden,
+        ffn,
+        heads,
+        num_gqa_groups=kv_heads,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=torch.bfloat16,
+        fuse_qkv_params=True,
+        qkv_weight_interleaved=False,
+        bias=gpt,
+        activation="gelu" if gpt else "swiglu",
+        normalization="LayerNorm" if gpt else "RMSNorm",
+        attn_input_format="bshd",
+    )
+    angles = None if gpt else te.RotaryPositionEmbedding(hidden // heads)(length)
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        with te.autocast(enabled=RECIPES[name] is not None, recipe=RECIPES[name]):
+            return layer(x, rotary_pos_emb=angles)
+
+    return layer, forward
+
+
+def _peer(name: str, workload: Workload) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
+    with torch.device("cuda"):
+        layer = PlainLayer(workload).bfloat16()
+        angles = torch.rand(workload.length, 1, workload.hidden // workload.heads // 2)
+    if name.startswith("torchao"):
+        from torchao import float8
+
+        scaling = "rowwise" if name.endswith("rowwise") else "tensorwise"
+        config = float8.Float8LinearConfig.from_recipe_name(scaling)
+        float8.convert_to_float8_training(layer, config=config)
+    call: Any = layer if name == "eager" else torch.compile(layer, dynamic=False)
+    return layer, lambda x: call(x, angles)
