@@ -42,6 +42,17 @@ def test_output_gradient_of_any_strides(target, name, form):
     assert not call.faults(target.backend)
 
 
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "thd"])
+@pytest.mark.parametrize(
+    ("packing", "kv_heads"), [("3hd", 4), ("h3d", 4), ("2hd", 4), ("h2d", 2), ("hsd", 2)]
+)
+def test_gradients_of_inputs_that_are_views(target, layout, packing, kv_heads):
+    """At whole tiles, which the sweep seldom draws, and where cuDNN takes another path."""
+    name = "gaps" if layout == "thd" else "causal"
+    options = {"layout": layout, "packing": packing, "heads": (4, kv_heads)}
+    assert not prepared(target, name, (128, 128), **options).faults(target.backend)
+
+
 @pytest.mark.parametrize("name", ["causal", "gaps", "gaps_bottom_right", "packed_band"])
 def test_huge_scores_give_no_nan(target, name):
     call = prepared(

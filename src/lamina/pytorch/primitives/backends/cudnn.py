@@ -85,7 +85,8 @@ def backward(
     stats = lse.new_empty((lse.numel() // problem.heads, problem.heads, 1))
     by_token = lse.transpose(-1, -2)
     torch.nan_to_num(by_token, torch.nan, torch.inf, 0.0, out=stats.view(by_token.shape))
-    q, k, v, out, dout = (_pack(problem, t) for t in (*inputs[:3], out, dout))
+    # It also finds a gradient's rows by its input's offsets, so the two need the same strides.
+    q, k, v, out, dout = (_pack(problem, t).contiguous() for t in (*inputs[:3], out, dout))
     _run_packed(problem, inputs, [q, k, v, out, stats, dout, *packed_grads])
     _unpack(problem, packed_grads, grads)
     return Gradients(*grads)
@@ -135,7 +136,7 @@ def _run_packed(problem: AttentionProblem, inputs: AttentionInputs, operands: li
     sizes = inputs.sizes(problem)
     strides = [row_strides("thd", t.stride()) for t in operands]
     geometry = _geometry(problem, sizes, inputs.q.device, strides)
-    starts, lengths = _live_spans(problem, inputs, sizes, geometry.batch)
+    starts, lengths = zip(*_live_spans(problem, inputs, sizes, geometry.batch), strict=True)
     steps = [(place in _KEY_OPERANDS, t.stride(0)) for place, t in enumerate(operands)]
     offsets = {(side, step): starts[side] * step for side, step in set(steps)}
     execute(geometry, [*operands, *(offsets[key] for key in steps), *lengths])
@@ -154,12 +155,15 @@ def execute(geometry: Geometry, tensors: Sequence[Tensor]) -> None:
 
 def _live_spans(
     problem: AttentionProblem, inputs: AttentionInputs, sizes: Sizes, batch: int
-) -> tuple[list[Tensor], list[Tensor]]:
+) -> list[tuple[Tensor, Tensor]]:
     """Starts ``[batch + 1]`` and lengths ``[batch]`` of the queries and the keys.
 
     cuDNN gives NaN for a query that sees no key, so such queries are left out.
     """
     q_starts, q_lengths = _spans(inputs.cu_q, inputs.starts_q, sizes.q_rows, sizes, inputs.q)
+    same_offsets = inputs.cu_q is inputs.cu_kv and inputs.starts_q is inputs.starts_kv
+    if same_offsets and sizes.q_rows == sizes.kv_rows:  # Every query sees itself.
+        return [_filled(q_starts, q_lengths, batch)] * 2
     kv_starts, kv_lengths = _spans(inputs.cu_kv, inputs.starts_kv, sizes.kv_rows, sizes, inputs.q)
     if problem.bottom_right and problem.right >= 0:
         seeing = torch.minimum(q_lengths, kv_lengths + problem.right)
@@ -168,9 +172,16 @@ def _live_spans(
     elif not problem.bottom_right and problem.left >= 0:
         q_lengths = torch.minimum(q_lengths, kv_lengths + problem.left)
     live = torch.minimum(q_lengths, kv_lengths) > 0
-    spare = batch - sizes.batch
-    starts = [torch.cat((t, t[-1:].expand(spare))) for t in (q_starts, kv_starts)]
-    return starts, [pad((t * live).int(), (0, spare)) for t in (q_lengths, kv_lengths)]
+    return [
+        _filled(q_starts, q_lengths * live, batch),
+        _filled(kv_starts, kv_lengths * live, batch),
+    ]
+
+
+def _filled(starts: Tensor, lengths: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """Add empty sequences up to the plan's batch size."""
+    spare = batch - len(lengths)
+    return torch.cat((starts, starts[-1:].expand(spare))), pad(lengths.int(), (0, spare))
 
 
 def _spans(
