@@ -17,7 +17,7 @@ from lamina.planning.gemm_store import Lookup, Platform, Result, TableError
 from lamina.planning.gemm_tuner import search, sweep
 
 GPU = Platform("H100", 130100)
-FAST, SLOW, OWN = LtConfig(1), LtConfig(2), SplitKConfig(16, 32, 512, 2, 4, 4)
+FAST, SLOW, OWN = LtConfig(1, split_k=-1), LtConfig(2), SplitKConfig(16, 32, 512, 2, 4, 4)
 
 
 class MadeUp:

@@ -47,6 +47,15 @@ def gemm(
 
 
 @app.command()
+def tune(json: JsonPath = None) -> None:
+    """The tuner's own time and memory, on an int8 sweep of Llama-3.1-8B up to 32,768 tokens."""
+    require_gpu(json)
+    from lamina.bench.tune import run
+
+    run(json)
+
+
+@app.command()
 def attention(
     json: JsonPath = None,
     measure: Annotated[

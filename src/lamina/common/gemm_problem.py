@@ -50,6 +50,7 @@ class LtConfig(NamedTuple):
     algorithm: int
     tile: int = 0
     split_k: int = 1
+    """The library's own suggestions also use -1."""
     reduction: int = 0
     swizzle: int = 0
     custom: int = 0

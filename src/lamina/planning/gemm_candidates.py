@@ -17,7 +17,8 @@ from lamina.kernels.spec import ceil_div, power_of_two
 
 SPLIT_K_ROWS = 128
 """The most rows for which Lamina's own kernel is tried."""
-_SPLIT_K_TILES = ((32, 512, 4), (64, 256, 4))  # columns, bytes of K, stages
+# Rows, columns, bytes of K and stages. The wide tile wins even when most of its rows are empty.
+_SPLIT_K_TILES = ((16, 32, 512, 4), (32, 32, 512, 4), (64, 32, 512, 4), (64, 64, 256, 5))
 _SPLITS = (1, 2, 3, 4, 6, 8, 16)
 _HOPELESS = 1.5  # an algorithm is dropped once its best is this many times slower than the best
 _FAIR_TRIAL = 3  # ... and this many of its configurations were timed
@@ -33,8 +34,7 @@ def split_k_configs(problem: GemmProblem) -> list[SplitKConfig]:
         return []
     return [
         SplitKConfig(rows, columns, depth // size, splits, 4, stages)
-        for rows in (16, 32, 64)
-        for columns, depth, stages in _SPLIT_K_TILES
+        for rows, columns, depth, stages in _SPLIT_K_TILES
         for splits in _SPLITS
         if splits == 1 or (splits * depth <= k * size and splits * m * n * 4 <= WORKSPACE_BYTES)
     ]
@@ -46,7 +46,7 @@ def split_k_candidates(problem: GemmProblem, processors: int) -> list[SplitKConf
     return [
         config
         for config in split_k_configs(problem)
-        if config.block_m == rows
+        if (config.block_m == rows or config.block_n == 64)
         and (config.splits - 1) * ceil_div(problem.n, config.block_n) < 2 * processors
     ]
 
@@ -80,7 +80,7 @@ def explore(spaces: Sequence[LtSpace], times: Mapping[Choice, float | None]) -> 
 
 def _consistent(config: LtConfig, space: LtSpace) -> LtConfig:
     """A reduction scheme goes with splitting, and only with it."""
-    if config.split_k <= 1:
+    if config.split_k in (0, 1):
         return config._replace(reduction=0)
     return config._replace(reduction=config.reduction or space.reduction[-1])
 

@@ -81,6 +81,7 @@ def add(path: Path, platform: Platform, shape: Shape, result: Result) -> Table:
 
     Readers see the old file or the new one, and writers take turns.
     """
+    _decode(_encode(shape, result))  # one unreadable result would cost all the others
     path = path.resolve()
     with FileLock(f"{path}.lock"):
         table = read(path)
@@ -116,7 +117,7 @@ def _decode(record: dict[str, Any]) -> tuple[Shape, Result]:
     if choice in _CONFIGS:
         choice = _CONFIGS[choice](**record["settings"])
         for name, value in choice._asdict().items():
-            check_count(name, value, least=0)
+            check_count(name, value, least=-1 if name == "split_k" else 0)
     times = [record["us"][name] for name in ("tuned", DEFAULT, TORCH)]
     for time in (times[0], *(time for time in times[1:] if time is not None)):
         check_range("a time", time, 1e-6)

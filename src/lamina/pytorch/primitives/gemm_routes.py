@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from lamina.common.formats import BLOCK
 from lamina.common.gemm_problem import (
@@ -56,16 +57,16 @@ def through_torch(
     if a.scale is not None:
         product = torch.empty_like(out) if addend is not None else out
         fused = bias if out.dtype is not torch.float32 else None
-        scales = _torch_scale(a), _torch_scale(b).t()
-        x, weight = x[: out.shape[0]], weight[:, : out.shape[1]]
-        torch._scaled_mm(x, weight, *scales, fused, None, out.dtype, fast_accumulation, out=product)
+        (x, left), (weight, right) = map(_for_scaled_mm, (a, b), out.shape)
+        options = fused, None, out.dtype, fast_accumulation
+        torch._scaled_mm(x, weight.t(), left, right.t(), *options, out=product)
         if addend is not None:
             torch.add(product, addend, out=out)
     elif x.dtype is torch.int8:
         if len(x) >= INT_MM_ROWS:
             torch._int_mm(x, weight, out=out)
         else:
-            x = torch.nn.functional.pad(x, (0, 0, 0, INT_MM_ROWS - len(x)))
+            x = pad(x, (0, 0, 0, INT_MM_ROWS - len(x)))
             out.copy_(torch._int_mm(x, weight)[: len(out)])
         return
     else:
@@ -79,13 +80,17 @@ def through_torch(
         out += bias
 
 
-def _torch_scale(operand: Operand) -> torch.Tensor:
-    assert operand.scale is not None
-    if operand.scaling == "rows":
-        return operand.scale.t()
-    if operand.scaling == "tiles":
-        return operand.scale[:, : operand.data.shape[1] // BLOCK]
-    return operand.scale
+def _for_scaled_mm(operand: Operand, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    data, scale, scaling = operand
+    assert scale is not None
+    if scaling not in ("rows", "tiles"):
+        return data[:rows], scale
+    # PyTorch takes the padded scales of tiles only if K has as many blocks: a multiple of 4.
+    missing = -(data.shape[1] // BLOCK) % 4
+    if missing:
+        data = pad(data.view(torch.int8), (0, missing * BLOCK)).view(data.dtype)
+        scale = pad(scale, (0, 0, 0, missing)) if scaling == "rows" else scale
+    return data, scale.t() if scaling == "rows" else scale
 
 
 class Router:

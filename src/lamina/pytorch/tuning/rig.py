@@ -26,7 +26,7 @@ from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.runtime.device import DTYPES, capabilities
 
 _EDGE = 256  # every buffer starts on such a boundary, as it would from an allocator
-_MOST_COPIES, _MOST_CALLS, _SUGGESTIONS = 512, 200, 16
+_MOST_COPIES, _MOST_CALLS, _SUGGESTIONS = 512, 100, 16
 _SPREAD = {"int8": 32.0, "float8_e4m3fn": 64.0, "float8_e5m2": 64.0}
 """The standard deviation of 8-bit data. Other types have 1."""
 _CYCLES_PER_CALL = 60_000  # how long the GPU is held back for each call that the host must queue
