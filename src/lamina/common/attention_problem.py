@@ -48,6 +48,8 @@ class AttentionProblem(NamedTuple):
     """Backward must give the same bits on every run."""
     needs_grad: bool = False
     needs_bias_grad: bool = False
+    decode_tokens: int = 0
+    """A hint with "paged": the most queries that a sequence is expected to have, if few; else 0."""
     forced: str = ""
     """The back end that the user insists on."""
     switched_off: str = ""

@@ -13,7 +13,7 @@ from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, power_of_two
 
 
 @triton.jit
-def _turns(
+def pair_turns(
     angles: tl.tensor,
     position: tl.tensor,
     table_rows: tl.tensor,
@@ -35,7 +35,7 @@ def _turns(
 
 
 @triton.jit
-def _rotate(
+def rotate_pairs(
     source: tl.tensor,
     target: tl.tensor,
     real: tl.tensor,
@@ -89,7 +89,7 @@ def _move(
         if PACKING:
             source, target = target, source
         if ROTARY > 0:
-            _rotate(source, target, real, turns, ROTARY, INTERLEAVED)
+            rotate_pairs(source, target, real, turns, ROTARY, INTERLEAVED)
         if SIZE > ROTARY:
             rest = ROTARY + tl.arange(0, REST)[None, :]
             tl.store(
@@ -140,12 +140,12 @@ def rope_heads(
     shared = (token, GROUPS, Q_HEADS + 2 * KV_HEADS, head_stride)
 
     PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
-    turns = _turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
+    turns = pair_turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
     _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
     if KV_HEADS > 0:
         if k_angles is not None:
             K_PAIRS: tl.constexpr = triton.next_power_of_2(K_ROTARY // 2)
-            turns = _turns(k_angles, position, k_rows, K_ROTARY, K_PAIRS, INTERLEAVED, BACKWARD)
+            turns = pair_turns(k_angles, position, k_rows, K_ROTARY, K_PAIRS, INTERLEAVED, BACKWARD)
         _move(packed, k, turns, shared, Q_HEADS, KV_HEADS, SIZE, K_ROTARY, INTERLEAVED, BACKWARD)
         _move(
             packed, v, turns, shared, Q_HEADS + KV_HEADS, KV_HEADS, SIZE, 0, INTERLEAVED, BACKWARD

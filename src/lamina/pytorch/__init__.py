@@ -2,6 +2,7 @@
 
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.forcing import attention_backend
+from lamina.pytorch.attention.inference import InferenceParams
 from lamina.pytorch.attention.multi_head import MultiheadAttention
 from lamina.pytorch.attention.rope import RotaryPositionEmbedding
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
@@ -27,6 +28,7 @@ from lamina.pytorch.transformer import TransformerLayer
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

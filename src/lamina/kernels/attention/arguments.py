@@ -151,6 +151,7 @@ def shared_scalars(call: Call) -> dict[str, Any]:
     """The arguments that all the kernels have."""
     problem, sizes = call.problem, call.sizes
     reach = sizes.q_rows + sizes.kv_rows
+    left, right = (reach if n < 0 else min(n, reach) for n in (problem.left, problem.right))
     shape = Shape(
         sizes.batch,
         problem.heads,
@@ -159,7 +160,8 @@ def shared_scalars(call: Call) -> dict[str, Any]:
         sizes.kv_rows,
         problem.qk_size // VECTOR.value,
         problem.v_size // VECTOR.value,
-        *(reach if bound < 0 else min(bound, reach) for bound in (problem.left, problem.right)),
+        left,
+        right,
         problem.bottom_right,
         problem.padded,
         problem.q_format == "thd",

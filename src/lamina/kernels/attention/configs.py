@@ -7,8 +7,9 @@ heads: it reads them in chunks, and writes each block of output columns from a p
 
 from typing import Any, NamedTuple
 
-from lamina.common.attention_problem import row_strides
+from lamina.common.attention_problem import AttentionProblem, row_strides
 from lamina.kernels.attention.arguments import Call
+from lamina.kernels.overlap import can_overlap
 from lamina.kernels.spec import cached_spec, ceil_div, power_of_two
 
 
@@ -45,7 +46,7 @@ PLAIN = {
 RICH = {
     64: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
     128: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
-    256: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(16, 64, 4, 1), True),
+    256: Tilings(Tiling(64, 16, 4, 2), Tiling(64, 16, 4, 1), Tiling(16, 64, 4, 1), True),
 }
 STREAMED_HALF = Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2))
 STREAMED_FLOAT = Tilings(Tiling(32, 16, 8, 1), Tiling(32, 16, 8, 1), Tiling(16, 32, 8, 1))
@@ -108,7 +109,7 @@ def is_rich(call: Call) -> bool:
 def choose_config(call: Call, capability: tuple[int, int]) -> Config:
     """The kind of kernel for ``call``, and its tiles."""
     problem = call.problem
-    qk, v = (max(64, power_of_two(size)) for size in (problem.qk_size, problem.v_size))
+    qk, v = _columns(problem)
     widest = max(qk, v)
     if problem.dtype == "float32":
         return Config(STREAMED_FLOAT, True, 16, 64, 64)
@@ -117,3 +118,40 @@ def choose_config(call: Call, capability: tuple[int, int]) -> Config:
     if is_rich(call):
         return Config(RICH[widest], True, 0, widest, widest)
     return Config((HOPPER if capability == (9, 0) else PLAIN)[widest], False, 0, qk, v)
+
+
+class Decoding(NamedTuple):
+    """How the decoding kernel is compiled, and about how many of its programs fill the GPU."""
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    qk_columns: int
+    v_columns: int
+    programs: int
+    overlap: bool
+
+
+@cached_spec
+def choose_decoding(
+    problem: AttentionProblem, capability: tuple[int, int], processors: int
+) -> Decoding | None:
+    """The decoding kernel's tiles, or ``None`` if the problem is one for the forward kernel."""
+    qk, v = _columns(problem)
+    widest = max(qk, v)
+    rows = max(16, power_of_two(problem.decode_tokens * problem.heads // problem.kv_heads))
+    if (
+        not problem.decode_tokens
+        or (problem.bias or problem.dropout or problem.max_logit)
+        or problem.dtype == "float32"
+        or widest > 256
+        or rows * widest > 128 * 128
+    ):
+        return None
+    keys = 32 if widest == 256 or rows == 128 else 64
+    return Decoding(rows, keys, 4, 3, qk, v, 2 * processors, can_overlap(capability))
+
+
+def _columns(problem: AttentionProblem) -> tuple[int, int]:
+    return max(64, power_of_two(problem.qk_size)), max(64, power_of_two(problem.v_size))

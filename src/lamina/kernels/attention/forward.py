@@ -124,7 +124,6 @@ def forward_spec(call: Call, config: Config) -> KernelSpec:
     problem, tiling = call.problem, config.tilings.forward
     schedule = arguments.schedule(call, tiling.queries, of_keys=False)
     rows = lse_shape(problem, call.sizes)
-    pool = pages.Pool(call.pages, call.page_size, call.sizes.kv_rows // call.page_size)
     return KernelSpec(
         attention_forward,
         (schedule.lanes * schedule.tiles, config.column_blocks(problem.v_size), 1),
@@ -136,7 +135,7 @@ def forward_spec(call: Call, config: Config) -> KernelSpec:
         {
             **arguments.shared_scalars(call),
             "schedule": seal(schedule),
-            "pool": seal(pool),
+            "pool": pages.sealed_pool(call),
             "wanted": seal((problem.sinks, problem.max_logit)),
             **config.constants(tiling),
         },

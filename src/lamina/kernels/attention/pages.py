@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lamina.kernels.attention.arguments import VECTOR, counts, unseal
+from lamina.kernels.attention.arguments import VECTOR, Call, counts, seal, unseal
 from lamina.kernels.attention.tiles import clamp
 
 
@@ -17,12 +17,17 @@ class Pool(NamedTuple):
     table_width: Any
 
 
+def sealed_pool(call: Call) -> Pool:
+    """The pool that a paged call reads."""
+    return seal(Pool(call.pages, call.page_size, call.sizes.kv_rows // call.page_size))
+
+
 @triton.jit
 def find_slots(
-    table: tl.tensor, sealed_pool: tl.tensor, number: tl.tensor, keys: tl.tensor, real: tl.tensor
+    table: tl.tensor, sealed: tl.tensor, number: tl.tensor, keys: tl.tensor, real: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The page of each of sequence ``number``'s ``keys``, and its row there."""
-    pool = Pool(*counts(sealed_pool))
+    pool = Pool(*counts(sealed))
     entry = (keys.to(tl.uint32) // pool.page_size.to(tl.uint32)).to(tl.int32)
     page = tl.load(table + number.to(tl.int64) * pool.table_width + entry, real, 0)
     return clamp(page, 0, pool.pages - 1), keys - entry * pool.page_size
@@ -49,3 +54,19 @@ def load_slots(
     """A tile of the rows at ``pointers``, with zeros for those that are not ``real``."""
     columns = column + tl.arange(0, COLUMNS)[None, :]
     return tl.load(pointers[:, None] + columns, real[:, None] & (columns < width), 0.0)
+
+
+@triton.jit
+def find_owner(
+    cu: tl.tensor, batch: tl.tensor, item: tl.tensor, unit: tl.tensor, SPARE: tl.constexpr
+) -> tl.tensor:
+    """The last sequence ``n`` whose first item, ``cu[n] // unit + SPARE * n``, is ``item`` or less.
+
+    Counting takes one trip to memory where a bisection takes several, which a short kernel feels.
+    """
+    owner = 0
+    for first in tl.range(1, batch, 256, num_stages=1):
+        numbers = first + tl.arange(0, 256)
+        starts = tl.load(cu + numbers, numbers < batch, 0) // unit + SPARE * numbers
+        owner += tl.sum(((numbers < batch) & (starts <= item)).to(tl.int32))
+    return owner

@@ -73,7 +73,7 @@ def _load_table(
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # The exponential form cancels near 0, where most capped scores lie, so a series covers that.
     y = x * x
     series = 62 / 2835 + y * (-1382 / 155925 + y * (21844 / 6081075))
@@ -101,7 +101,7 @@ def rich_scores(
     scores = tl.where(switches.pre_bias != 0, products + added, products) * factors.scale
     derivative = tl.full(products.shape, 1.0, tl.float32)
     if factors.softcap != 0:
-        capped = _tanh(scores * (1.0 / factors.softcap))
+        capped = tanh(scores * (1.0 / factors.softcap))
         scores, derivative = capped * factors.softcap, 1.0 - capped * capped
     if switches.post_bias != 0:
         scores += added

@@ -64,7 +64,7 @@ def read_qkv(
     tails = (heads[0], head_sizes[0]), (heads[1], head_sizes[0]), (heads[1], head_sizes[1])
     shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     for name, tensor, shape, tail in zip(_QKV, (q, k, v), shapes, tails, strict=True):
-        if tensor.dtype != q.dtype and _cast_type(tensor) != _cast_type(q):
+        if tensor.dtype != q.dtype and cast_type(tensor) != cast_type(q):
             raise TypeError(f"{name} is {tensor.dtype}; it must be {q.dtype}, like query_layer")
         if len(shape) != len(layout) or shape[-2:] != tail:
             counts = "num_attention_heads" if name == "query_layer" else "num_gqa_groups"
@@ -101,8 +101,8 @@ def read_rest(
         if mask_type == "arbitrary":
             raise ValueError("attn_mask_type 'arbitrary' needs qkv_format 'bshd' or 'sbhd'")
         offsets = _read_offsets(given, q, layout, self_attention)
-        bias, slopes = _read_bias(given, q, (given.cu_seqlens_q.shape[0] - 1, q.shape[1]))
-        return Checked(qkv, _cast_type(q), bias, slopes, mask, offsets, padding)
+        bias, slopes = read_bias(given, q, (given.cu_seqlens_q.shape[0] - 1, q.shape[1]))
+        return Checked(qkv, cast_type(q), bias, slopes, mask, offsets, padding)
     axis, shape = layout.index("s"), q.shape
     batch, q_rows, kv_rows = shape[1 - axis], shape[axis], k.shape[axis]
     scores = batch, shape[2], q_rows, kv_rows
@@ -116,7 +116,7 @@ def read_rest(
     else:
         extents = batch, q_rows, kv_rows
         padding = _read_padding_masks(given.attention_mask, q, extents, self_attention)
-    return Checked(qkv, _cast_type(q), *_read_bias(given, q, scores), mask, offsets, padding)
+    return Checked(qkv, cast_type(q), *read_bias(given, q, scores), mask, offsets, padding)
 
 
 def check_float(name: str, value: Any, q: Tensor | None = None) -> None:
@@ -124,7 +124,7 @@ def check_float(name: str, value: Any, q: Tensor | None = None) -> None:
     _check_tensor(name, value, _FLOATS, q)
 
 
-def _cast_type(tensor: Tensor) -> torch.dtype:
+def cast_type(tensor: Tensor) -> torch.dtype:
     """The tensor's type, but for float32 under ``torch.autocast``."""
     if tensor.dtype == torch.float32 and not tensor.is_meta:
         kind = tensor.device.type
@@ -226,7 +226,7 @@ def _read_arbitrary_mask(mask: Any, q: Tensor, scores: tuple[int, int, int, int]
     return mask.expand(scores)
 
 
-def _read_bias(
+def read_bias(
     given: Arguments, q: Tensor, scores: tuple[int, ...]
 ) -> tuple[Tensor | None, Tensor | None]:
     """The bias and ALiBi's slopes. ``scores`` is ``(b, h, s_q, s_kv)``, or ``(b, h)`` if ragged."""

@@ -20,7 +20,7 @@ from lamina.common.attention_masks import (
 from lamina.common.attention_problem import AttentionProblem
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
 from lamina.planning.attention_choice import switched_off
-from lamina.pytorch.attention import arguments
+from lamina.pytorch.attention import arguments, cached
 from lamina.pytorch.attention.arguments import Arguments
 from lamina.pytorch.attention.forcing import FORCED
 from lamina.pytorch.functional.attention import attention
@@ -43,6 +43,7 @@ class _Call(NamedTuple):
     inputs: AttentionInputs
     queries: Compaction | None
     """How a padding mask reordered the queries."""
+    cache: cached.Cache | None
 
 
 class DotProductAttention(BaseModule):
@@ -205,10 +206,13 @@ class DotProductAttention(BaseModule):
             kv_layer,
             qkv_interleave_dim,
         )
-        problem, inputs, queries = self._prepare(given)
+        problem, inputs, queries, cache = self._prepare(given)
         if problem.dropout:
             inputs = inputs._replace(seed=self._seed(inputs.q.device))
-        out, max_logit = attention(problem, inputs)
+        if cache is None:
+            out, max_logit = attention(problem, inputs)
+        else:
+            out, max_logit = cached.attend(cache, self, problem, inputs)
         out = (out if queries is None else queries.restore(out)).flatten(-2)
         return out if max_logit is None else (out, max_logit.to(out.dtype))
 
@@ -219,7 +223,8 @@ class DotProductAttention(BaseModule):
         """
         bound = inspect.signature(DotProductAttention.forward).bind(self, *args, **kwargs)
         bound.apply_defaults()
-        problem, inputs, _ = self._prepare(Arguments(*map(bound.arguments.get, Arguments._fields)))
+        given = Arguments(*map(bound.arguments.get, Arguments._fields))
+        problem, inputs, _, _ = self._prepare(given)
         sizes = cut_offsets(problem, inputs).sizes(problem)
         return selection.explain(problem, sizes, inputs.q.device)
 
@@ -233,13 +238,14 @@ class DotProductAttention(BaseModule):
 
     def _read(self, given: Arguments) -> tuple[str, str, Window, arguments.Checked]:
         """The format, mask type, window and tensors of a call, all checked."""
-        if given.inference_params is not None:
-            refuse_unbuilt(inference_params=True)
         layout, mask_type, window = self._settings(given)
         heads = self.num_attention_heads, self.num_gqa_groups
         qkv = arguments.read_qkv(given, layout, heads, self.head_sizes)
         if self.softmax_type == "learnable":
             arguments.check_float("softmax_offset", self.softmax_offset, qkv[0])
+        if cache := cached.find_cache(given.inference_params, self.attention_type):
+            mask_type = cached.aligned_mask_type(mask_type, layout)
+            return layout, mask_type, window, cached.read_step(cache, self, given, qkv, layout)
         checked = arguments.read_rest(given, qkv, layout, mask_type, self.attention_type == "self")
         return layout, mask_type, window, checked
 
@@ -251,7 +257,9 @@ class DotProductAttention(BaseModule):
         diagonal = self.bottom_right_diagonal if diagonal is None else diagonal
         bottom_right = aligns_bottom_right(mask_type, diagonal)
         problem = self._problem(given, inputs, layout, window, bottom_right)
-        return _Call(problem, inputs, queries)
+        if cache := cached.find_cache(given.inference_params, self.attention_type):
+            problem = cached.paged_problem(cache, problem, inputs.q, bottom_right)
+        return _Call(problem, inputs, queries, cache)
 
     def _settings(self, given: Arguments) -> tuple[str, str, Window]:
         layout, mask_type, window = self.qkv_format, self.attn_mask_type, self.window_size
@@ -308,7 +316,7 @@ class DotProductAttention(BaseModule):
             *self.head_sizes,
             self.softmax_scale,
             q_format=layout,
-            kv_format=layout if inputs.page_table is None else "paged",
+            kv_format=layout,
             left=min(window[0], _WIDEST_WINDOW),
             right=min(window[1], _WIDEST_WINDOW),
             bottom_right=bottom_right,

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lamina.common.errors import check_choice, check_count, refuse_unbuilt
+from lamina.common.errors import check_choice, check_count
+from lamina.pytorch.attention.cached import Cache, find_cache
 from lamina.pytorch.attention.dot_product import DotProductAttention
+from lamina.pytorch.attention.inference import Rotation
 from lamina.pytorch.attention.qk_norm import make_qk_norm
-from lamina.pytorch.attention.rope import check_table, rotate_heads, token_positions
+from lamina.pytorch.attention.rope import angles_for, check_table, rotate_heads, token_positions
 from lamina.pytorch.module.fusion import is_untouched
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
@@ -241,7 +243,6 @@ class MultiheadAttention(torch.nn.Module):
 
     def _check(self, x: Tensor, call: Call) -> None:
         """Raise for bad arguments before anything runs, so that no FP8 state changes."""
-        refuse_unbuilt(inference_params=call.core["inference_params"] is not None)
         sources = {"hidden_states": x}
         if self.attention_type == "cross":
             sources["encoder_output"] = call.encoder_output  # type: ignore[assignment]
@@ -260,13 +261,11 @@ class MultiheadAttention(torch.nn.Module):
         blank = x.new_empty((), dtype=autocast_dtype(x))
         q = blank.expand(*x.shape[:-1], self.num_attention_heads, size)
         k = blank.expand(*memory.shape[:-1], self.num_gqa_groups, size)
+        cache = find_cache(call.core["inference_params"], self.attention_type)
         if call.rotary_pos_emb is not None:
             for table, heads in zip(_tables(call.rotary_pos_emb), (q, k), strict=True):
-                check_table(
-                    table,
-                    heads,
-                    0 if self.qkv_format == "thd" else heads.shape[self.qkv_format.index("s")],
-                )
+                rows = 0 if self.qkv_format == "thd" else heads.shape[self.qkv_format.index("s")]
+                check_table(table, heads, rows if cache is None else cache.params._longest())
         if hasattr(self.core_attention, "_check"):
             self.core_attention._check(q, k, k, **call.core)
 
@@ -283,6 +282,9 @@ class MultiheadAttention(torch.nn.Module):
         heads = projected.unflatten(-1, (projected.shape[-1] // size, size))
         rotate = call.rotary_pos_emb is not None
         norm_first = self.q_norm is not None and self.qk_norm_before_rope
+        cache = find_cache(call.core["inference_params"], self.attention_type)
+        if rotate and cache is not None:
+            return self._attend_cached(heads, call, cache), normed, x
         if rotate and self.attention_type == "self" and not norm_first:
             q, k, v = self._rotate(heads, call, "q", packed=True)
             rotate = False
@@ -295,6 +297,23 @@ class MultiheadAttention(torch.nn.Module):
         if self.q_norm is not None and not norm_first:
             q, k = self._normalize(q, k)
         return self.core_attention(q, k, v, **call.core), normed, x
+
+    def _attend_cached(self, heads: Tensor, call: Call, cache: Cache) -> Tensor:
+        """RoPE from each sequence's cached length on: inside the append, if nothing is between."""
+        params, core, tables = cache.params, self.core_attention, _tables(call.rotary_pos_emb)
+        q, k, v = self._split(heads, call)
+        norm_last = self.q_norm is not None and not self.qk_norm_before_rope
+        if self.q_norm is not None and not norm_last:
+            q, k = self._normalize(q, k)
+        if params._writes_pages and is_untouched(core, DotProductAttention) and not norm_last:
+            q_angles, k_angles = (angles_for(table, q) for table in tables)
+            rotation = Rotation(q_angles, k_angles, bool(self.rotary_pos_interleaved))
+            return core(q, k, v, **{**call.core, "inference_params": Cache(params, rotation)})
+        form = (params._positions(q, self.qkv_format), self.qkv_format, self.rotary_pos_interleaved)
+        (q,), (k,) = (rotate_heads(t, (f, f), *form) for t, f in zip((q, k), tables, strict=True))
+        if norm_last:
+            q, k = self._normalize(q, k)
+        return core(q, k, v, **call.core)
 
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         assert self.q_norm is not None and self.k_norm is not None

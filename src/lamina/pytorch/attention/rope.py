@@ -219,8 +219,13 @@ def _table(
         check_count("a RoPE position (see start_positions)", int(positions.min()), least=0)
         needed = int(positions.max()) + 1
     check_table(freqs, packed, needed)
+    return angles_for(freqs, packed)
+
+
+def angles_for(freqs: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
+    """A checked table as the kernels read it: contiguous ``[positions, channels]``."""
     table = freqs.flatten(1)
-    return (table if packed.dtype == torch.float64 else table.float()).contiguous()
+    return (table if heads.dtype == torch.float64 else table.float()).contiguous()
 
 
 def _check_heads(name: str, t: torch.Tensor, tensor_format: str) -> None:

@@ -10,7 +10,8 @@ from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.kernels.attention.arguments import VECTOR, Call
 from lamina.kernels.attention.backward import dkv_spec, dq_spec
 from lamina.kernels.attention.bias_gradient import dbias_spec
-from lamina.kernels.attention.configs import Config, choose_config
+from lamina.kernels.attention.configs import Config, choose_config, choose_decoding
+from lamina.kernels.attention.decode import decode_specs
 from lamina.kernels.attention.forward import forward_spec
 from lamina.kernels.spec import round_up
 from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, Gradients
@@ -43,6 +44,16 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     """Attend."""
     call, config, pointers = _prepare(problem, inputs)
     sinks = _absent(inputs.q.device, torch.float32) if inputs.sinks is None else inputs.sinks
+    if problem.decode_tokens:
+        facts = capabilities(inputs.q.device)
+        if decoding := choose_decoding(problem, facts.capability, facts.processors):
+            (q, k, v, cu_q, cu_kv), slopes = pointers[:5], pointers[9]
+            pieces, join = decode_specs(call, decoding)
+            out, lse, partials = launch(
+                pieces, q, k, v, cu_q, cu_kv, sinks, slopes, inputs.page_table
+            )
+            launch(join, partials, cu_q, cu_kv, sinks, out, lse)
+            return Attended(_narrowed(out, problem.v_size), lse)
     out, lse, row_max = launch(forward_spec(call, config), *pointers, sinks, inputs.page_table)
     max_logit = None
     if problem.max_logit:

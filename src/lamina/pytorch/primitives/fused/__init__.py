@@ -2,6 +2,7 @@
 
 from lamina.pytorch.primitives.fused.activation import activate, activate_backward
 from lamina.pytorch.primitives.fused.dropout import dropout_add
+from lamina.pytorch.primitives.fused.kv_cache import append_tokens
 from lamina.pytorch.primitives.fused.norm import normalize, normalize_backward
 from lamina.pytorch.primitives.fused.rope import rope_pack, rope_split
 from lamina.pytorch.primitives.fused.scales import ScaleUpdate
@@ -11,6 +12,7 @@ __all__ = [
     "ScaleUpdate",
     "activate",
     "activate_backward",
+    "append_tokens",
     "cast",
     "dropout_add",
     "normalize",

@@ -2,6 +2,7 @@
 
 from lamina.pytorch.primitives.twins.activation import activate, activate_backward
 from lamina.pytorch.primitives.twins.dropout import dropout_add
+from lamina.pytorch.primitives.twins.kv_cache import append_tokens
 from lamina.pytorch.primitives.twins.norm import normalize, normalize_backward
 from lamina.pytorch.primitives.twins.rope import rope_pack, rope_split
 from lamina.pytorch.primitives.twins.scales import ScaleUpdate
@@ -11,6 +12,7 @@ __all__ = [
     "ScaleUpdate",
     "activate",
     "activate_backward",
+    "append_tokens",
     "cast",
     "dropout_add",
     "normalize",

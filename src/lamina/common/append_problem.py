@@ -1,0 +1,15 @@
+"""One step's new keys and values, on their way into a KV cache."""
+
+from typing import NamedTuple
+
+
+class AppendProblem(NamedTuple):
+    """Token ``i`` of sequence ``n`` goes to position ``i + Lkv - Lq``, and is rotated for it.
+
+    The lengths come from running totals on the device; ``Lkv`` includes the new tokens.
+    """
+
+    layout: str
+    """Of q, k and v: "bshd", "sbhd" or "thd"."""
+    interleaved: bool = False
+    """Whether RoPE pairs neighbouring channels, rather than the two halves."""

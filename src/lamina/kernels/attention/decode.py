@@ -1,0 +1,252 @@
+"""Attention for a few new tokens against a paged cache, bound by the memory's speed.
+
+A tile's rows are the new tokens times the query heads of one group, so each key is read once. Long
+sequences are cut into pieces, which a second kernel joins. The cut follows the lengths on the
+device, in proportion to them, so one grid suits every step, however ragged.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from lamina.common.attention_problem import lse_shape
+from lamina.kernels.attention import arguments, pages, scores, tiles
+from lamina.kernels.attention.arguments import VECTOR, Call, Shape, Switches, counts, seal, unseal
+from lamina.kernels.attention.configs import Decoding
+from lamina.kernels.attention.scores import HIDDEN, LOG2_E
+from lamina.kernels.overlap import follow_previous_kernel
+from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
+
+_SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
+_JOINED_TOGETHER = tl.constexpr(64)
+_JOINING_SEQUENCES = 16
+
+
+class Plan(NamedTuple):
+    """All the keys make ``shares`` equal shares, and each sequence has one spare piece."""
+
+    shares: Any
+    has_sinks: Any
+
+
+@triton.jit
+def _share(cu_kv: tl.tensor, shape: tl.tensor, plan: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.load(cu_kv + shape.batch), 0) // plan.shares + 1
+
+
+@triton.jit
+def _cut(
+    cu_kv: tl.tensor,
+    sequence: tl.tensor,
+    share: tl.tensor,
+    shape: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's first piece among all, how many it has, its first key, and a piece's keys."""
+    first = tl.maximum(tl.load(cu_kv + sequence.number), 0) // share + sequence.number
+    low = tl.maximum(sequence.diagonal - shape.left, 0) // KEYS * KEYS
+    steps = tl.maximum(tl.cdiv(sequence.kv.length - low, KEYS), 1)
+    # Only one tile of rows has room for partial results. More is unexpected, and is left uncut.
+    fits = (sequence.q.length > 0) & (sequence.q.length * shape.group <= ROWS)
+    each = tl.cdiv(steps, tl.where(fits, tl.maximum(tl.cdiv(sequence.kv.length, share), 1), 1))
+    return first, tl.cdiv(steps, each), low, each * KEYS
+
+
+@triton.jit
+def _store_rows(
+    results: tl.tensor,
+    strides: tl.tensor,
+    sequence: tl.tensor,
+    rows: tl.tensor,
+    state: tl.tensor,
+    shape: tl.tensor,
+    plan: tl.tensor,
+) -> None:
+    """Normalise and write the ``wanted`` rows of ``out`` and ``lse``; padding becomes zero."""
+    out, lse, sinks = results
+    tokens, heads, wanted = rows
+    weighted, top, total = state
+    real = tokens < sequence.q.length
+    sink = tl.load(sinks + heads, real & (plan.has_sinks != 0), HIDDEN)
+    factor, row_lse = scores.softmax_finish(top, total, sink)
+    tl.store(lse + tiles.lse_offset(sequence, heads, shape) + tokens, row_lse, wanted)
+    columns = tl.arange(0, weighted.shape[1])[None, :]
+    pointers = out + _row_offsets(strides, sequence, tokens, heads)[:, None] + columns
+    inside = wanted[:, None] & (columns < shape.v_vectors * VECTOR)
+    tl.store(pointers, tl.where(real[:, None], weighted * factor[:, None], 0.0), inside)
+
+
+@triton.jit
+def _row_offsets(
+    strides: tl.tensor, sequence: tl.tensor, tokens: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    within = (sequence.q.start + tokens) * unseal(strides.row) + heads * unseal(strides.head)
+    return (sequence.number * unseal(strides.batch) + within) * VECTOR
+
+
+@triton.jit(do_not_specialize_on_alignment=_SMALL_INPUTS)
+def attention_decode(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    cu_q: tl.tensor,
+    cu_kv: tl.tensor,
+    sinks: tl.tensor,
+    slopes: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partials: tl.tensor,
+    sealed_shape: tl.tensor,
+    strides: tl.tensor,
+    settings: tl.tensor,
+    factors: tl.tensor,
+    sealed_plan: tl.tensor,
+    pool: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    QK: tl.constexpr,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
+    switches, kv_heads = Switches(*counts(settings[0])), shape.heads // shape.group
+    item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
+    share = _share(cu_kv, shape, plan)
+    number = pages.find_owner(cu_kv, shape.batch, item, share, 1)
+    sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
+    first, pieces, low, span = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
+    if (item < first) | (item >= first + pieces):
+        return
+    low += (item - first) * span
+    high = tl.minimum(low + span, sequence.kv.length)
+    row_count = tl.where(item == first, sequence.q.slot, sequence.q.length) * shape.group
+
+    for first_row in range(0, row_count, ROWS):
+        rows = first_row + tl.arange(0, ROWS)
+        tokens, heads = rows // shape.group, kv_head * shape.group + rows % shape.group
+        real = tokens < sequence.q.length
+        q_rows = q + _row_offsets(strides[0], sequence, tokens, heads)
+        q_tile = pages.load_slots(q_rows, real, 0, shape.qk_vectors * VECTOR, QK)
+        slope_at = slopes + number * switches.slope_stride + heads
+        slope = tl.load(slope_at, real & (switches.alibi != 0), 0.0)
+        diagonal = tokens + sequence.diagonal
+        last = tl.where(real, tl.minimum(diagonal + shape.right, high - 1), -1)
+
+        weighted = tl.zeros((ROWS, V), tl.float32)
+        top, total = tl.full((ROWS,), HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32)
+        end = tl.where(first_row < sequence.q.length * shape.group, high, low)
+        for key in range(low, end, KEYS):
+            keys = key + tl.arange(0, KEYS)
+            slots = pages.find_slots(page_table, pool, number, keys, keys < high)
+            k_slots = pages.slot_pointers(k, strides[1], slots, kv_head)
+            v_slots = pages.slot_pointers(v, strides[2], slots, kv_head)
+            k_tile = pages.load_slots(k_slots, keys < high, 0, shape.qk_vectors * VECTOR, QK)
+            v_tile = pages.load_slots(v_slots, keys < high, 0, shape.v_vectors * VECTOR, V)
+            logits = tiles.dot(q_tile, k_tile.T) * factors.scale
+            if factors.softcap != 0:
+                logits = scores.tanh(logits * (1.0 / factors.softcap)) * factors.softcap
+            distance = keys[None, :] - diagonal[:, None]
+            logits -= slope[:, None] * tl.abs(distance).to(tl.float32)
+            visible = (distance >= -shape.left) & (keys[None, :] <= last[:, None])
+            logits = tl.where(visible, logits, HIDDEN)
+            weights, shrink, top, total = scores.softmax_step(logits, top, total, LOG2_E)
+            weighted = tiles.dot(weights, v_tile, weighted * shrink[:, None])
+
+        is_partial = real & (pieces > 1)
+        partial = _partial_rows(partials, tl.program_id(0), rows, ROWS, V)
+        tl.store(partial[:, None] + tl.arange(0, V)[None, :], weighted, is_partial[:, None])
+        tl.store(partial + V, top, is_partial)
+        tl.store(partial + V + 1, total, is_partial)
+        whole = (tokens, heads, (rows < row_count) & ~is_partial)
+        state = (weighted, top, total)
+        _store_rows((out, lse, sinks), strides[3], sequence, whole, state, shape, plan)
+
+
+@triton.jit
+def _partial_rows(
+    partials: tl.tensor, program: tl.tensor, row: tl.tensor, ROWS: tl.constexpr, V: tl.constexpr
+) -> tl.tensor:
+    """Each holds a piece's weighted values, then its largest score and its sum of weights."""
+    return partials + (program.to(tl.int64) * ROWS + row) * (V + VECTOR)
+
+
+@triton.jit(do_not_specialize_on_alignment=_SMALL_INPUTS[:3])
+def attention_join(
+    partials: tl.tensor,
+    cu_q: tl.tensor,
+    cu_kv: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    sealed_shape: tl.tensor,
+    out_strides: tl.tensor,
+    sealed_plan: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    V: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    follow_previous_kernel(OVERLAP)
+    shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
+    head, share = tl.program_id(0), _share(cu_kv, shape, plan)
+    for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
+        sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
+        first, pieces, _, _ = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
+        end = tl.minimum(first + pieces, plan.shares + shape.batch)
+        for token in range(tl.where(pieces > 1, sequence.q.length, 0)):
+            weighted = tl.zeros((1, V), tl.float32)
+            top, total = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
+            for item in range(first, end, _JOINED_TOGETHER):
+                items = item + tl.arange(0, _JOINED_TOGETHER)
+                programs = items * (shape.heads // shape.group) + head // shape.group
+                row = token * shape.group + head % shape.group
+                partial = _partial_rows(partials, programs, row, ROWS, V)
+                values = pages.load_slots(partial, items < end, 0, V, V)
+                tops = tl.load(partial + V, items < end, HIDDEN)[None, :]
+                totals = tl.load(partial + V + 1, items < end, 0.0)[None, :]
+                weights, shrink, top, _unweighted = scores.softmax_step(tops, top, total, LOG2_E)
+                total = total * shrink + tl.sum(weights * totals, 1)
+                weighted = weighted * shrink[:, None] + tl.sum(weights.T * values, 0)[None, :]
+            one = tl.zeros((1,), tl.int32)
+            rows, state = (one + token, one + head, one == 0), (weighted, top, total)
+            _store_rows((out, lse, sinks), out_strides, sequence, rows, state, shape, plan)
+
+
+@cached_spec
+def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
+    """The first kernel gives ``out``, ``lse`` and partial results; the second completes them."""
+    problem, batch = call.problem, call.sizes.batch
+    shares = max(1, config.programs // problem.kv_heads)
+    programs = (shares + batch) * problem.kv_heads
+    shared = arguments.shared_scalars(call)
+    both = {
+        "sealed_shape": shared["sealed_shape"],
+        "sealed_plan": seal(Plan(shares, problem.sinks)),
+        "ROWS": config.rows,
+        "KEYS": config.keys,
+        "V": config.v_columns,
+        "OVERLAP": config.overlap,
+    }
+    decode = KernelSpec(
+        attention_decode,
+        (programs, 1, 1),
+        (
+            Buffer(arguments.out_shape(call), problem.dtype),
+            Buffer(lse_shape(problem, call.sizes), "float32"),
+            Buffer((programs, config.rows, config.v_columns + VECTOR.value), "float32"),
+        ),
+        {**shared, **both, "pool": pages.sealed_pool(call), "QK": config.qk_columns},
+        {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": config.overlap},
+    )
+    join = KernelSpec(
+        attention_join,
+        (problem.heads, min(batch, _JOINING_SEQUENCES), 1),
+        (),
+        {**both, "out_strides": shared["strides"][3]},
+        {"num_warps": 4, "num_stages": 1, "launch_pdl": config.overlap},
+    )
+    return decode, join

@@ -1,0 +1,21 @@
+"""Programmatic dependent launch: on Hopper, a kernel is set up while the one before it still runs.
+
+That hides most of the gap between the short kernels of a decoding step.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def can_overlap(capability: tuple[int, int]) -> bool:
+    """The value of Triton's option ``launch_pdl``, and of a kernel's constant ``OVERLAP``."""
+    return capability >= (9, 0) and not triton.knobs.runtime.interpret
+
+
+@triton.jit
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Wait for the previous kernel's results, and let the next be set up. Call it first of all."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

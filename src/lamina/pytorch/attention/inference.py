@@ -1,0 +1,330 @@
+"""``InferenceParams``: a KV cache, and the lengths of the step at hand."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lamina.common.append_problem import AppendProblem
+from lamina.common.errors import check_choice, check_count
+from lamina.kernels.spec import ceil_div
+from lamina.pytorch.attention.cache_managers import (
+    KVCacheManager,
+    NonPagedKVCacheManager,
+    PagedKVCacheManager,
+    Step,
+    lasting_zeros,
+    lengths_after,
+    staged,
+)
+from lamina.pytorch.attention.rope import token_positions
+from lamina.pytorch.functional.kv_cache import append
+from lamina.pytorch.module.parameters import FLOATS
+from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
+from lamina.pytorch.runtime.device import resolve
+
+__all__ = ["InferenceParams", "KVCacheManager", "NonPagedKVCacheManager", "PagedKVCacheManager"]
+
+_FORMATS = ("bshd", "sbhd", "thd")
+_MOST_DECODED = 16
+
+
+class Rotation(NamedTuple):
+    """RoPE that is still to be applied to a step's queries and keys."""
+
+    q_angles: Tensor
+    k_angles: Tensor
+    interleaved: bool
+
+
+class _Extents(NamedTuple):
+    """What the host knows of the step at hand."""
+
+    batch: int
+    tokens: int
+    most_new: int
+    longest: int
+
+
+class InferenceParams:
+    """The keys and values of running sequences, for every layer of a model.
+
+    Call :meth:`pre_step` before each pass through the model, and give the layers this object as
+    ``inference_params``. All its tensors keep their addresses, so one CUDA graph serves every step
+    whose input has the same shape. ``docs/inference.md`` describes the arguments.
+    """
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_sequence_length: int,
+        num_heads_kv: int | None = None,
+        head_dim_k: int | None = None,
+        dtype: torch.dtype | None = None,
+        head_dim_v: int | None = None,
+        is_paged: bool = False,
+        total_num_pages: int | None = None,
+        page_size: int | None = None,
+        max_ctx_len: int | None = None,
+        qkv_format: str = "bshd",
+        custom_cache_manager: type[KVCacheManager] | None = None,
+    ) -> None:
+        self.max_batch_size = _count("max_batch_size", max_batch_size)
+        self.max_sequence_length = _count("max_sequence_length", max_sequence_length)
+        self.num_heads_kv = _count("num_heads_kv", num_heads_kv)
+        self.head_dim_k = _count("head_dim_k", head_dim_k)
+        self.head_dim_v = _count("head_dim_v", head_dim_k if head_dim_v is None else head_dim_v)
+        self.max_ctx_len = None if max_ctx_len is None else _count("max_ctx_len", max_ctx_len)
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype!r}; it must be one of {FLOATS}")
+        check_choice("qkv_format", qkv_format, _FORMATS)
+        self.dtype, self.is_paged, self.qkv_format = dtype, bool(is_paged), qkv_format
+        self.cache_manager: Any = self._manager(custom_cache_manager, total_num_pages, page_size)
+        # Unless a manager stores tokens in its own way, the layers write straight to its pages.
+        built_in = PagedKVCacheManager.step, NonPagedKVCacheManager.step
+        self._writes_pages = type(self.cache_manager).step in built_in
+        self.sequences: OrderedDict[Any, int] = OrderedDict()
+        self._step: _Extents | None = None
+        self._writers: dict[int, object] = {}
+        self._hold_lengths(resolve(None))
+
+    def _manager(self, custom: Any, pages: int | None, page_size: int | None) -> KVCacheManager:
+        if not (
+            custom is None or (isinstance(custom, type) and issubclass(custom, KVCacheManager))
+        ):
+            raise TypeError(
+                f"custom_cache_manager is {custom!r}; it must be a subclass of KVCacheManager"
+            )
+        sizes: dict[str, Any] = {
+            "max_batch_size": self.max_batch_size,
+            "max_seqlen": self.max_sequence_length,
+            "num_heads": self.num_heads_kv,
+            "head_dim_k": self.head_dim_k,
+            "head_dim_v": self.head_dim_v,
+            "dtype": self.dtype,
+        }
+        if not self.is_paged:
+            return (custom or NonPagedKVCacheManager)(**sizes)
+        self.page_size = sizes["page_size"] = _count("page_size", page_size)
+        if pages is None:
+            pages = self.max_batch_size * ceil_div(self.max_sequence_length, self.page_size)
+        self.total_num_pages = sizes["total_num_pages"] = _count("total_num_pages", pages)
+        return (custom or PagedKVCacheManager)(**sizes)
+
+    def _hold_lengths(self, device: torch.device) -> None:
+        """The three vectors share one tensor, so that one copy updates them."""
+        batch = self.max_batch_size
+        self._lengths = lasting_zeros((3 * batch + 2,), torch.int32, device)
+        self.cu_seqlens_q, self.cu_seqlens_kv, self._cached = self._lengths.split(batch + 1)
+
+    def __repr__(self) -> str:
+        names = [
+            "max_batch_size",
+            "max_sequence_length",
+            "num_heads_kv",
+            "head_dim_k",
+            "head_dim_v",
+        ]
+        names += ["dtype", "is_paged", *(["total_num_pages", "page_size"] * self.is_paged)]
+        return f"InferenceParams({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+    def reset(self) -> None:
+        """Forget every sequence. The buffers stay where they are, and are not cleared."""
+        self.cache_manager.reset()
+        self.sequences, self._step, self._writers = OrderedDict(), None, {}
+        self._lengths.zero_()
+
+    def allocate_memory(self, layer_number: int) -> None:
+        """Allocate a layer's cache now, and not at its first use."""
+        self.cache_manager.allocate_memory(layer_number)
+
+    def pre_step(self, step_dict: Step) -> None:
+        """Start a step, in which each sequence of ``step_dict`` grows by its count.
+
+        The batch follows the mapping's order, and a sequence that is absent is finished. A step
+        that exceeds a limit raises ``ValueError`` and changes nothing.
+        """
+        step = _checked_counts(step_dict)
+        if len(step) > self.max_batch_size:
+            raise ValueError(
+                f"step_dict has {len(step)} sequences, which exceeds "
+                f"max_batch_size={self.max_batch_size} by {len(step) - self.max_batch_size}"
+            )
+        lengths = lengths_after(self.sequences, step)
+        longest = max(lengths.values(), default=0)
+        if longest > self.max_sequence_length:
+            raise ValueError(
+                f"step_dict takes sequence {max(lengths, key=lengths.__getitem__)!r} to {longest} "
+                f"tokens, which exceeds max_sequence_length={self.max_sequence_length} "
+                f"by {longest - self.max_sequence_length}"
+            )
+        self.cache_manager.pre_step(step)
+        idle = [0] * (self.max_batch_size - len(step))
+        new, totals = [*step.values(), *idle], [*lengths.values(), *idle]
+        cached = [total - count for total, count in zip(totals, new, strict=True)]
+        values = [0, *accumulate(new), 0, *accumulate(totals), *cached]
+        self._lengths.copy_(staged(values, self._lengths.device), non_blocking=True)
+        self.sequences, self._writers = lengths, {}
+        self._step = _Extents(len(step), sum(new), max(new), longest)
+
+    def get_seqlens_pre_step(self) -> Tensor:
+        """Int32 ``[max_batch_size]``: each sequence's tokens from before this step."""
+        return self._cached
+
+    def step(
+        self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, str]:
+        """Append a layer's new tokens, for attention that the caller computes.
+
+        Returns the cached keys and values, ``cu_seqlens_q``, ``cu_seqlens_kv``,
+        ``max_sequence_length`` and the name of the two layouts.
+        """
+        check_choice("qkv_format", qkv_format, _FORMATS)
+        self._check(new_k, new_v, (new_k.dtype, new_v.dtype), qkv_format)
+        self._open(layer_number, new_k.device)
+        offsets = self.cu_seqlens_q, self.cu_seqlens_kv
+        k, v = self.cache_manager.step(layer_number, new_k, new_v, *offsets, qkv_format)
+        layouts = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
+        return k, v, *offsets, self.max_sequence_length, layouts
+
+    def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, Tensor]:
+        """Copies ``[b, max_sequence_length, g, d]`` of the running batch, padded with zeros."""
+        check_choice("layer_number", layer_number, self.cache_manager.cache)
+        batch, length = len(self.sequences), self.max_sequence_length
+        table, lengths = self.cache_manager.page_table[:batch], self.cu_seqlens_kv.diff()[:batch]
+        padding = (torch.arange(length, device=table.device) >= lengths[:, None])[..., None, None]
+        k, v = (t[table].flatten(1, 2)[:, :length] for t in self.cache_manager.cache[layer_number])
+        return k.masked_fill(padding, 0), v.masked_fill(padding, 0)
+
+    # What follows serves the attention modules. Under torch.compile they leave out whatever
+    # depends on the step, since each new value would cause a compilation.
+
+    def _check(self, k: Tensor, v: Tensor, dtypes: tuple[torch.dtype, ...], layout: str) -> None:
+        """Raise unless these new keys and values, as ``dtypes``, suit the cache and the step."""
+        sides = ("keys", k, dtypes[0], self.head_dim_k), ("values", v, dtypes[1], self.head_dim_v)
+        for name, new, dtype, size in sides:
+            if dtype != self.dtype:
+                raise TypeError(f"the {name} are {dtype}; inference_params has dtype {self.dtype}")
+            wanted = (*k.shape[: len(layout) - 2], self.num_heads_kv, size)
+            if new.shape != wanted:
+                raise ValueError(
+                    f"the {name} have shape {list(new.shape)}; in format {layout!r}, num_heads_kv "
+                    f"and head_dim_{name[0]} of inference_params ask for {list(wanted)}"
+                )
+        if k.device != self._lengths.device and (
+            self.cache_manager.cache or not self._writes_pages
+        ):
+            raise ValueError(
+                f"the keys are on {k.device}, inference_params on {self._lengths.device}"
+            )
+        if torch.compiler.is_compiling():
+            return
+        step = self._step
+        if step is None:
+            raise ValueError("inference_params has no step; call its pre_step before the model")
+        if layout == "thd":
+            fits, needed = k.shape[0] >= step.tokens, f"at least {step.tokens} tokens"
+        else:
+            batch, length = k.shape[layout.index("b")], k.shape[layout.index("s")]
+            fits = step.batch <= batch <= self.max_batch_size and length >= step.most_new
+            needed = (
+                f"a batch of {step.batch} to max_batch_size={self.max_batch_size}, "
+                f"and a length of at least {step.most_new}"
+            )
+        if not fits:
+            raise ValueError(
+                f"the keys have shape {list(k.shape)} in format {layout!r}; "
+                f"the step_dict given to pre_step asks for {needed}"
+            )
+
+    def _check_writer(self, writer: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._writers.get(writer.layer_number, writer) is not writer:
+            raise ValueError(
+                f"two modules with layer_number={writer.layer_number} write to inference_params "
+                "in one step; give each layer its own layer_number"
+            )
+
+    def _longest(self) -> int:
+        """The positions that a RoPE table needs, as far as that is known."""
+        return 0 if torch.compiler.is_compiling() or self._step is None else self._step.longest
+
+    def _positions(self, heads: Tensor, layout: str) -> Tensor:
+        """Each new token's position, flat. Padding, which may lie beyond a RoPE table, gets 0."""
+        cu_q, cached = self.cu_seqlens_q.to(heads.device), self._cached.to(heads.device)
+        if layout == "thd":
+            return token_positions(heads, layout, cached, cu_q)  # type: ignore[return-value]
+        batch, length = heads.shape[layout.index("b")], heads.shape[layout.index("s")]
+        index = torch.arange(length, device=heads.device)
+        positions = (cached[:batch, None] + index).where(index < cu_q.diff()[:batch, None], 0)
+        return (positions if layout == "bshd" else positions.T).flatten()
+
+    def _decode_tokens(self, q: Tensor, layout: str) -> int:
+        """See ``AttentionProblem.decode_tokens``."""
+        if layout != "thd":
+            most = q.shape[layout.index("s")]
+        elif torch.compiler.is_compiling() or self._step is None:
+            most = 1 if q.shape[0] <= self.max_batch_size else 0
+        else:
+            most = self._step.most_new
+        # A loop, so that a symbolic size gives a plain number.
+        return next((tokens for tokens in (1, 2, 4, 8, _MOST_DECODED) if 0 < most <= tokens), 0)
+
+    def _open(self, layer_number: int, device: torch.device) -> None:
+        """Allocate a layer at its first use. The very first also settles the device."""
+        if device != self._lengths.device:
+            lengths, table = self._lengths, self.cache_manager.page_table
+            self._hold_lengths(device)
+            self._lengths.copy_(lengths)
+            moved = lasting_zeros(table.shape, table.dtype, device)
+            self.cache_manager.page_table = moved.copy_(table)
+        if layer_number not in self.cache_manager.cache:
+            self.allocate_memory(layer_number)
+
+    def _append(
+        self, writer: Any, q: Tensor, k: Tensor, v: Tensor, layout: str, rotation: Rotation | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Store a module's new tokens. Returns its queries, its pages and the page table."""
+        layer, manager = writer.layer_number, self.cache_manager
+        self._open(layer, k.device)
+        if not torch.compiler.is_compiling():
+            self._writers[layer] = writer
+        offsets = self.cu_seqlens_q, self.cu_seqlens_kv
+        if not self._writes_pages:
+            k, v = manager.step(layer, k, v, *offsets, layout)
+            if self.is_paged:
+                return q, k, v, manager.page_table
+            rows = torch.arange(self.max_batch_size, dtype=torch.int32, device=k.device)
+            return q, k, v, rows[:, None]
+        k_cache, v_cache = manager.cache[layer]
+        inputs = AppendInputs(k, v, k_cache, v_cache, manager.page_table, *offsets)
+        if rotation is not None:
+            inputs = inputs._replace(q=q, q_angles=rotation.q_angles, k_angles=rotation.k_angles)
+        rotated = append(
+            AppendProblem(layout, rotation is not None and rotation.interleaved), inputs
+        )
+        return q if rotated is None else rotated, k_cache, v_cache, manager.page_table
+
+
+def _count(name: str, value: Any) -> int:
+    check_count(name, value)
+    return int(value)
+
+
+def _checked_counts(step_dict: Any) -> OrderedDict[Any, int]:
+    if not isinstance(step_dict, Mapping):
+        raise TypeError(
+            f"step_dict is a {type(step_dict).__name__}; it must map sequence ids to new tokens"
+        )
+    step = OrderedDict(step_dict)
+    for name, count in step_dict.items():
+        if isinstance(name, Tensor):  # these hash by identity, so each step would start anew
+            raise TypeError(f"step_dict has the tensor {name} as an id; use plain integers")
+        if type(count) is not int or count < 0:
+            check_count(f"step_dict[{name!r}]", count, least=0)
+            step[name] = int(count)
+    return step

@@ -1,0 +1,56 @@
+"""The append, and attention that reads pages, against their twins."""
+
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+from lamina.common.append_problem import AppendProblem
+from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.checks.check import Check, Results
+from lamina.pytorch.primitives import fused, twins
+from lamina.pytorch.primitives.backends import reference, triton
+from lamina.pytorch.primitives.backends.protocol import AttentionInputs
+from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
+
+_NEW, _LENGTHS = (1, 2, 1), (300, 2, 17)
+
+
+def _step(device: torch.device) -> AppendInputs:
+    """Three packed sequences in shuffled pages of 16."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(4, 2, 128)] * 2 + [(60, 16, 2, 128)] * 2 + [(4, 8, 128)]
+    k, v, k_cache, v_cache, q = (
+        torch.randn(shape, generator=generator).to(device, torch.bfloat16) for shape in shapes
+    )
+    table = torch.randperm(60, generator=generator).view(3, 20).to(device, torch.int32)
+    cu_q, cu_kv = (table.new_tensor([0, *accumulate(counts)]) for counts in (_NEW, _LENGTHS))
+    angles = torch.randn(320, 128, generator=generator).to(device)
+    return AppendInputs(k, v, k_cache, v_cache, table, cu_q, cu_kv, q, angles, angles)
+
+
+def _append(device: torch.device) -> tuple[Results, Results]:
+    results = []
+    for engine in (fused, twins):
+        step = _step(device)
+        step.k_cache.zero_()
+        step.v_cache.zero_()
+        results.append([engine.append_tokens(AppendProblem("thd"), step), *step[2:4]])
+    return results[0], results[1]
+
+
+def _attend(decode_tokens: int, device: torch.device) -> tuple[Results, Results]:
+    step = _step(device)
+    assert step.q is not None
+    problem = AttentionProblem("bfloat16", 8, 2, 128, 128, 0.1, "thd", "paged", -1, 0, True, True)
+    problem = problem._replace(decode_tokens=decode_tokens)
+    inputs = AttentionInputs(step.q, step.k_cache, step.v_cache, page_table=step.page_table)
+    inputs = inputs._replace(cu_q=step.cu_q, cu_kv=step.cu_kv, starts_q=step.cu_q)
+    return triton.forward(problem, inputs), reference.forward(problem, inputs)
+
+
+CHECKS = [
+    Check("KV cache, RoPE and append", _append, 2e-3),
+    Check("KV cache, prefill", partial(_attend, 0), 1e-2),
+    Check("KV cache, decoding", partial(_attend, 2), 1e-2),
+]
