@@ -36,7 +36,9 @@ INT_MM_ROWS = 17
 
 @cache
 def cublaslt() -> ModuleType | None:
-    """``lamina.vendor.cublaslt``, or ``None`` where nvmath-python is not installed."""
+    """``lamina.vendor.cublaslt``, or ``None`` without nvmath-python or a CUDA build of PyTorch."""
+    if torch.version.cuda is None:
+        return None
     try:
         from lamina.vendor import cublaslt
     except ImportError:
