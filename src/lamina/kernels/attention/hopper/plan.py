@@ -62,9 +62,9 @@ def plan_spec(
 ) -> KernelSpec:
     """Takes each side's ``cu`` and ``starts``, own side first, and gives the plan."""
     scalars = {"sequences": sequences, "own_rows": own_rows, "other_rows": other_rows}
-    scalars |= {"lanes": lanes, "unit_rows": unit_rows, "CHUNK": 128}
+    scalars |= {"lanes": lanes, "unit_rows": unit_rows, "CHUNK": 64}
     plan = Buffer((sequences, PLAN_FIELDS.value), "int32")
-    return KernelSpec(_plan, (1, 1, 1), (plan,), scalars, {"num_warps": 16})
+    return KernelSpec(_plan, (1, 1, 1), (plan,), scalars, {"num_warps": 8})
 
 
 @triton.jit(

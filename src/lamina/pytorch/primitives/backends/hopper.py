@@ -1,13 +1,9 @@
 """Lamina's Gluon kernels for Hopper GPUs."""
 
-import functools
-import warnings
-
 import torch
 import triton
 from torch import Tensor
 
-from lamina.common import env
 from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.kernels.attention.hopper.passes import after_spec, before_spec
 from lamina.kernels.attention.hopper.plan import clear_spec
@@ -28,8 +24,6 @@ def unavailable(device: torch.device) -> str:
     """Why the kernels cannot run on ``device``; empty if they can."""
     if triton.knobs.runtime.interpret:
         return "Triton's interpreter cannot run Gluon"
-    if not env.flag("LAMINA_TRY_HOPPER", False):
-        return "it has not been run on a GPU yet"
     return ""
 
 
