@@ -1,5 +1,8 @@
 """Lamina's Gluon kernels for Hopper GPUs."""
 
+import warnings
+from functools import cache
+
 import torch
 import triton
 from torch import Tensor
@@ -13,11 +16,14 @@ from lamina.kernels.attention.hopper.specs import (
     backward_specs,
     forward_specs,
 )
+from lamina.pytorch.primitives.backends.comparison import compare
 from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, Gradients
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.runtime.launch import launch
 
 FEATURES = frozenset({"thd", "padding", "window", "bottom_right"})
+_TRIED_TRITONS = ("3.6.0",)
+"""The releases on which these kernels have passed their tests on a GPU."""
 
 
 def unavailable(device: torch.device) -> str:
@@ -36,7 +42,27 @@ def declines(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> l
         reasons.append(f"it takes head sizes 64 and 128, not {problem.qk_size}")
     if max(sizes.q_rows, sizes.kv_rows) > MOST_ROWS:
         reasons.append(f"it takes at most {MOST_ROWS} rows")
-    return reasons
+    if reasons or device.type != "cuda" or triton.__version__ in _TRIED_TRITONS:
+        return reasons
+    return _self_check(problem.dtype, problem.qk_size, problem.padded, problem.needs_grad, device)
+
+
+@cache
+def _self_check(
+    dtype: str, size: int, padded: bool, needs_grad: bool, device: torch.device
+) -> list[str]:
+    """Try the binaries that such a call would use: they rest on details of Gluon's compiler."""
+    layout = "thd" if padded else "bshd"
+    problem = AttentionProblem(dtype, 4, 2, size, size, size**-0.5, layout, layout, 100, 0)
+    problem = problem._replace(padded=padded, needs_grad=needs_grad)
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            torch.testing.assert_close(*compare("hopper", problem, device), rtol=0.03, atol=0.03)
+    except Exception as error:  # a compiler can fail in any way
+        reason = f"it failed its self-check on Triton {triton.__version__}"
+        warnings.warn(f"The hopper attention back end steps aside: {reason}: {error}", stacklevel=1)
+        return [reason]
+    return []
 
 
 def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
