@@ -9,6 +9,8 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated, Literal, NoReturn
@@ -31,6 +33,9 @@ PYTHON_MANUAL = "\n".join(topics.values()).encode()
 CHECKPOINT_VERSION = 1
 WARM_UP_STEPS = 50
 REPORT_EVERY, SAVE_EVERY = 20, 200
+SAMPLE_BYTES = 300
+
+app = typer.Typer(add_completion=False)
 
 
 class Trainer:
@@ -71,6 +76,7 @@ class Trainer:
 
     def sample(self, count: int) -> str:
         """How the model continues the start of the text."""
+        torch.manual_seed(self.steps_done)
         with torch.autocast(self.device.type, torch.bfloat16):
             raw = self.model.sample(self.text[: self.size.context], count)
         # A young model may write any byte, a terminal's control codes included.
@@ -132,8 +138,6 @@ class Trainer:
 
 def train(trainer: Trainer, steps: int, checkpoint: Path) -> None:
     """Train up to step ``steps``. Ctrl-C lets the step finish, saves and exits."""
-    interrupted = threading.Event()
-    usual_handler = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -141,9 +145,9 @@ def train(trainer: Trainer, steps: int, checkpoint: Path) -> None:
         progress.TimeRemainingColumn(),
     )
     task = bar.add_task("", total=steps, completed=trainer.steps_done)
-    losses, since = [], time.perf_counter()
-    with bar:
-        while trainer.steps_done < steps:
+    losses, since, stopping = [], time.perf_counter(), False
+    with bar, ctrl_c_deferred() as interrupted:
+        while not stopping:
             losses.append(trainer.step())
             bar.advance(task)
             stopping = interrupted.is_set() or trainer.steps_done == steps
@@ -156,14 +160,25 @@ def train(trainer: Trainer, steps: int, checkpoint: Path) -> None:
             rate = tokens / (time.perf_counter() - since)
             bar.update(task, description=f"loss {loss:.3f}  {rate:,.0f} tokens/s")
             if stopping or trainer.steps_done % SAVE_EVERY == 0:
-                trainer.save(checkpoint)
-            if stopping:
-                break
+                try:
+                    trainer.save(checkpoint)
+                except (OSError, RuntimeError) as error:  # torch.save raises either
+                    fail(f"Cannot save to {checkpoint}: {error}")
             losses, since = [], time.perf_counter()
-    signal.signal(signal.SIGINT, usual_handler)
     print(f"Saved step {trainer.steps_done} to {checkpoint}.")
     if interrupted.is_set():
         raise typer.Exit(130)
+
+
+@contextmanager
+def ctrl_c_deferred() -> Iterator[threading.Event]:
+    """Turn Ctrl-C into a flag, since half a step could not be saved."""
+    pressed = threading.Event()
+    usual_handler = signal.signal(signal.SIGINT, lambda *_: pressed.set())
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, usual_handler)
 
 
 def fail(message: str) -> NoReturn:
@@ -171,6 +186,7 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
+@app.command()
 def main(
     text_file: Annotated[
         Path | None,
@@ -210,10 +226,8 @@ def main(
         train(trainer, steps, checkpoint)
     else:
         print("To train further, raise --steps.")
-    print(f"\n{trainer.sample(300)}")
+    print(f"\n{trainer.sample(SAMPLE_BYTES)}")
 
 
 if __name__ == "__main__":
-    app = typer.Typer(add_completion=False)
-    app.command()(main)
     app()

@@ -1,0 +1,93 @@
+"""Imports point one way: to the importer's own layer, or to a lower one."""
+
+import ast
+from functools import cache
+from importlib.util import resolve_name
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[1] / "src"
+
+# From the bottom up. A module belongs to the longest name that it starts with.
+LAYERS = [
+    ["common"],
+    ["kernels", "vendor"],
+    ["planning"],
+    ["pytorch.runtime"],
+    ["pytorch.primitives"],
+    ["pytorch.quant", "pytorch.comm"],
+    ["pytorch.functional"],
+    ["pytorch.module"],
+    ["pytorch.attention"],
+    ["pytorch", "jax"],
+    ["hf"],
+    ["bench"],
+    ["cli"],
+]
+HEIGHTS = {f"lamina.{name}": height for height, names in enumerate(LAYERS) for name in names}
+FRAMEWORKS = {"torch", "jax", "flax"}
+
+
+@cache
+def modules():
+    """Each module's dotted name, its package's, and its syntax tree. The root only forwards."""
+    found = []
+    for path in sorted(SOURCE.glob("lamina/**/*.py")):
+        parts = path.relative_to(SOURCE).with_suffix("").parts
+        name = ".".join(parts).removesuffix(".__init__")
+        if name != "lamina":
+            found.append((name, ".".join(parts[:-1]), ast.parse(path.read_bytes())))
+    return found
+
+
+def imports():
+    """Every (importer, imported name), those inside functions included."""
+    for name, package, tree in modules():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                yield from ((name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((name, f"{base}.{alias.name}") for alias in node.names)
+
+
+def layer(name):
+    return max((key for key in HEIGHTS if f"{name}.".startswith(f"{key}.")), key=len, default=None)
+
+
+def test_every_module_has_a_layer():
+    layers = {name: layer(name) for name, _, _ in modules()}
+    assert layers["lamina.pytorch.quant.state"] == "lamina.pytorch.quant"
+    assert layers["lamina.pytorch.quantization"] == "lamina.pytorch"
+    assert [name for name, found in layers.items() if found is None] == []
+
+
+def test_imports_point_down():
+    crossings = [(a, b) for a, b in imports() if layer(a) and layer(b) not in (None, layer(a))]
+    assert crossings
+    assert [(a, b) for a, b in crossings if HEIGHTS[layer(b)] >= HEIGHTS[layer(a)]] == []
+
+
+def test_the_shared_layers_import_no_framework():
+    users = {name for name, imported in imports() if imported.split(".")[0] in FRAMEWORKS}
+    assert users
+    shared = {name for name, height in HEIGHTS.items() if height <= HEIGHTS["lamina.planning"]}
+    assert {name for name in users if layer(name) in shared} == set()
+
+
+def test_the_frameworks_stay_apart():
+    foreign = {
+        "lamina.jax": ("torch.", "lamina.pytorch."),
+        "lamina.pytorch": ("jax.", "flax.", "lamina.jax."),
+    }
+    for ours, theirs in foreign.items():
+        assert [
+            (a, b) for a, b in imports() if a.startswith(ours) and f"{b}.".startswith(theirs)
+        ] == []
+
+
+def test_one_file_reads_the_environment():
+    readers = {name for name, imported in imports() if imported in ("os.environ", "os.getenv")}
+    for name, _, tree in modules():
+        if any(getattr(node, "attr", None) in ("environ", "getenv") for node in ast.walk(tree)):
+            readers.add(name)
+    assert readers == {"lamina.common.env"}
