@@ -56,6 +56,18 @@ def tune(json: JsonPath = None) -> None:
 
 
 @app.command()
+def decode(
+    json: JsonPath = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.2,
+) -> None:
+    """One decoding step on a paged KV cache, append included, beside cuDNN's attention alone."""
+    require_gpu(json)
+    from lamina.bench.decode import run
+
+    run(json, seconds)
+
+
+@app.command()
 def attention(
     json: JsonPath = None,
     measure: Annotated[
