@@ -130,16 +130,23 @@ def test_lengths_heads_and_windows_cause_no_compilation(monkeypatch):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(
-    ("size", "has_bias"), [(size, rich) for size in (64, 128, 256) for rich in (False, True)]
-)
-def test_kernels_fit_shared_memory(monkeypatch, capability, size, has_bias):
+@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("has_tables", [False, True])
+def test_kernels_fit_shared_memory(monkeypatch, capability, size, has_tables):
+    """A float32 bias and a mask, both aligned and so prefetched, take the most."""
     binaries = pretend.compile_only(monkeypatch, capability)
-    problem = PACKED._replace(qk_size=size, v_size=size, bias="post_scale_bias" * has_bias)
-    inputs = packed_inputs(problem, 8, [0, 8], [0, 8], "cpu")
-    inputs = inputs._replace(bias=torch.zeros(1, 1, 8, 8) if has_bias else None)
+    problem = AttentionProblem("bfloat16", 1, 1, size, size, 1.0)
+    q = torch.zeros(1, 16, 1, size, dtype=torch.bfloat16)
+    inputs, bias = AttentionInputs(q, q, q), torch.zeros(1, 1, 16, 16)
+    if has_tables:
+        problem = problem._replace(bias="post_scale_bias", mask=True)
+        inputs = inputs._replace(bias=bias, mask=bias.bool())
     both_ways(problem, inputs)
-    table = torch.zeros(1, 1, dtype=torch.int32)
-    paged = inputs._replace(k=inputs.k[None], v=inputs.v[None], starts_kv=None, page_table=table)
-    backends.load("triton").forward(problem._replace(kv_format="paged"), paged)
-    assert max(binary.metadata.shared for binary in binaries) <= SHARED_MEMORY[capability]
+    if not has_tables:
+        cu = torch.tensor([0, 16], dtype=torch.int32)
+        inputs = inputs._replace(cu_q=cu, cu_kv=cu, page_table=cu[None, :1])
+        for tokens in (0, 128 * 128 // size):
+            paged = problem._replace(kv_format="paged", padded=True, decode_tokens=tokens)
+            backends.load("triton").forward(paged, inputs)
+    needs = [(binary.name, binary.metadata.shared) for binary in binaries]
+    assert all(shared <= SHARED_MEMORY[capability] for _, shared in needs), needs

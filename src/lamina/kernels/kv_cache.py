@@ -12,6 +12,7 @@ from lamina.common.append_problem import AppendProblem
 from lamina.common.attention_problem import row_strides
 from lamina.kernels.attention import pages
 from lamina.kernels.attention.arguments import counts, seal
+from lamina.kernels.attention.tiles import clamp
 from lamina.kernels.overlap import can_overlap, follow_previous_kernel
 from lamina.kernels.rope import pair_turns, rotate_pairs
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
@@ -103,12 +104,14 @@ def rope_append(
         number = pages.find_owner(cu_q, step.batch, flat, 1, 0)
     start, end = tl.load(cu_q + number), tl.load(cu_q + number + 1)
     index = tl.where(step.packed != 0, flat - start, row)
-    position = tl.load(cu_kv + number + 1) - tl.load(cu_kv + number) - (end - start) + index
-    real = (index < end - start) & (position >= 0) & (position // pool.page_size < pool.table_width)
+    length = tl.load(cu_kv + number + 1) - tl.load(cu_kv + number)
+    position = tl.maximum(length - (end - start) + index, 0)
+    length = tl.minimum(length, pool.table_width * pool.page_size)
+    real = position < length
     token = (number.to(tl.int64), row.to(tl.int64), position.to(tl.int64), real)
 
-    page, line = pages.find_slots(page_table, sealed_pool, number, position, real)
-    slot = (page.to(tl.int64) * pool.page_size + line) * step.kv_heads
+    page, line = pages.find_slots(page_table, sealed_pool, number, position, length)
+    slot = (clamp(page, 0, pool.pages - 1).to(tl.int64) * pool.page_size + line) * step.kv_heads
     block, blocks, heads = tl.program_id(1), tl.cdiv(step.kv_heads, _HEADS), step.kv_heads
     if block < blocks:
         k_cache += slot * QK

@@ -21,6 +21,7 @@ from lamina.kernels.spec import ceil_div
 
 VECTOR = tl.constexpr(8)
 """Head sizes and the strides of q, k and v are multiples of this many elements."""
+RUN = tl.constexpr(16)
 _SEAL = tl.constexpr(2**62 + 1)
 _CACHED_BYTES = 24 << 20  # what the programs that run together may share in L2
 
@@ -84,16 +85,26 @@ class Schedule(NamedTuple):
 
 
 class Switches(NamedTuple):
-    """The integers behind a bias, a mask, ALiBi and dropout. Broadcast strides are 0."""
+    """The integers behind a bias, ALiBi and dropout."""
 
     pre_bias: Any
-    post_bias: Any
-    bias_rows: Any
-    bias_keys: Any
-    mask: Any
     alibi: Any
     slope_stride: Any
     threshold: Any
+
+
+class Table(NamedTuple):
+    """The extents and strides of a bias or a mask. Broadcast strides are 0."""
+
+    rows: Any
+    keys: Any
+    batch_stride: Any
+    head_stride: Any
+    row_stride: Any
+    key_stride: Any
+    """``None`` if it is 1."""
+    uneven: Any
+    """``None`` if, besides, ``keys`` and the other strides are multiples of ``RUN``."""
 
 
 class Factors(NamedTuple):
@@ -147,8 +158,19 @@ def out_shape(call: Call) -> Ints:
     return tensor_shape(problem.q_format, sizes.batch, sizes.q_rows, problem.heads, problem.v_size)
 
 
-def shared_scalars(call: Call) -> dict[str, Any]:
-    """The arguments that all the kernels have."""
+def _table(call: Call, shape: Ints, strides: Ints, every_option: bool) -> Table:
+    outer = [stride * (extent > 1) for extent, stride in zip(shape[:3], strides, strict=False)]
+    rows = call.sizes.q_rows if shape[2] == 1 else shape[2]
+    table = seal(Table._make((rows, shape[3], *outer, strides[3], True)))
+    if strides[3] != 1 and shape[3] > 1:
+        return table
+    if every_option or any(n % RUN.value for n in (shape[3], *outer)):
+        return table._replace(key_stride=None)
+    return table._replace(key_stride=None, uneven=None)
+
+
+def shared_scalars(call: Call, every_option: bool) -> dict[str, Any]:
+    """The arguments that all the kernels have; ``every_option`` as in ``scores``."""
     problem, sizes = call.problem, call.sizes
     reach = sizes.q_rows + sizes.kv_rows
     left, right = (reach if n < 0 else min(n, reach) for n in (problem.left, problem.right))
@@ -169,28 +191,25 @@ def shared_scalars(call: Call) -> dict[str, Any]:
     )
     switches = Switches(
         problem.bias == "pre_scale_bias",
-        problem.bias == "post_scale_bias",
-        sizes.q_rows if call.bias_shape[2] == 1 else call.bias_shape[2],
-        call.bias_shape[3],
-        problem.mask,
         problem.alibi,
         problem.heads if call.slope_rows > 1 else 0,
         dropout_threshold(problem.dropout),
     )
-    extents = zip(call.bias_shape[:3], call.bias_strides, strict=False)
-    bias_strides = (*(stride * (extent > 1) for extent, stride in extents), call.bias_strides[3])
+    mask_shape = (sizes.batch, problem.heads, sizes.q_rows, sizes.kv_rows * problem.mask)
+    bias = _table(call, call.bias_shape, call.bias_strides, every_option)
+    mask = _table(call, mask_shape, call.mask_strides, every_option)
     strides = (
         sealed_strides(problem.q_format, call.q_strides),
         sealed_strides(problem.kv_format, call.k_strides),
         sealed_strides(problem.kv_format, call.v_strides),
         contiguous_strides(problem.q_format, out_shape(call)),
     )
-    factors = (problem.scale, problem.softcap, dropout_gain(problem.dropout))
+    softcap = float(problem.softcap) if problem.softcap or every_option else None
     return {
         "sealed_shape": seal(shape),
         "strides": strides,
-        "settings": (seal(switches), seal(bias_strides), seal(call.mask_strides)),
-        "factors": Factors(*map(float, factors)),
+        "settings": (seal(switches), bias, mask),
+        "factors": Factors(float(problem.scale), softcap, dropout_gain(problem.dropout)),
     }
 
 

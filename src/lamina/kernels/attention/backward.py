@@ -243,7 +243,7 @@ def dq_spec(call: Call, config: Config) -> KernelSpec:
         (schedule.lanes * schedule.tiles, config.column_blocks(problem.qk_size), 1),
         (Buffer(dq, problem.dtype), statistic, statistic),
         {
-            **arguments.shared_scalars(call),
+            **arguments.shared_scalars(call, config.chunk > 0),
             "schedule": seal(schedule),
             "dq_strides": arguments.contiguous_strides(layout, dq),
             **config.constants(tiling),
@@ -267,7 +267,7 @@ def dkv_spec(call: Call, config: Config, wanted: tuple[bool, bool]) -> KernelSpe
         (schedule.lanes * schedule.tiles, config.column_blocks(max(widths)), 1),
         tuple(Buffer(s, problem.dtype) if w else None for s, w in zip(shapes, wanted, strict=True)),
         {
-            **arguments.shared_scalars(call),
+            **arguments.shared_scalars(call, config.chunk > 0),
             "schedule": seal(schedule),
             "dkv_strides": tuple(arguments.contiguous_strides(layout, shape) for shape in shapes),
             **config.constants(tiling),

@@ -8,6 +8,7 @@ import triton.language as tl
 from lamina.kernels.attention import arguments, scores, tiles
 from lamina.kernels.attention.arguments import Call, Shape, Switches, counts, seal
 from lamina.kernels.attention.backward import load_statistics
+from lamina.kernels.attention.configs import Config
 from lamina.kernels.attention.forward import SMALL_INPUTS
 from lamina.kernels.attention.scores import Place
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
@@ -86,7 +87,7 @@ def attention_dbias(
 
 
 @cached_spec
-def dbias_spec(call: Call, dtype: str) -> KernelSpec:
+def dbias_spec(call: Call, config: Config, dtype: str) -> KernelSpec:
     """Output: the gradient of a bias of type ``dtype``.
 
     A bias with one row would leave too few programs, so its gradient is float32
@@ -101,7 +102,7 @@ def dbias_spec(call: Call, dtype: str) -> KernelSpec:
         (extents.batch * extents.heads * tile_count, 1, 1),
         (Buffer(tuple(extents), dtype),),
         {
-            **arguments.shared_scalars(call),
+            **arguments.shared_scalars(call, config.chunk > 0),
             "sealed_extents": seal(extents),
             "CHUNK": 16 if problem.dtype == "float32" else 64,
         },

@@ -34,14 +34,19 @@ class Tilings(NamedTuple):
 
 # By head size. Hopper's were measured; the others fit the 99 KB of sm_86 and sm_89.
 HOPPER = {
-    64: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
+    64: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
+    128: Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
     256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(32, 128, 8, 3), True),
 }
 PLAIN = {
     64: Tilings(Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(32, 128, 4, 3)),
     128: Tilings(Tiling(128, 32, 4, 3), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 2)),
     256: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 2), Tiling(16, 64, 4, 2), True),
+}
+HOPPER_RICH = {
+    64: Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3), Tiling(32, 64, 4, 3)),
+    128: Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2), Tiling(32, 128, 8, 3)),
+    256: Tilings(Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 2), Tiling(32, 64, 4, 2), True),
 }
 RICH = {
     64: Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 4, 2)),
@@ -110,14 +115,14 @@ def choose_config(call: Call, capability: tuple[int, int]) -> Config:
     """The kind of kernel for ``call``, and its tiles."""
     problem = call.problem
     qk, v = _columns(problem)
-    widest = max(qk, v)
+    widest, is_hopper = max(qk, v), capability == (9, 0)
     if problem.dtype == "float32":
         return Config(STREAMED_FLOAT, True, 16, 64, 64)
     if widest > 256:
         return Config(STREAMED_HALF, True, 64, 128, 128)
     if is_rich(call):
-        return Config(RICH[widest], True, 0, widest, widest)
-    return Config((HOPPER if capability == (9, 0) else PLAIN)[widest], False, 0, qk, v)
+        return Config((HOPPER_RICH if is_hopper else RICH)[widest], True, 0, widest, widest)
+    return Config((HOPPER if is_hopper else PLAIN)[widest], False, 0, qk, v)
 
 
 class Decoding(NamedTuple):

@@ -20,7 +20,7 @@ from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
 _JOINED_TOGETHER = tl.constexpr(64)
-_JOINING_SEQUENCES = 16
+_JOINING_SEQUENCES = 8
 
 
 class Plan(NamedTuple):
@@ -139,13 +139,14 @@ def attention_decode(
         weighted = tl.zeros((ROWS, V), tl.float32)
         top, total = tl.full((ROWS,), HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32)
         end = tl.where(first_row < sequence.q.length * shape.group, high, low)
+        slots = pages.find_slots(page_table, pool, number, low + tl.arange(0, KEYS), high)
         for key in range(low, end, KEYS):
             keys = key + tl.arange(0, KEYS)
-            slots = pages.find_slots(page_table, pool, number, keys, keys < high)
-            k_slots = pages.slot_pointers(k, strides[1], slots, kv_head)
-            v_slots = pages.slot_pointers(v, strides[2], slots, kv_head)
+            k_slots = pages.slot_pointers(k, strides[1], pool, slots, kv_head)
+            v_slots = pages.slot_pointers(v, strides[2], pool, slots, kv_head)
             k_tile = pages.load_slots(k_slots, keys < high, 0, shape.qk_vectors * VECTOR, QK)
             v_tile = pages.load_slots(v_slots, keys < high, 0, shape.v_vectors * VECTOR, V)
+            slots = pages.find_slots(page_table, pool, number, keys + KEYS, high)
             logits = tiles.dot(q_tile, k_tile.T) * factors.scale
             if factors.softcap != 0:
                 logits = scores.tanh(logits * (1.0 / factors.softcap)) * factors.softcap
@@ -222,7 +223,7 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
     problem, batch = call.problem, call.sizes.batch
     shares = max(1, config.programs // problem.kv_heads)
     programs = (shares + batch) * problem.kv_heads
-    shared = arguments.shared_scalars(call)
+    shared = arguments.shared_scalars(call, every_option=True)
     both = {
         "sealed_shape": shared["sealed_shape"],
         "sealed_plan": seal(Plan(shares, problem.sinks)),

@@ -11,7 +11,7 @@ from lamina.kernels.attention.scores import HIDDEN, LOG2_E, Place
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
 
 # Small tensors are often slices, whose alignment must not cause a compilation.
-SMALL_INPUTS = ["cu_q", "cu_kv", "starts_q", "starts_kv", "bias", "mask", "slopes", "seed"]
+SMALL_INPUTS = ["cu_q", "cu_kv", "starts_q", "starts_kv", "slopes", "seed"]
 
 
 @triton.jit(do_not_specialize_on_alignment=[*SMALL_INPUTS, "sinks", "page_table"])
@@ -50,7 +50,7 @@ def attention_forward(
     sequence, head, query = tiles.find_tile(offsets, schedule, shape, QUERIES, False)
     if query >= sequence.q.slot:
         return
-    number, kv_head = sequence.number, head // shape.group
+    number, kv_head, length = sequence.number, head // shape.group, sequence.kv.length
     column = tl.program_id(1) * V if CHUNK else 0
     q_rows, k_rows, v_rows, out_rows = tiles.head_rows(
         (q, k, v, out), strides, sequence, head, shape, RICH
@@ -61,28 +61,31 @@ def attention_forward(
     weighted = tl.zeros((QUERIES, V), tl.float32)
     top, total = tl.full((QUERIES,), HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
     low, high = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
+    if page_table is not None:
+        slots = pages.find_slots(page_table, pool, number, low + tl.arange(0, KEYS), length)
     for key in range(low, high, KEYS):
+        place, extras = Place(sequence, head, query, key), (bias, mask, slopes, seed, settings)
+        # Read after the product, these would drag the softmax into their own slow layout.
+        tables = scores.load_tables(place, extras, tl.zeros((QUERIES, KEYS), tl.float32), False)
         if page_table is not None:
             keys = key + tl.arange(0, KEYS)
-            real = keys < sequence.kv.length
-            slots = pages.find_slots(page_table, pool, number, keys, real)
-            k_slots = pages.slot_pointers(k, strides[1], slots, kv_head)
+            real = keys < length
+            k_slots = pages.slot_pointers(k, strides[1], pool, slots, kv_head)
             if CHUNK:
                 logits = _streamed_paged_products(q_rows, query, k_slots, real, QUERIES, CHUNK)
             else:
                 logits = tiles.dot(q_tile, pages.load_slots(k_slots, real, 0, q_rows.width, QK).T)
-            v_slots = pages.slot_pointers(v, strides[2], slots, kv_head)
+            v_slots = pages.slot_pointers(v, strides[2], pool, slots, kv_head)
             v_tile = pages.load_slots(v_slots, real, column, v_rows.width, V)
+            slots = pages.find_slots(page_table, pool, number, keys + KEYS, length)
         else:
             if CHUNK:
                 logits = tiles.streamed_products(q_rows, query, k_rows, key, QUERIES, KEYS, CHUNK)
             else:
                 logits = tiles.dot(q_tile, tiles.load_tile(k_rows, key, 0, KEYS, QK).T)
             v_tile = tiles.load_tile(v_rows, key, column, KEYS, V)
-        place = Place(sequence, head, query, key)
         if RICH:
-            extras = (bias, mask, slopes, seed, settings)
-            logits = scores.rich_scores(logits, place, shape, extras, factors, False)[0]
+            logits = scores.rich_scores(logits, tables, place, shape, extras, factors, False)[0]
         else:
             logits = scores.hide_outside_window(logits, place, shape, False)
         weights, shrink, top, total = scores.softmax_step(logits, top, total, scale * LOG2_E)
@@ -133,7 +136,7 @@ def forward_spec(call: Call, config: Config) -> KernelSpec:
             Buffer(rows if problem.max_logit else (0,), "float32"),
         ),
         {
-            **arguments.shared_scalars(call),
+            **arguments.shared_scalars(call, config.chunk > 0),
             "schedule": seal(schedule),
             "pool": pages.sealed_pool(call),
             "wanted": seal((problem.sinks, problem.max_logit)),

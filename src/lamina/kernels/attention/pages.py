@@ -24,21 +24,24 @@ def sealed_pool(call: Call) -> Pool:
 
 @triton.jit
 def find_slots(
-    table: tl.tensor, sealed: tl.tensor, number: tl.tensor, keys: tl.tensor, real: tl.tensor
+    table: tl.tensor, sealed: tl.tensor, number: tl.tensor, keys: tl.tensor, end: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The page of each of sequence ``number``'s ``keys``, and its row there."""
+    """The page of each of sequence ``number``'s ``keys``, and its row there.
+
+    Loops ask one turn ahead: Triton's own pipelining of this load drains all the others.
+    """
     pool = Pool(*counts(sealed))
     entry = (keys.to(tl.uint32) // pool.page_size.to(tl.uint32)).to(tl.int32)
-    page = tl.load(table + number.to(tl.int64) * pool.table_width + entry, real, 0)
-    return clamp(page, 0, pool.pages - 1), keys - entry * pool.page_size
+    page = tl.load(table + number.to(tl.int64) * pool.table_width + entry, keys < end, 0)
+    return page, keys - entry * pool.page_size
 
 
 @triton.jit
 def slot_pointers(
-    cache: tl.tensor, strides: tl.tensor, slots: tl.tensor, head: tl.tensor
+    cache: tl.tensor, strides: tl.tensor, sealed: tl.tensor, slots: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
     """Where one head starts in each of ``slots``."""
-    page, row = slots
+    page, row = clamp(slots[0], 0, Pool(*counts(sealed)).pages - 1), slots[1]
     offsets = page * unseal(strides.batch) + row * unseal(strides.row)
     return cache + head * unseal(strides.head) * VECTOR + offsets * VECTOR
 

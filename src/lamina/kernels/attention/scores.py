@@ -1,7 +1,9 @@
 """From products of queries and keys to scores, and back.
 
 A plain kernel knows only windows and padding, and leaves the scale to the exponential. A rich one
-has every option behind run-time branches, so that one binary serves all their combinations.
+also has each option whose pointer or factor is not ``None``. Each of those can still be switched
+off at run time, so where speed matters less, one binary with every option serves all calls.
+
 A tile is ``[queries, keys]``, or ``[keys, queries]`` where it is ``TRANSPOSED``.
 """
 
@@ -10,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lamina.kernels.attention.arguments import Switches, counts, unseal
+from lamina.kernels.attention.arguments import RUN, Switches, counts, unseal
 from lamina.kernels.attention.tiles import clamp
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -28,7 +30,10 @@ class Place(NamedTuple):
 
 @triton.jit
 def hide_outside_window(
-    tile: tl.tensor, place: tl.tensor, shape: tl.tensor, TRANSPOSED: tl.constexpr
+    tile: tl.tensor,
+    place: tl.tensor,
+    shape: tl.tensor,
+    TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """Put -inf outside the window and in padded keys. Most tiles have neither, and skip this."""
     sequence = place.sequence
@@ -52,24 +57,41 @@ def hide_outside_window(
 
 @triton.jit
 def _load_table(
+    pointer: tl.tensor,
     table: tl.tensor,
-    strides: tl.tensor,
     place: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
     like: tl.tensor,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of a bias or a mask; 0 beyond ``rows`` and ``columns``."""
-    # Knowing no stride, Triton spreads a warp along the first axis, so the keys go there.
-    keys = place.key + tl.arange(0, like.shape[0 if TRANSPOSED else 1])[:, None]
-    queries = place.query + tl.arange(0, like.shape[1 if TRANSPOSED else 0])[None, :]
-    sequence = place.sequence
-    table += sequence.number * unseal(strides[0]) + place.head * unseal(strides[1])
-    inside = queries < tl.minimum(rows, sequence.q.length)
-    inside &= keys < tl.minimum(columns, sequence.kv.length)
-    tile = tl.load(table + keys * unseal(strides[3]) + queries * unseal(strides[2]), inside, 0)
-    return tile if TRANSPOSED else tile.T
+    """A tile of a bias or a mask, with 0 beyond its extents and in padded queries."""
+    down, across = tl.arange(0, like.shape[0])[:, None], tl.arange(0, like.shape[1])[None, :]
+    queries, keys = (across, down) if TRANSPOSED else (down, across)
+    sequence, row_stride = place.sequence, unseal(table.row_stride)
+    corner = sequence.number * unseal(table.batch_stride) + place.head * unseal(table.head_stride)
+    corner += place.query * row_stride
+    rows = tl.minimum(unseal(table.rows).to(tl.int32), sequence.q.length) - place.query
+    columns = unseal(table.keys).to(tl.int32) - place.key
+    key_stride = 1 if table.key_stride is None else unseal(table.key_stride)
+    corner += place.key * key_stride
+    if table.uneven is None:  # this changes nothing, but shows the compiler that vectors fit
+        corner, row_stride = corner // RUN * RUN, row_stride // RUN * RUN
+        columns = columns // RUN * RUN
+    offsets = queries * row_stride + keys * key_stride
+    return tl.load(pointer + corner + offsets, (queries < rows) & (keys < columns), 0)
+
+
+@triton.jit
+def load_tables(
+    place: tl.tensor, extras: tl.tensor, like: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles of the bias and of the mask, shaped ``like`` the scores; 0 for an absent one."""
+    bias, mask, _, _, settings = extras
+    added, hidden = 0.0, 0
+    if bias is not None:
+        added = _load_table(bias, settings[1], place, like, TRANSPOSED)
+    if mask is not None:
+        hidden = _load_table(mask, settings[2], place, like, TRANSPOSED)
+    return added, hidden
 
 
 @triton.jit
@@ -84,6 +106,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def rich_scores(
     products: tl.tensor,
+    tables: tl.tensor,
     place: tl.tensor,
     shape: tl.tensor,
     extras: tl.tensor,
@@ -93,27 +116,29 @@ def rich_scores(
     """The scores, -inf where hidden, and their derivative by the scaled products."""
     bias, mask, slopes, _, settings = extras
     switches, sequence = Switches(*counts(settings[0])), place.sequence
-    added = tl.zeros_like(products)
-    if switches.pre_bias + switches.post_bias != 0:
-        rows, columns = switches.bias_rows, switches.bias_keys
-        stored = _load_table(bias, settings[1], place, rows, columns, products, TRANSPOSED)
-        added = stored.to(tl.float32)
-    scores = tl.where(switches.pre_bias != 0, products + added, products) * factors.scale
-    derivative = tl.full(products.shape, 1.0, tl.float32)
-    if factors.softcap != 0:
-        capped = tanh(scores * (1.0 / factors.softcap))
-        scores, derivative = capped * factors.softcap, 1.0 - capped * capped
-    if switches.post_bias != 0:
-        scores += added
-    if switches.alibi != 0:
+    scores, derivative, added, hidden = products, 1.0, tables[0], tables[1]
+    if bias is not None:
+        added = added.to(tl.float32)
+        scores = tl.where(switches.pre_bias != 0, scores + added, scores)
+    scores *= factors.scale
+    if factors.softcap is not None:
+        derivative = tl.full(products.shape, 1.0, tl.float32)
+        if factors.softcap != 0:
+            capped = tanh(scores * (1.0 / factors.softcap))
+            # A bias may hold NaN in padded keys, whose scores are hidden below.
+            scores, derivative = (
+                capped * factors.softcap,
+                tl.where(capped == capped, 1.0 - capped * capped, 0.0),
+            )
+    if bias is not None:
+        scores = tl.where(switches.pre_bias != 0, scores, scores + added)
+    if slopes is not None:
         corner = place.key - place.query - sequence.diagonal
-        down = tl.arange(0, scores.shape[0]) + (corner if TRANSPOSED else -corner)
-        distance = tl.abs(down[:, None] - tl.arange(0, scores.shape[1])[None, :])
-        slope = tl.load(slopes + sequence.number * switches.slope_stride + place.head)
-        scores -= slope * distance.to(tl.float32)
-    if switches.mask != 0:
-        rows, columns = shape.q_rows, shape.kv_rows
-        hidden = _load_table(mask, settings[2], place, rows, columns, products, TRANSPOSED)
+        down = (tl.arange(0, scores.shape[0]) + (corner if TRANSPOSED else -corner)).to(tl.float32)
+        distance = tl.abs(down[:, None] - tl.arange(0, scores.shape[1]).to(tl.float32)[None, :])
+        slopes += sequence.number * switches.slope_stride + place.head
+        scores -= tl.load(slopes, switches.alibi != 0, 0.0) * distance
+    if mask is not None:
         scores = tl.where(hidden != 0, HIDDEN, scores)
     return hide_outside_window(scores, place, shape, TRANSPOSED), derivative
 
@@ -157,9 +182,10 @@ def drop(
     """Apply the same dropout to each of ``tiles``."""
     _, _, _, seed, settings = extras
     threshold = Switches(*counts(settings[0])).threshold
-    if threshold != 0:
-        gains = tl.where(_kept(tiles[0], place, seed, threshold, TRANSPOSED), factors.gain, 0.0)
-        tiles = [tile * gains for tile in tiles]
+    if seed is not None:
+        if threshold != 0:
+            gains = tl.where(_kept(tiles[0], place, seed, threshold, TRANSPOSED), factors.gain, 0.0)
+            tiles = [tile * gains for tile in tiles]
     return tiles
 
 
@@ -219,7 +245,10 @@ def score_gradients(
     """
     shift, delta = statistics
     if RICH:
-        scores, derivative = rich_scores(products, place, shape, extras, factors, TRANSPOSED)
+        tables = load_tables(place, extras, products, TRANSPOSED)
+        scores, derivative = rich_scores(
+            products, tables, place, shape, extras, factors, TRANSPOSED
+        )
         exponents = (scores - shift) * LOG2_E
     else:
         scores = hide_outside_window(products, place, shape, TRANSPOSED)

@@ -156,7 +156,8 @@ class PagedKVCacheManager(KVCacheManager):
         places: list[int] = []
         values: list[int] = []
         width, device = self.page_table.shape[1], self.page_table.device
-        rows = zip_longest(before.values(), self._owned.values(), fillvalue=[])
+        unused: list[int] = []
+        rows = zip_longest(before.values(), self._owned.values(), fillvalue=unused)
         for row, (old, new) in enumerate(rows):
             if old is not new:
                 kept = len(old) if new[: len(old)] == old else 0

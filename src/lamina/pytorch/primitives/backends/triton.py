@@ -1,21 +1,18 @@
 """The general back end: plain Triton kernels that take every problem, on Ampere and later."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.kernels.attention.arguments import VECTOR, Call
-from lamina.kernels.attention.backward import dkv_spec, dq_spec
-from lamina.kernels.attention.bias_gradient import dbias_spec
-from lamina.kernels.attention.configs import Config, choose_config, choose_decoding
-from lamina.kernels.attention.decode import decode_specs
-from lamina.kernels.attention.forward import forward_spec
+from lamina.kernels.attention.arguments import VECTOR
+from lamina.kernels.attention.configs import choose_decoding
+from lamina.kernels.attention.launches import Launches
 from lamina.kernels.spec import round_up
 from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, Gradients
-from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
+from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES, capabilities
 from lamina.pytorch.runtime.launch import launch
 
 FEATURES = frozenset(
@@ -42,19 +39,12 @@ def declines(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> l
 
 def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     """Attend."""
-    call, config, pointers = _prepare(problem, inputs)
-    sinks = _absent(inputs.q.device, torch.float32) if inputs.sinks is None else inputs.sinks
-    if problem.decode_tokens:
-        facts = capabilities(inputs.q.device)
-        if decoding := choose_decoding(problem, facts.capability, facts.processors):
-            (q, k, v, cu_q, cu_kv), slopes = pointers[:5], pointers[9]
-            pieces, join = decode_specs(call, decoding)
-            out, lse, partials = launch(
-                pieces, q, k, v, cu_q, cu_kv, sinks, slopes, inputs.page_table
-            )
-            launch(join, partials, cu_q, cu_kv, sinks, out, lse)
-            return Attended(_narrowed(out, problem.v_size), lse)
-    out, lse, row_max = launch(forward_spec(call, config), *pointers, sinks, inputs.page_table)
+    kernels, facts = _launches(problem, inputs), capabilities(inputs.q.device)
+    decoding = choose_decoding(problem, facts.capability, facts.processors)
+    if decoding is not None:
+        out, lse = kernels.decode(decoding)
+        return Attended(_narrowed(out, problem.v_size), lse)
+    out, lse, row_max = kernels.forward()
     max_logit = None
     if problem.max_logit:
         max_logit = row_max.amax(1 if problem.q_format == "thd" else (0, 2))
@@ -65,56 +55,33 @@ def backward(
     problem: AttentionProblem, inputs: AttentionInputs, out: Tensor, lse: Tensor, dout: Tensor
 ) -> Gradients:
     """The gradients, with the same bits on every run."""
-    call, config, pointers = _prepare(problem, inputs)
-    pointers.append(_vectorised(dout))
-    dq, *statistics = launch(dq_spec(call, config), *pointers, _vectorised(out), lse)
-    apart = config.tilings.apart
-    dk, dv = launch(dkv_spec(call, config, (True, not apart)), *pointers, *statistics)
-    if apart:
-        _, dv = launch(dkv_spec(call, config, (False, True)), *pointers, *statistics)
-    dbias, bias = None, inputs.bias
-    if problem.needs_bias_grad and bias is not None:
-        (dbias,) = launch(dbias_spec(call, DTYPE_NAMES[bias.dtype]), *pointers, *statistics)
+    bias = inputs.bias if problem.needs_bias_grad else None
+    dq, dk, dv, dbias = _launches(problem, inputs).backward(
+        _vectorised(out), lse, _vectorised(dout), "" if bias is None else DTYPE_NAMES[bias.dtype]
+    )
+    if bias is not None:
         dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
     qk_size, v_size = problem.qk_size, problem.v_size
     return Gradients(_narrowed(dq, qk_size), _narrowed(dk, qk_size), _narrowed(dv, v_size), dbias)
 
 
-def _prepare(
-    problem: AttentionProblem, inputs: AttentionInputs
-) -> tuple[Call, Config, list[Tensor | None]]:
-    """The call, how it is compiled, and the pointers that every kernel starts with."""
-    q, k, v, bias, mask, slopes = *inputs[:4], inputs.mask, inputs.slopes
-    sizes, device = inputs.sizes(problem), q.device
-    q, k, v = _vectorised(q), _vectorised(k), _vectorised(v)
-    if problem.qk_size % _VECTOR or problem.v_size % _VECTOR:
+def _launches(problem: AttentionProblem, inputs: AttentionInputs) -> Launches:
+    sizes, device = inputs.sizes(problem), inputs.q.device
+    if problem.dtype == "float32" or problem.qk_size % _VECTOR or problem.v_size % _VECTOR:
+        q, k, v = map(_vectorised, inputs[:3])
+        inputs = inputs._replace(q=q, k=k, v=v)
         problem = problem._replace(qk_size=q.shape[-1], v_size=v.shape[-1])
-    call = Call(problem, sizes, q.stride(), k.stride(), v.stride())
-    if bias is not None:
-        call = call._replace(bias_shape=tuple(bias.shape), bias_strides=bias.stride())
-    if mask is not None:
-        call, mask = call._replace(mask_strides=mask.stride()), mask.view(torch.uint8)
-    if slopes is not None:
-        call = call._replace(slope_rows=slopes.shape[0])
-    if inputs.page_table is not None:
-        call = call._replace(pages=k.shape[0], page_size=k.shape[1])
-    config = choose_config(call, capabilities(device).capability)
-
-    no_offsets = _absent(device, torch.int32)
-    offsets = (inputs.cu_q, inputs.cu_kv, inputs.starts_q, inputs.starts_kv)
-    pointers: list[Tensor | None] = [q, k, v, *(no_offsets if t is None else t for t in offsets)]
-    extras = (bias, mask, slopes, inputs.seed)
-    for tensor, dtype in zip(
-        extras, (q.dtype, torch.uint8, torch.float32, torch.int64), strict=True
-    ):
-        pointers.append(_absent(device, dtype) if tensor is None else tensor)
-    return call, config, pointers
+    if inputs.bias is not None and inputs.bias.dtype is torch.float64:  # too big for shared memory
+        inputs = inputs._replace(bias=inputs.bias.float())
+    if inputs.mask is not None:
+        inputs = inputs._replace(mask=inputs.mask.view(torch.uint8))
+    absent = partial(_absent, device)
+    return Launches(launch, absent, problem, sizes, capabilities(device).capability, inputs)
 
 
 @cache
-def _absent(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A null pointer that is never read. ``None`` would make Triton compile another binary."""
-    return torch.empty(0, dtype=dtype, device=device)
+def _absent(device: torch.device, dtype: str) -> Tensor:
+    return torch.empty(0, dtype=DTYPES[dtype], device=device)
 
 
 def _vectorised(tensor: Tensor) -> Tensor:
