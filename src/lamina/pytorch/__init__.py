@@ -11,9 +11,11 @@ from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
+from lamina.pytorch.quant.tensor import QuantizedTensor
 from lamina.pytorch.quantization import (
     autocast,
     fp8_autocast,
+    fp8_model_init,
     get_cudnn_version,
     get_default_recipe,
     get_device_compute_capability,
@@ -22,6 +24,7 @@ from lamina.pytorch.quantization import (
     is_fp8_block_scaling_available,
     is_mxfp8_available,
     is_nvfp4_available,
+    quantized_model_init,
 )
 from lamina.pytorch.transformer import TransformerLayer
 
@@ -34,6 +37,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MultiheadAttention",
+    "QuantizedTensor",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
@@ -41,6 +45,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "fp8_autocast",
+    "fp8_model_init",
     "gemm",
     "get_cudnn_version",
     "get_default_recipe",
@@ -50,4 +55,5 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "quantized_model_init",
 ]

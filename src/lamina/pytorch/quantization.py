@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from lamina.common.precision import precision_of
 from lamina.common.recipe import DelayedScaling, Recipe
+from lamina.pytorch.module.held_weights import HOLDING, Holding
 from lamina.pytorch.quant import ledger
 from lamina.pytorch.runtime.scope import Region, current_region, in_backward, opened, settings_key
 
@@ -25,10 +27,7 @@ def autocast(
     stay in high precision and record amax, from which later regions take their delayed scales.
     ``amax_reduction_group`` holds the ranks that share amax; ``None`` means all.
     """
-    if not isinstance(enabled, bool | int):
-        raise TypeError(f"enabled is {enabled!r}; it must be a bool. Pass a recipe by keyword")
-    if recipe is not None and not isinstance(recipe, Recipe):
-        raise TypeError(f"recipe is {recipe!r}; it must be a recipe such as DelayedScaling()")
+    _check_context(enabled, recipe)
     key = ""
     if enabled or calibrating:
         key = settings_key(recipe or get_default_recipe(), bool(enabled), amax_reduction_group)
@@ -51,6 +50,41 @@ def fp8_autocast(
 ) -> AbstractContextManager[None]:
     """:func:`autocast` under its older names."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group, _graph)
+
+
+@contextmanager
+def quantized_model_init(
+    enabled: bool = True,
+    recipe: Recipe | None = None,
+    preserve_high_precision_init_val: bool = False,
+) -> Iterator[None]:
+    """Modules built inside the block hold their GEMM weights as :class:`QuantizedTensor`.
+
+    ``recipe`` chooses between one scale a weight and block scales. With
+    ``preserve_high_precision_init_val`` each weight keeps a CPU copy of its first values, behind
+    ``get_high_precision_init_val()`` and ``clear_high_precision_init_val()``.
+    """
+    _check_context(enabled, recipe)
+    holding = None
+    if encoding := precision_of(recipe or get_default_recipe(), bool(enabled)).weight:
+        # A history could only lag behind a weight whose values are all at hand.
+        encoding = encoding if encoding.blocked else encoding._replace(scaling="current")
+        holding = Holding(encoding, bool(preserve_high_precision_init_val))
+    token = HOLDING.set(holding)
+    try:
+        yield
+    finally:
+        HOLDING.reset(token)
+
+
+fp8_model_init = quantized_model_init
+
+
+def _check_context(enabled: bool, recipe: Recipe | None) -> None:
+    if not isinstance(enabled, bool | int):
+        raise TypeError(f"enabled is {enabled!r}; it must be a bool. Pass a recipe by keyword")
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe is {recipe!r}; it must be a recipe such as DelayedScaling()")
 
 
 def get_default_recipe() -> Recipe:

@@ -9,13 +9,13 @@ from torch import nn
 
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Activation
-from lamina.pytorch.functional import weight_cache
+from lamina.pytorch.functional import held_weight, weight_cache
 from lamina.pytorch.functional.linear import linear_chain
 from lamina.pytorch.functional.linear_plan import Chain, Local
 from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
+from lamina.pytorch.module.held_weights import WeightHolder
 from lamina.pytorch.module.parameters import (
     Initializer,
-    ParameterModule,
     autocast_dtype,
     check_input,
     check_parameter,
@@ -24,6 +24,7 @@ from lamina.pytorch.module.parameters import (
 from lamina.pytorch.quant import storage
 from lamina.pytorch.quant.replay import active_key, read_scales
 from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.quant.tensor import QuantizedTensor
 from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.operator import is_traced
 from lamina.pytorch.runtime.scope import SETTINGS, traits
@@ -71,7 +72,7 @@ def split_rows(parameters_split: Split, out_features: int) -> tuple[tuple[str, i
     return tuple(zip(names, rows, strict=True))
 
 
-class GemmModule(ParameterModule):
+class GemmModule(WeightHolder):
     """Parameters for one or two GEMMs and perhaps a norm, looked up anew at every call."""
 
     layer_norm_weight: torch.Tensor
@@ -172,6 +173,7 @@ class GemmModule(ParameterModule):
             raise TypeError(f"init_method is {init_method!r}; it must fill a tensor in place")
         if self.fuse_wgrad_accumulation and len(gemm.pieces) > 1:
             raise ValueError("fuse_wgrad_accumulation needs one weight; leave out parameters_split")
+        self._check_pieces(len(gemm.pieces))
         sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         weight_marks = {**sharded, "partition_dim": int(mode == "row")}
         bias_marks = {"column": sharded, "row": {"sequence_parallel": False}}.get(mode or "", {})
@@ -221,8 +223,13 @@ class GemmModule(ParameterModule):
         handle = scales = None
         if delayed and not inp.is_meta:
             handle, scales = state.handle, read_scales(state, key, x)
-        cached = [_NOT_CACHED] * len(weights)
-        if in_fp8 and is_first_microbatch is not None:
+        cached: list[Any] = [_NOT_CACHED] * len(weights)
+        if self._holding is not None:
+            for n, weight in enumerate(weights):
+                if isinstance(weight, QuantizedTensor):
+                    upstream = (x, gain, shift, *weights[:n], *biases[:n])
+                    weights[n], cached[n] = held_weight.stage_inputs(weight, key, upstream)
+        elif in_fp8 and is_first_microbatch is not None:
             cached = self._cached(weights, key, dtype, handle, scales, is_first_microbatch)
         stages: list[Any] = []
         for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True):
@@ -292,7 +299,7 @@ class GemmModule(ParameterModule):
             return unused, None
         if traced:
             return [stand_in_for(w, first) if w.requires_grad else None for w in weights], None
-        return unused, MainGrads(weights, first)
+        return unused, MainGrads(tuple(weights), first)
 
     def _cached(
         self,

@@ -1,0 +1,216 @@
+"""``QuantizedTensor``: a weight that exists only in FP8, and looks like any other from outside."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lamina.common.formats import Encoding, Sink
+from lamina.pytorch.primitives import twins
+from lamina.pytorch.primitives.engine import engine_for
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.produced import Target
+from lamina.pytorch.runtime.operator import is_traced
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class _Encoded(Tensor):
+    """A tensor without values of its own. Operators run on a decoded copy."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    _weight: "QuantizedTensor"
+
+    def _select(self, whole: Tensor) -> Tensor:
+        """This tensor's part of the decoded ``_weight``."""
+        return whole
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive under inference_mode
+            return func.decompose(*args, **kwargs)
+        if args and isinstance(args[0], QuantizedTensor):
+            result = _keep_encoded(func, *args, **kwargs)
+            if result is not None:
+                return result
+        if func.is_view and not is_traced(args[0]._weight._fp8):
+            return _views(args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
+        return _run_decoded(func, args, kwargs)
+
+
+class QuantizedTensor(_Encoded):
+    """A matrix held in one byte an element, as :func:`~lamina.pytorch.quantized_model_init` makes.
+
+    It reports a high-precision ``dtype``, and any operator takes it. A change in place, to it or to
+    a view of it, is quantized into the same memory. ``detach``, ``clone`` and a move to another
+    device keep the form; every other result, a change of dtype included, is an ordinary tensor.
+    """
+
+    _fp8: Tensor
+    _scale: Tensor
+    _encoding: Encoding
+
+    def __new__(
+        cls, fp8: Tensor, scale: Tensor, encoding: Encoding, shape: Any, dtype: torch.dtype
+    ) -> "QuantizedTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=fp8.device)
+        self._fp8, self._scale, self._encoding = fp8, scale, encoding
+        return self
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as an ordinary tensor, through which a gradient reaches this one."""
+        return _Dequantize.apply(self, dtype or self.dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        shape, encoding = list(self.shape), self._encoding
+        return f"QuantizedTensor({shape}, {self.dtype} in {encoding.dtype}, device={self.device})"
+
+    @property
+    def data(self) -> Tensor:
+        """As for any tensor, except that an assignment copies the values."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise ValueError(
+                f"data is {list(values.shape)}, {values.dtype} on {values.device}; it must be like "
+                f"{self}. To move or convert a weight, call .to() on its module"
+            )
+        self.detach().copy_(values.detach())
+
+    @property
+    def _weight(self) -> "QuantizedTensor":  # type: ignore[override]
+        return self
+
+    def _with(self, fp8: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Any:
+        return QuantizedTensor(fp8, scale, self._encoding, self.shape, dtype or self.dtype)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_fp8", "_scale"], (tuple(self._encoding), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> "QuantizedTensor":
+        return QuantizedTensor(inner["_fp8"], inner["_scale"], Encoding(*meta[0]), shape, meta[1])
+
+
+class _View(_Encoded):
+    """A part of a quantized weight, so that ``weight[:8].zero_()`` reaches the weight."""
+
+    def __new__(cls, weight: QuantizedTensor, select: Any, like: Tensor) -> "_View":
+        layout = like.shape, like.stride(), like.storage_offset()
+        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=weight.device)
+        self._weight, self._select = weight, select  # type: ignore[method-assign]
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.detach().clone())
+
+
+def quantize(values: Tensor, encoding: Encoding) -> QuantizedTensor:
+    """The matrix ``values``, with scales taken from its own largest magnitudes."""
+    engine = twins if is_traced(values) else engine_for(values)
+    operand = engine.cast(values, values.dtype, Target(Sink(None, encoding, True))).rowwise
+    return QuantizedTensor(operand.data, operand.scale, encoding, values.shape, values.dtype)
+
+
+def _decode(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    if weight._encoding.blocked:
+        values = Operand(weight._fp8, weight._scale, weight._encoding.scaling).values().to(dtype)
+    else:  # every type holds FP8's values, and the product is taken in at least float32
+        values = weight._fp8.to(dtype).mul_(weight._scale)
+    if values.shape == weight.shape:
+        return values
+    return values[: weight.shape[0], : weight.shape[1]].clone(memory_format=torch.contiguous_format)
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        return _decode(weight, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return grad, None
+
+
+def _keep_encoded(func: Any, weight: QuantizedTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The result of an operator that need not decode ``weight``; ``None`` for any other."""
+    fp8, scale = weight._fp8, weight._scale
+    if func in (aten.detach.default, aten.alias.default):
+        with torch.inference_mode(weight.is_inference()):
+            return weight._with(fp8, scale)
+    if func is aten.clone.default:
+        return weight._with(fp8.clone(), scale.clone())
+    if func is aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype):
+        device = kwargs.get("device") or weight.device
+        return weight._with(fp8.to(device, copy=True), scale.to(device, copy=True))
+    if func is aten.copy_.default:
+        _store(weight, args[0])
+        return weight
+    if func in (aten.empty_like.default, aten.zeros_like.default):
+        return func(scale.new_empty(weight.shape, dtype=weight.dtype), **kwargs)
+    return None
+
+
+def _store(weight: QuantizedTensor, source: Any) -> None:
+    """Write into the memory that is there, whose address a CUDA graph may hold."""
+    alike = isinstance(source, QuantizedTensor) and source._encoding == weight._encoding
+    if not (alike and source.shape == weight.shape):
+        if isinstance(source, _Encoded):
+            source = source._select(_decode(source._weight, source._weight.dtype))
+        values = source.to(weight.device, weight.dtype).expand(weight.shape)
+        source = quantize(values, weight._encoding)
+    weight._fp8.copy_(source._fp8)
+    weight._scale.copy_(source._scale)
+
+
+def _views(source: _Encoded, view: Callable[[Tensor], Any]) -> Any:
+    weight = source._weight
+
+    def select(whole: Tensor) -> Any:
+        return view(source._select(whole))
+
+    with torch.inference_mode(source.is_inference()):
+        shapes = select(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        if isinstance(shapes, Tensor):
+            return _View(weight, select, shapes)
+        return [
+            _View(weight, lambda whole, n=n: select(whole)[n], like)
+            for n, like in enumerate(shapes)
+        ]
+
+
+def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run ``func`` on decoded copies, and quantize again those that it wrote to."""
+    wholes: dict[int, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+
+    def decoded(tensor: _Encoded) -> Tensor:
+        weight = tensor._weight
+        if id(weight._fp8) not in wholes:
+            wholes[id(weight._fp8)] = _decode(weight, weight.dtype)
+        part = tensor._select(wholes[id(weight._fp8)])
+        originals[id(part)] = tensor
+        return part
+
+    plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
+    result = func(*plain_args, **plain_kwargs)
+    written = [
+        tensor._weight for tensor in _written(func, args, kwargs) if isinstance(tensor, _Encoded)
+    ]
+    for weight in written:
+        _store(weight, wholes[id(weight._fp8)])
+    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from tree_leaves(given)
