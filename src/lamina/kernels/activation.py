@@ -10,7 +10,7 @@ from lamina.kernels.spec import KernelSpec, cached_spec
 
 
 @triton.jit
-def _curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
+def curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
     """The function's value and slope at ``x``. The compiler drops whichever goes unused."""
     if FUNCTION == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
@@ -80,7 +80,7 @@ def activation_tiles(
     rows, columns = locate(width, ROWS)
     real = (rows < num_rows) & (columns < width)
     first = x + rows * (width * (1 + GATED)) + columns
-    values, _ = _curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+    values, _ = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
     if GATED:
         factor, _ = _linear(tl.load(first + width, real).to(tl.float32), limit, offset, FUNCTION)
         values *= factor
@@ -124,11 +124,11 @@ def activation_backward_tiles(
     numbers = (num_rows, total_width, padded_rows, padded_width, slot, top, one)
     first = x + rows * total_width + columns
     values = tl.load(grad + rows * width + columns, real).to(tl.float32)
-    curve, slope = _curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+    value, slope = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
     if GATED:
         u = tl.load(first + width, real).to(tl.float32)
         factor, factor_slope = _linear(u, limit, offset, FUNCTION)
-        second = values * curve * factor_slope
+        second = values * value * factor_slope
         emit(second, rows, columns, width, width, pointers, numbers, SCALING, POWER_OF_TWO)
         values *= factor
     values *= slope

@@ -7,6 +7,7 @@ from lamina.pytorch.primitives.fused.norm import normalize, normalize_backward
 from lamina.pytorch.primitives.fused.rope import rope_pack, rope_split
 from lamina.pytorch.primitives.fused.scales import ScaleUpdate
 from lamina.pytorch.primitives.fused.sink import cast
+from lamina.pytorch.primitives.fused.thin_linear import thin_linear
 
 __all__ = [
     "ScaleUpdate",
@@ -19,4 +20,5 @@ __all__ = [
     "normalize_backward",
     "rope_pack",
     "rope_split",
+    "thin_linear",
 ]
