@@ -74,17 +74,16 @@ def test_one_wrong_or_unwritten_element_fails_the_check(dtype):
         ]
 
 
-def test_paddles_interface_searches_appends_and_replays(tmp_path):
+@pytest.mark.parametrize("dtype", ["int8", "fp8", "bf16"])
+def test_paddles_interface_searches_appends_and_replays(tmp_path, dtype):
     path, k, n = tmp_path / "search.csv", torch.tensor([1024, 2048]), [2048, 1024]
-    found = lamina.tune_cublaslt_gemm(k, n, 16, 32, "int8", True, False, path)
+    found = lamina.tune_cublaslt_gemm(k, n, 16, 32, dtype, True, False, path)
     assert [row[:3] for row in found] == [
         (m, *pair) for pair in ((1024, 2048), (2048, 1024)) for m in (16, 32)
     ]
     assert gemm_paddle.read(path) == found
-    replayed = lamina.tune_cublaslt_gemm(k, n, 16, 32, "int8", False, True, path)
+    replayed = lamina.tune_cublaslt_gemm(k, n, 16, 32, dtype, False, True, path)
     assert [row[:11] for row in replayed] == [row[:11] for row in found]
     assert gemm_paddle.read(path) == found
     with pytest.warns(UserWarning, match="no line"):
-        assert (
-            len(lamina.tune_cublaslt_gemm([1024], [2048], 64, 64, "int8", False, True, path)) == 1
-        )
+        assert len(lamina.tune_cublaslt_gemm([1024], [2048], 64, 64, dtype, False, True, path)) == 1

@@ -30,9 +30,7 @@ _DEFAULT_M, _DEFAULT_DTYPE = "1:32768", "bf16"
 def tune(
     shapes: Annotated[
         Path | None,
-        typer.Argument(
-            metavar="[SHAPES.csv]", help="A table with columns m, k, n and maybe dtype."
-        ),
+        typer.Argument(metavar="SHAPES.csv", help="A table with columns m, k, n and maybe dtype."),
     ] = None,
     m: Annotated[
         list[str] | None,

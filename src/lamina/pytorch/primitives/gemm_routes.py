@@ -32,6 +32,8 @@ The last three are contiguous and aligned to 16 bytes, as are 8-bit operands and
 """
 INT_MM_ROWS = 17
 """The fewest rows that ``torch._int_mm`` takes."""
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""``allocate(shape, strides, dtype)`` on the current GPU: ``torch.empty`` without its dispatch."""
 
 
 @cache
@@ -130,8 +132,8 @@ class Router:
         through_torch(a, b, out, bias, addend, self.problem.fast_accumulation)
 
     def _lt_route(self, algorithm: Any) -> Route:
-        plan, device, own = self.plan, self.device, self.workspace
-        current_stream, index = torch._C._cuda_getCurrentRawStream, device.index
+        plan, index, own = self.plan, self.device.index, self.workspace
+        current_stream = torch._C._cuda_getCurrentRawStream
 
         def run(a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any) -> None:
             x, weight, result = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
@@ -144,7 +146,7 @@ class Router:
                 plan.point_at(0, 0, bias.data_ptr())
             scratch = own
             if own is None and algorithm.workspace:
-                scratch = torch.empty(algorithm.workspace, dtype=torch.uint8, device=device)
+                scratch = allocate((algorithm.workspace,), (1,), torch.uint8)
             summand = result if addend is None else addend.data_ptr()
             workspace = 0 if scratch is None else scratch.data_ptr()
             try:

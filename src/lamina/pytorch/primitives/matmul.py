@@ -4,7 +4,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lamina.kernels.spec import round_up
-from lamina.pytorch.primitives.gemm_routes import ROUTES
+from lamina.pytorch.primitives.gemm_routes import ROUTES, allocate
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.twins import matmul as twin
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
@@ -96,7 +96,7 @@ def _multiply(
         addend is not None,
     )
     direct = out is not None and out.is_contiguous() and not out.data_ptr() & 15
-    result = out if direct and out is not None else x.new_empty(shape, dtype=dtype)
+    result = out if direct and out is not None else allocate(shape, (shape[1], 1), dtype)
     bias = bias if bias is None else packed(bias)
     route(a, b, result, bias, addend if addend is None else packed(addend))
     return result if direct or out is None else out.copy_(result)
