@@ -26,7 +26,7 @@ class Size(NamedTuple):
         """A size that learns to spell within a minute on ``device``."""
         if device.type == "cuda":
             return Size(layers=4, hidden=512, ffn=1536, heads=8, kv_heads=2, context=256, batch=16)
-        return Size(layers=2, hidden=128, ffn=256, heads=4, kv_heads=2, context=64, batch=8)
+        return Size(layers=2, hidden=128, ffn=256, heads=4, kv_heads=2, context=64, batch=16)
 
 
 class ByteLlama(torch.nn.Module):
@@ -35,6 +35,7 @@ class ByteLlama(torch.nn.Module):
     def __init__(self, size: Size, **layer_options: Any) -> None:
         super().__init__()
         self.embedding = torch.nn.Embedding(VOCABULARY, size.hidden)
+        torch.nn.init.normal_(self.embedding.weight, std=0.1)
         self.rope = te.RotaryPositionEmbedding(size.hidden // size.heads)
         self.layers = torch.nn.ModuleList(
             te.TransformerLayer(
@@ -63,13 +64,14 @@ class ByteLlama(torch.nn.Module):
         x, angles = self.embedding(tokens), self.rope(tokens.shape[1])
         for layer in self.layers:
             x = layer(x, rotary_pos_emb=angles)
-        return self.head(self.norm(x))
+        with torch.autocast(x.device.type, enabled=False):  # many CPUs are slow in bfloat16
+            return self.head(self.norm(x.float()))
 
     @torch.no_grad()
     def sample(self, prompt: Tensor, count: int, temperature: float = 0.7) -> bytes:
         """Continue ``prompt [length]`` by ``count`` bytes, seeing ``length`` of them at a time."""
         tokens = prompt.long()
         for _ in range(count):
-            logits = self(tokens[None, -len(prompt) :])[0, -1].float()
+            logits = self(tokens[None, -len(prompt) :])[0, -1]
             tokens = torch.cat([tokens, (logits / temperature).softmax(0).multinomial(1)])
         return bytes(tokens[len(prompt) :].tolist())

@@ -63,9 +63,7 @@ class Trainer:
             te.autocast(enabled=self.recipe is not None, recipe=self.recipe),
         ):
             logits = self.model(windows[:, :-1])
-        loss = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1).float(), windows[:, 1:].flatten()
-        )
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.param_groups[0]["lr"] = self._learning_rate()

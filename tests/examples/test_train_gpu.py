@@ -1,5 +1,6 @@
 """The example on a GPU, at its own size. Run with ``-s`` to see the figures."""
 
+import gc
 from functools import cache
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ def new_trainer(recipe):
 
 @cache
 def record(recipe):
+    gc.collect()  # an earlier model, freed midway, would hide a leak
     trainer, losses, allocated, reserved = new_trainer(recipe), [], [], []
     for _ in range(500):
         losses.append(trainer.step().item())
@@ -51,7 +53,7 @@ def test_a_step_never_waits_for_the_gpu(recipe):
 def test_memory_is_flat_from_step_10(recipe):
     _, allocated, reserved = record(recipe)
     print(f"{recipe}: allocated {allocated[9]} B at step 10, {allocated[-1]} B at step 500")
-    assert max(allocated[9:]) == allocated[9]
+    assert set(allocated[9:]) == {allocated[9]}
     assert max(reserved[9:]) == reserved[9]
 
 
