@@ -13,6 +13,7 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.attention_problem import AttentionProblem, Sizes
+from lamina.planning.attention_choice import ranked
 from lamina.planning.cudnn_faults import known_faults
 from lamina.pytorch.primitives import backends
 from lamina.pytorch.primitives.backends import cudnn, reference, selection
@@ -64,7 +65,23 @@ def test_a_feature_that_a_back_end_does_not_list_is_declined(calls):
     assert "hopper declines: it does not support softcap" in module.explain(X, X, X)
     assert not calls
     module(X, X, X)
-    assert calls == [f"{backends.NAMES[1]} forward"]
+    assert calls == ["triton forward"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch", "rows", "second"),
+    [
+        ("bshd", 4, 4096, "cudnn"),
+        ("bshd", 32, 512, "triton"),
+        ("bshd", 1, 2000, "triton"),
+        ("thd", 4, 16384, "cudnn"),
+        ("thd", 32, 16384, "triton"),
+    ],
+)
+def test_cudnn_comes_before_triton_only_for_long_sequences(layout, batch, rows, second):
+    problem = AttentionProblem("bfloat16", 4, 4, 256, 256, 0.1, layout, layout)
+    order = ranked(problem._replace(padded=layout == "thd"), Sizes(batch, rows, rows), 9)
+    assert order[1] == second and sorted(order) == sorted(backends.NAMES)
 
 
 def test_switches_work_at_any_time_until_none_is_left(calls, monkeypatch):

@@ -6,6 +6,7 @@ from functools import cache
 
 from lamina.common import env
 from lamina.common.attention_problem import AttentionProblem, Sizes
+from lamina.planning.cudnn_faults import runs_packed
 
 Objections = Callable[[str], list[str]]
 """Maps a back end's name to its reasons for declining the call at hand."""
@@ -23,6 +24,22 @@ _LOGGER = logging.getLogger("DotProductAttention")
 def switched_off() -> str:
     """The switches that are 0 now. Clients set them at any time after import."""
     return " ".join([name for name in _VARIABLES if not env.flag(name, True)])
+
+
+def ranked(problem: AttentionProblem, sizes: Sizes, major: int) -> tuple[str, ...]:
+    """The back ends, fastest first, for a GPU of this major compute capability.
+
+    The thresholds were measured on an H100. cuDNN's packed plans pay for a bucket's empty sequences
+    and for offsets built by many small launches, which only long sequences of wide heads repay.
+    """
+    keys = sizes.kv_rows // max(sizes.batch, 1) if problem.kv_format == "thd" else sizes.kv_rows
+    if runs_packed(problem, sizes):
+        cudnn_leads = keys > 2048 and problem.qk_size > 128
+    else:
+        cudnn_leads = keys >= 1024
+    # Lamina's general kernel has no schedule for the tensor cores that came after Hopper's.
+    middle = ("cudnn", "triton") if cudnn_leads or major == 10 else ("triton", "cudnn")
+    return ("hopper", *middle, "reference")
 
 
 def choose(problem: AttentionProblem, sizes: Sizes, names: Iterable[str], ask: Objections) -> str:

@@ -16,6 +16,11 @@ class Fault(NamedTuple):
     fixed: int = 10**7
 
 
+def runs_packed(problem: AttentionProblem, sizes: Sizes) -> bool:
+    """Whether cuDNN is given the problem as a packed batch, as all but whole tiles are."""
+    return problem.padded or bool(sizes.q_rows % 128 or sizes.kv_rows % 128)
+
+
 def packs_well(major: int) -> bool:
     """Whether a packed backward's workspace follows the token count on GPUs of this generation."""
     return major in (9, 10)
@@ -23,7 +28,7 @@ def packs_well(major: int) -> bool:
 
 FAULTS = (
     Fault(
-        "releases before 9.10.2 mishandle several masks and windows",
+        "releases before 9.10.2 lack several masks and windows",
         lambda problem, sizes, major: True,
         fixed=91002,
     ),
@@ -36,12 +41,6 @@ FAULTS = (
         fixed=91300,
     ),
     Fault(
-        "it is wrong for windows that are not causal over more than 1024 keys",
-        lambda problem, sizes, major: problem.right > 0 and sizes.kv_rows > 1024,
-        first=91400,
-        fixed=91401,
-    ),
-    Fault(
         "on this GPU its workspace for padded or packed input grows with batch times tokens",
         lambda problem, sizes, major: problem.padded and not packs_well(major),
     ),
@@ -49,7 +48,7 @@ FAULTS = (
     Fault(
         "it can give NaN gradients, or be wrong for one query, at lengths not multiples of 128",
         lambda problem, sizes, major: (
-            not packs_well(major) and bool(sizes.q_rows % 128 or sizes.kv_rows % 128)
+            runs_packed(problem, sizes) and not problem.padded and not packs_well(major)
         ),
     ),
 )

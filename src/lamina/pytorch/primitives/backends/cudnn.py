@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from lamina.common.attention_problem import AttentionProblem, Sizes, lse_shape, row_strides
 from lamina.kernels.spec import power_of_two
-from lamina.planning.cudnn_faults import known_faults
+from lamina.planning.cudnn_faults import known_faults, runs_packed
 from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, Gradients
 from lamina.pytorch.runtime.device import capabilities
 from lamina.vendor import cudnn_attention, cudnn_library
@@ -58,7 +58,7 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     q, sizes = inputs.q, inputs.sizes(problem)
     shape = (*q.shape[:-1], problem.v_size)
     lse = q.new_empty(lse_shape(problem, sizes), dtype=torch.float32)
-    if not _runs_packed(problem, sizes):
+    if not runs_packed(problem, sizes):
         out = q.new_empty(shape)
         _run_dense(problem, sizes, (*inputs[:3], out, lse))
         return Attended(out, lse)
@@ -76,7 +76,7 @@ def backward(
 ) -> Gradients:
     """The gradients of q, k and v."""
     q, sizes = inputs.q, inputs.sizes(problem)
-    if not _runs_packed(problem, sizes):
+    if not runs_packed(problem, sizes):
         grads = [q.new_empty(t.shape) for t in (q, inputs.k, inputs.v)]
         _run_dense(problem, sizes, (*inputs[:3], out, lse, dout, *grads))
         return Gradients(*grads)
@@ -92,13 +92,9 @@ def backward(
     return Gradients(*grads)
 
 
-def _runs_packed(problem: AttentionProblem, sizes: Sizes) -> bool:
-    return problem.padded or bool(sizes.q_rows % 128 or sizes.kv_rows % 128)
-
-
 def _extents(problem: AttentionProblem, sizes: Sizes) -> tuple[int, int, int]:
     """The batch size and the row counts that a plan is built for."""
-    if not _runs_packed(problem, sizes):
+    if not runs_packed(problem, sizes):
         return sizes
     slots = 1 if problem.q_format == "thd" else sizes.batch
     batch = 32
@@ -114,14 +110,14 @@ def _geometry(
     # Fields that cuDNN never sees are left out, so that they do not multiply the plans.
     essence = AttentionProblem(*problem[:6], "", "", *problem[8:11])
     extents = _extents(problem, sizes)
-    packed = extents[1:] if _runs_packed(problem, sizes) else None
+    packed = extents[1:] if runs_packed(problem, sizes) else None
     return Geometry(device.index, essence, *extents, packed, tuple(strides))
 
 
 def _contiguous_strides(problem: AttentionProblem, sizes: Sizes) -> list[Strides]:
     shapes = cudnn_attention.operand_shapes(problem, sizes.q_rows, sizes.kv_rows)
     strides = [(0, heads * size, size) for heads, _, size in shapes]
-    if not _runs_packed(problem, sizes):
+    if not runs_packed(problem, sizes):
         strides[4] = (problem.heads * sizes.q_rows, 1, sizes.q_rows)
     return strides
 

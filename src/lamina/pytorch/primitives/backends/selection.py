@@ -19,7 +19,8 @@ def select(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> Bac
 def explain(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> str:
     """Which back end :func:`select` gives, and why it gives no other."""
     ask = partial(objections, problem, sizes, device)
-    return attention_choice.explain(problem, backends.NAMES, ask)
+    names = attention_choice.ranked(problem, sizes, capabilities(device).capability[0])
+    return attention_choice.explain(problem, names, ask)
 
 
 def objections(
@@ -47,4 +48,5 @@ def _select(
     problem: AttentionProblem, sizes: Sizes, device: torch.device, facts: Capabilities
 ) -> Backend:
     ask = partial(objections, problem, sizes, device)
-    return backends.load(attention_choice.choose(problem, sizes, backends.NAMES, ask))
+    names = attention_choice.ranked(problem, sizes, facts.capability[0])
+    return backends.load(attention_choice.choose(problem, sizes, names, ask))
