@@ -14,6 +14,8 @@ from lamina.common.formats import BLOCK, FLOAT32_MAX, FP8_MAX, Sink
 from lamina.kernels.spec import Buffer, KernelSpec, ceil_div
 
 LARGEST = tl.constexpr(FLOAT32_MAX)
+ONE, EXPONENT = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)
+"""The bits of the float32 1.0, and of any float32's exponent."""
 VARYING = ["num_rows", "slot"]
 """Parameters whose values should not cause another compile."""
 
@@ -34,17 +36,24 @@ def record_amax(amax: tl.tensor, values: tl.tensor) -> None:
 @triton.jit
 def scale_for(amax: tl.tensor, top: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
     """``top / amax``, capped; 1 where amax is zero or not finite."""
-    usable = (amax > 0) & (amax <= LARGEST)
     top = top + tl.zeros_like(amax)
-    scale = tl.minimum(tl.div_rn(top, tl.where(usable, amax, top)), LARGEST)
-    if POWER_OF_TWO:
-        scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    amax = tl.where((amax > 0) & (amax <= LARGEST), amax, top)
+    if POWER_OF_TWO:  # subtracting the bits subtracts exponents, and a borrow rounds down
+        ratio = top.to(tl.int32, bitcast=True) - amax.to(tl.int32, bitcast=True)
+        scale = ((tl.minimum(ratio, ONE) + ONE) & EXPONENT).to(tl.float32, bitcast=True)
+    else:
+        scale = tl.minimum(tl.div_rn(top, amax), LARGEST)
     return scale
 
 
 @triton.jit
-def _inverse(scale: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.zeros_like(scale) + 1.0, scale)
+def _inverse(scale: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    if POWER_OF_TWO:  # 2**-127, the inverse of the cap, is subnormal
+        bits = tl.maximum(2 * ONE - scale.to(tl.int32, bitcast=True), 0x00400000)
+        inverse = bits.to(tl.float32, bitcast=True)
+    else:
+        inverse = tl.div_rn(tl.zeros_like(scale) + 1.0, scale)
+    return inverse
 
 
 @triton.jit
@@ -91,17 +100,20 @@ def emit(
         tl.store(plain + rows * total_width + at, values.to(plain.dtype.element_ty), real)
     if sums is not None:
         tl.store(sums + tile_row * total_width + at, tl.sum(values, 0)[None, :], columns < width)
-    if amax is not None:
-        record_amax(amax + slot, values)
     if SCALING != "":
         values = values * 0.0 + values  # infinity becomes NaN; the conversion would saturate it
         if SCALING == "rows":
             along_rows = _block_scale(values, top, 1, POWER_OF_TWO)[:, None]
             along_columns = _block_scale(values, top, 0, POWER_OF_TWO)[None, :]
             if rowwise is not None:
-                tl.store(row_scale + tile_column * padded_rows + rows, _inverse(along_rows))
+                tl.store(
+                    row_scale + tile_column * padded_rows + rows, _inverse(along_rows, POWER_OF_TWO)
+                )
             if columnwise is not None:
-                tl.store(column_scale + tile_row * padded_width + at, _inverse(along_columns))
+                tl.store(
+                    column_scale + tile_row * padded_width + at,
+                    _inverse(along_columns, POWER_OF_TWO),
+                )
         else:
             if SCALING == "tiles":
                 along_rows = _block_scale(values, top, None, POWER_OF_TWO)
@@ -112,11 +124,6 @@ def emit(
                 if SCALING == "current":  # here the input holds this tensor's amax
                     along_rows = scale_for(along_rows, top, POWER_OF_TWO)
                 in_rows, in_columns = 0, 0
-            if (tl.program_id(0) == 0) | (SCALING == "tiles"):
-                if rowwise is not None:
-                    tl.store(row_scale + in_rows, _inverse(along_rows))
-                if columnwise is not None:
-                    tl.store(column_scale + in_columns, _inverse(along_rows))
             # ptxas corrupts the transposed copy if both stores share one conversion to FP8
             # (triton-lang/triton#11111). A factor of 1 that it cannot see keeps them apart.
             along_columns = along_rows * one
@@ -126,6 +133,14 @@ def emit(
         if columnwise is not None:
             encoded = (values * along_columns).to(columnwise.dtype.element_ty)
             tl.store(columnwise + at.to(tl.int64) * padded_rows + rows, encoded, stored)
+        if SCALING != "rows":
+            if (tl.program_id(0) == 0) | (SCALING == "tiles"):
+                if rowwise is not None:
+                    tl.store(row_scale + in_rows, _inverse(along_rows, POWER_OF_TWO))
+                if columnwise is not None:
+                    tl.store(column_scale + in_columns, _inverse(along_rows, POWER_OF_TWO))
+    if amax is not None:
+        record_amax(amax + slot, values)
 
 
 def sink_spec(

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lamina.pytorch.runtime.operator import LIBRARY, define
-
 
 def main_grad_of(weight: torch.Tensor) -> torch.Tensor:
     """The buffer that the trainer attached to ``weight``."""
@@ -60,26 +58,18 @@ def stand_in_for(weight: Any, first_microbatch: bool) -> torch.Tensor:
     hooked = hasattr(weight, "grad_added_to_main_grad")
     if hooked:
         weight.grad_added_to_main_grad = True
-    return _STAND_IN(weight, main_grad_of(weight), overwrite, hooked)
+    return _StandIn.apply(weight, main_grad_of(weight), overwrite, hooked)
 
 
-def _empty(weight: torch.Tensor, main_grad: torch.Tensor, *flags: bool) -> torch.Tensor:
-    return main_grad.new_empty_strided(main_grad.shape, (0, 0))
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, main_grad: torch.Tensor, *flags: bool) -> Any:
+        # Not save_for_backward: other micro-batches write the buffer before this one's backward.
+        ctx.main_grad, ctx.flags, ctx.dtype = main_grad, flags, weight.dtype
+        return main_grad.new_empty_strided(main_grad.shape, (0, 0))
 
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    weight, ctx.main_grad, ctx.overwrite, ctx.hooked = inputs
-    ctx.dtype = weight.dtype
-
-
-def _accumulate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (ctx.main_grad.copy_ if ctx.overwrite else ctx.main_grad.add_)(grad)
-    return torch.zeros_like(grad, dtype=ctx.dtype) if ctx.hooked else None, None, None, None
-
-
-_STAND_IN = define(
-    "stand_in(Tensor weight, Tensor main_grad, bool overwrite, bool hooked) -> Tensor",
-    _empty,
-    _empty,
-)
-torch.library.register_autograd(_STAND_IN, _accumulate, setup_context=_remember, lib=LIBRARY)
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        overwrite, hooked = ctx.flags
+        (ctx.main_grad.copy_ if overwrite else ctx.main_grad.add_)(grad)
+        return torch.zeros_like(grad, dtype=ctx.dtype) if hooked else None, None, None, None

@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor
 
-from lamina.common.formats import BLOCK, FLOAT32_MAX, FP8_MAX, Encoding
+from lamina.common.formats import BLOCK, FLOAT32_MAX, FP8_MAX, Encoding, Sink
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced, Target
 from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES
@@ -24,6 +25,8 @@ def cast(x: torch.Tensor, dtype: torch.dtype, target: Target) -> Produced:
 def emit(values: torch.Tensor, target: Target) -> Produced:
     """Write the matrix ``values`` in each form that ``target`` asks for."""
     sink, encoding = target.sink, target.sink.encoding
+    if isinstance(values, FakeTensor):
+        return _shapes(values, sink)
     plain = values.to(DTYPES[sink.plain]).contiguous() if sink.plain else None
     sums = widen(values).sum(0).to(DTYPES[sink.sums]) if sink.sums else None
     if target.amax is not None:
@@ -40,7 +43,10 @@ def emit(values: torch.Tensor, target: Target) -> Produced:
         columnwise = _encode_blocks(values.t(), encoding) if sink.columnwise else None
         return Produced(plain, rowwise, columnwise, sums)
     if target.scales is None:
-        scale = _scale_for(_amax(values), encoding).view(1)
+        amax = _amax(values).view(1)
+        if target.share is not None:
+            target.share(amax)
+        scale = _scale_for(amax, encoding)
     else:
         scale = target.scales[target.slot].view(1)
     data = _convert(values * scale, encoding)
@@ -51,6 +57,25 @@ def emit(values: torch.Tensor, target: Target) -> Produced:
         flipped = data.view(torch.uint8).t().clone(memory_format=torch.contiguous_format)
         columnwise = Operand(flipped.view(data.dtype), scale.reciprocal(), encoding.scaling)
     return Produced(plain, rowwise, columnwise, sums)
+
+
+def _shapes(values: torch.Tensor, sink: Sink) -> Produced:
+    """Empty results. Tracing the arithmetic would be slow, and would fix symbolic sizes."""
+    rows, columns = values.shape
+
+    def fp8(wanted: bool, *shape: int) -> Operand | None:
+        if sink.encoding is None or not wanted:
+            return None
+        data = values.new_empty(sink.encoding.data_shape(*shape), dtype=DTYPES[sink.encoding.dtype])
+        scale = values.new_empty(sink.encoding.scale_shape(*shape), dtype=torch.float32)
+        return Operand(data, scale, sink.encoding.scaling)
+
+    return Produced(
+        values.new_empty((rows, columns), dtype=DTYPES[sink.plain]) if sink.plain else None,
+        fp8(sink.rowwise, rows, columns),
+        fp8(sink.columnwise, columns, rows),
+        values.new_empty(columns, dtype=DTYPES[sink.sums]) if sink.sums else None,
+    )
 
 
 def _amax(values: torch.Tensor) -> torch.Tensor:
