@@ -10,7 +10,9 @@ from lamina.pytorch.primitives import twins
 from lamina.pytorch.primitives.produced import Target
 from tests.support.measure import error
 
-fused = pytest.importorskip("lamina.pytorch.primitives.fused", exc_type=ImportError)
+pytest.importorskip("triton")
+
+from lamina.pytorch.primitives import fused
 
 E4, E5 = "float8_e4m3fn", "float8_e5m2"
 SCALINGS = ["delayed", "current", "rows"]

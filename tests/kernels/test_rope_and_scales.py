@@ -9,7 +9,9 @@ from lamina.common.precision import ScaleRule
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.primitives import twins
 
-fused = pytest.importorskip("lamina.pytorch.primitives.fused", exc_type=ImportError)
+pytest.importorskip("triton")
+
+from lamina.pytorch.primitives import fused
 
 
 @pytest.mark.parametrize("seed", range(8))
