@@ -19,7 +19,7 @@ LAYERS = [
     ["pytorch.module"],
     ["pytorch.attention"],
     ["pytorch", "jax"],
-    ["hf"],
+    ["pytorch.hf"],
     ["bench"],
     ["cli"],
 ]

@@ -104,3 +104,18 @@ def layer(
     from lamina.bench.layer import run
 
     run(workloads, json)
+
+
+@app.command()
+def generate(
+    rounds: Annotated[int, typer.Option(min=1, help="How often each model is timed.")] = 3,
+    json: JsonPath = None,
+) -> None:
+    """A Llama-3-8B shape with random weights, beside compiled transformers. Takes 30 GB."""
+    require_gpu(json)
+    if find_spec("transformers") is None:
+        typer.echo("This benchmark needs transformers: pip install transformers", err=True)
+        raise typer.Exit(1)
+    from lamina.bench.generate import contenders, measure
+
+    measure(contenders(), rounds, json)

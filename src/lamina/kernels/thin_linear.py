@@ -25,7 +25,7 @@ class ThinConfig(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    ahead: int
+    ahead: int = 0
 
 
 @triton.jit
@@ -152,11 +152,17 @@ def thin_linear(
     tl.store(out + place, total.to(out.dtype.element_ty), real)
 
 
-def choose_config(m: int, k: int, rows: int, itemsize: int) -> ThinConfig:
-    """The tile for a weight ``[rows, k]`` with elements of ``itemsize`` bytes."""
+def _choose_config(m: int, rows: int, itemsize: int, capability: tuple[int, int]) -> ThinConfig:
+    """The tile for a weight of so many ``rows``, as measured on an H100 at Llama-3-8B's sizes."""
     if m == 1:
-        return ThinConfig(4, 2048 // min(itemsize, 2), 4, 1, 0)
-    return ThinConfig(32, 256 if m <= 32 else 128, 4, 4, 0)
+        return ThinConfig(8, 1024, 4, 3, ahead=1024)
+    if capability != (9, 0):  # fits the least shared memory that there is
+        return ThinConfig(32, 128, 4, 4)
+    depth = 256 if m <= 32 else 128
+    # Widening FP8 is work for every processor, so a short weight needs small tiles.
+    if itemsize == 1 and (m <= 16 or rows <= 4096):
+        return ThinConfig(32, 2 * depth, 4, 4)
+    return ThinConfig(64, depth, 4, 5 if itemsize == 1 else 4)
 
 
 @cached_spec
@@ -167,7 +173,6 @@ def thin_spec(
     itemsize: int,
     dtype: str,
     capability: tuple[int, int],
-    config: ThinConfig | None = None,
 ) -> KernelSpec:
     """``shape`` is the input's; ``pitch`` and ``itemsize`` are the weight's, which is aligned.
 
@@ -175,7 +180,7 @@ def thin_spec(
     """
     (m, k), n, overlap = shape, problem.out_features, can_overlap(capability)
     rows = n * (2 if problem.gate else 1)
-    block_n, block_k, warps, stages, ahead = config or choose_config(m, k, rows, itemsize)
+    block_n, block_k, warps, stages, ahead = _choose_config(m, rows, itemsize, capability)
     scalars = {
         "m": m,
         "n": n,

@@ -12,6 +12,7 @@ from lamina.pytorch.primitives import twins
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Target
+from lamina.pytorch.runtime.device import DTYPES
 from lamina.pytorch.runtime.operator import is_traced
 
 aten = torch.ops.aten
@@ -91,6 +92,13 @@ class QuantizedTensor(_Encoded):
     def _with(self, fp8: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Any:
         return QuantizedTensor(fp8, scale, self._encoding, self.shape, dtype or self.dtype)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The ``pickle`` module cannot read FP8 tensors back, so they travel as bytes."""
+        return {**vars(self), "_fp8": self._fp8.view(torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fp8=state["_fp8"].view(DTYPES[state["_encoding"].dtype]))
+
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_fp8", "_scale"], (tuple(self._encoding), self.dtype)
 
@@ -132,6 +140,8 @@ def _decode(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        if not torch.compiler.is_compiling():  # a gradient that went to main_grad stays None
+            ctx.set_materialize_grads(False)
         return _decode(weight, dtype)
 
     @staticmethod

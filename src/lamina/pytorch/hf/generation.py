@@ -1,0 +1,186 @@
+"""``generate``."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from lamina.common.errors import check_count, check_range
+from lamina.pytorch.attention.inference import InferenceParams
+from lamina.pytorch.hf.batch import rope_angles
+from lamina.pytorch.hf.decoder import Decoder, rope_follows_length
+from lamina.pytorch.hf.sampling import choose
+from lamina.pytorch.hf.schedule import Schedule, pages_needed
+from lamina.pytorch.hf.stepper import Stepper
+from lamina.pytorch.module.parameters import autocast_dtype
+
+_CACHE_SHARE = 0.8
+"""The most of a GPU's free memory that the cache takes by default."""
+
+
+def generate(
+    model: torch.nn.Module,
+    prompts: Iterable[Sequence[int]],
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    stop_tokens: int | Iterable[int] | None = None,
+    max_batch_size: int = 64,
+    max_sequence_length: int | None = None,
+    page_size: int | None = 16,
+    total_num_pages: int | None = None,
+) -> list[list[int]]:
+    """Each prompt's new tokens, up to and including its first stop token.
+
+    ``model`` comes from :func:`convert`. Prompts that do not fit into the batch or the cache wait
+    for their turn. ``stop_tokens`` defaults to the model's end-of-sequence tokens, and
+    ``max_sequence_length`` to its ``max_position_embeddings``. ``page_size=None`` gives a cache
+    without pages. ``docs/huggingface.md`` has the details.
+    """
+    decoder: Any = getattr(model, "model", None)
+    if not isinstance(decoder, Decoder):
+        raise TypeError(f"model is a {type(model).__name__}; it must be what hf.convert returned")
+    check_count("max_new_tokens", max_new_tokens, least=0)
+    check_range("temperature", temperature, 0)
+    check_range("top_p", top_p, 0, 1)
+    check_count("max_batch_size", max_batch_size)
+    limits = max_sequence_length, page_size, total_num_pages
+    for name, limit in zip(
+        ("max_sequence_length", "page_size", "total_num_pages"), limits, strict=True
+    ):
+        check_count(name, 1 if limit is None else limit)
+    if page_size is None and total_num_pages is not None:
+        raise ValueError(
+            f"total_num_pages is {total_num_pages}; with page_size=None leave it unset"
+        )
+    lists = _read_prompts(model, prompts)
+    stops = _read_stop_tokens(model, stop_tokens)
+    if not lists or not max_new_tokens:
+        return [[] for _ in lists]
+    length = _check_lengths(model, lists, max_new_tokens, max_sequence_length)
+    with _serving(model):
+        size, batch = page_size or length, min(max_batch_size, len(lists))
+        needs = [pages_needed(prompt, max_new_tokens, size) for prompt in lists]
+        pages = _count_pages(model, needs, batch, size, total_num_pages)
+        batch = min(batch, pages)
+        params = _make_cache(model, batch, length, page_size, pages)
+        rotary = model.model.rotary_emb  # type: ignore[union-attr]
+        frequencies = rotary.original_inv_freq if rope_follows_length(rotary) else rotary.inv_freq  # type: ignore[union-attr]
+        angles = rope_angles(torch.arange(length, device=frequencies.device), frequencies)
+        stepper = Stepper(
+            model, params, angles, partial(choose, temperature=temperature, top_p=top_p)
+        )
+        return _serve(Schedule(lists, max_new_tokens, stops, batch, (pages, size)), stepper)
+
+
+def _serve(schedule: Schedule, stepper: Stepper) -> list[list[int]]:
+    """A step's tokens are read only once the next has started, so that the GPU never waits."""
+    previous = None
+    while step := schedule.next_step():
+        started = step, stepper.run(step)
+        if previous is not None:
+            schedule.record(previous[0], previous[1]())
+        previous = started
+    if previous is not None:
+        schedule.record(previous[0], previous[1]())
+    return schedule.outputs
+
+
+@contextmanager
+def _serving(model: Any) -> Iterator[None]:
+    """No gradients and no dropout, on the model's GPU."""
+    training = [module for module in model.modules() if module.training]
+    device = model.device
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _read_ids(model: Any, name: str, ids: Any) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise TypeError(f"{name} is {ids!r:.40}; it must be a list of token ids")
+    ids, vocabulary = list(ids), model.get_input_embeddings().weight.shape[0]
+    for position, token in enumerate(ids):
+        if type(token) is not int or not 0 <= token < vocabulary:
+            check_count(f"{name}[{position}]", token, least=0)
+            check_range(f"{name}[{position}]", token, 0, vocabulary - 1)
+            ids[position] = int(token)
+    return ids
+
+
+def _read_prompts(model: Any, prompts: Any) -> list[list[int]]:
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts is {prompts!r:.40}; it must be a list of lists of token ids")
+    lists = [_read_ids(model, f"prompts[{n}]", prompt) for n, prompt in enumerate(prompts)]
+    if [] in lists:
+        raise ValueError(f"prompts[{lists.index([])}] is empty; it needs at least one token")
+    return lists
+
+
+def _read_stop_tokens(model: Any, given: Any) -> set[int]:
+    tokens = model.generation_config.eos_token_id if given is None else given
+    tokens = [tokens] if isinstance(tokens, int) else tokens
+    return set(tokens or ()) if given is None else set(_read_ids(model, "stop_tokens", tokens))
+
+
+def _check_lengths(model: Any, prompts: list[list[int]], new_tokens: int, limit: int | None) -> int:
+    """The most tokens that a sequence will have in the cache."""
+    config, rotary = model.config, model.model.rotary_emb
+    limit = limit or config.max_position_embeddings
+    lengths = [len(prompt) for prompt in prompts]
+    total = max(lengths) + new_tokens
+    reach = f"prompts[{lengths.index(max(lengths))}] and max_new_tokens make {total} tokens"
+    if total > limit:
+        raise ValueError(f"{reach}, which exceeds max_sequence_length={limit} by {total - limit}")
+    trained = config.max_position_embeddings
+    if rotary.rope_type == "longrope":
+        trained = config.rope_parameters["original_max_position_embeddings"]
+    if rope_follows_length(rotary) and total > trained:
+        raise NotImplementedError(
+            f"{reach}; beyond {trained}, rope_type {rotary.rope_type!r} needs model.generate"
+        )
+    return total - 1
+
+
+def _token_shape(model: Any) -> tuple[int, int, torch.dtype]:
+    """The heads, head size and type of a token's keys."""
+    attention = model.model.layers[0].self_attention
+    weight = model.get_input_embeddings().weight
+    dtype = autocast_dtype(weight) or weight.dtype
+    return attention.num_gqa_groups, attention.hidden_size_per_attention_head, dtype
+
+
+def _count_pages(model: Any, needs: list[int], batch: int, size: int, given: int | None) -> int:
+    """The size of the pool, which is never more than a full batch could use."""
+    useful, limit = sum(sorted(needs)[-batch:]), f"total_num_pages={given}"
+    if given is None and model.device.type == "cuda":
+        heads, head_size, dtype = _token_shape(model)
+        page_bytes = 2 * len(model.model.layers) * size * heads * head_size * dtype.itemsize
+        unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        given = int(_CACHE_SHARE * (torch.cuda.mem_get_info()[0] + unused)) // page_bytes
+        limit = f"the {given} that the GPU has room for"
+    if given is not None and max(needs) > given:
+        raise ValueError(
+            f"prompts[{needs.index(max(needs))}] and max_new_tokens need {max(needs)} pages of "
+            f"{size} tokens, which exceeds {limit} by {max(needs) - given}"
+        )
+    return min(useful, given or useful)
+
+
+def _make_cache(
+    model: Any, batch: int, length: int, page_size: int | None, pages: int
+) -> InferenceParams:
+    paging: dict[str, Any] = {}
+    if page_size is not None:
+        paging = {"is_paged": True, "page_size": page_size, "total_num_pages": pages}
+    with model.device:
+        return InferenceParams(batch, length, *_token_shape(model), **paging)

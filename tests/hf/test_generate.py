@@ -1,0 +1,192 @@
+"""``hf.generate`` against uncached passes through transformers' model."""
+
+import copy
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+import lamina.pytorch as te
+from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling
+
+hf = pytest.importorskip("lamina.pytorch.hf")
+from lamina.pytorch.hf import schedule, stepper, thin  # noqa: E402
+
+
+def draw_prompts(rng, count, longest=20):
+    return [[rng.randrange(97) for _ in range(rng.randint(1, longest))] for _ in range(count)]
+
+
+def oracle_for(build, name, ours):
+    oracle = build(name).double()
+    oracle.load_state_dict(ours.state_dict())
+    return oracle
+
+
+def regret(oracle, prompts, outputs):
+    """How far any chosen token's logit is below the best, in units of the logits' spread."""
+    worst = 0.0
+    for prompt, output in zip(prompts, outputs, strict=True):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
+        gaps = logits.amax(1) - logits[range(len(output)), output]
+        worst = max(worst, (gaps / logits.std(1)).max().item())
+    return worst
+
+
+def check_random_schedule(oracle, ours, seed, bound, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(schedule, "PROMPT_TOKENS", rng.choice([7, 16, 4096]))
+    prompts, stops, size = draw_prompts(rng, 9), rng.sample(range(97), 6), rng.choice([3, 16, None])
+    pages = size and rng.randint(1, 4) * -(-34 // size)
+    limits = {"max_batch_size": rng.choice([3, 6]), "page_size": size, "total_num_pages": pages}
+    outputs = hf.generate(ours, prompts, 14, stop_tokens=stops, **limits)
+    assert regret(oracle, prompts, outputs) <= bound
+    for output in outputs:
+        assert not set(output[:-1]) & set(stops)
+        assert len(output) == 14 or (len(output) < 14 and output[-1] in stops)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_schedules(build, family, seed, monkeypatch):
+    ours = hf.convert(build(family))
+    check_random_schedule(oracle_for(build, family, ours), ours, seed, 0, monkeypatch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype", "in_fp8", "bound"),
+    [
+        ("llama-biased", torch.float32, False, 1e-4),
+        ("qwen2", torch.float16, False, 0.02),
+        ("qwen3", torch.float16, True, 0.02),
+        ("llama", torch.bfloat16, True, 0.15),
+    ],
+    ids=str,
+)
+def test_random_schedules_under_graphs(build, name, dtype, in_fp8, bound, monkeypatch):
+    with te.quantized_model_init(in_fp8):
+        ours = hf.convert(build(name).to("cuda", dtype))
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    for seed in range(3):
+        check_random_schedule(oracle_for(build, name, ours), ours, seed, bound, monkeypatch)
+    assert len(replays) > 20
+
+
+@pytest.mark.parametrize(("name", "in_fp8"), [("llama-biased", False), ("qwen2", True)])
+def test_the_decoding_kernel(build, kernel_device, name, in_fp8, monkeypatch):
+    with te.quantized_model_init(in_fp8):
+        ours = hf.convert(build(name).to(kernel_device, torch.float16))
+    rows, layer = set(), thin.thin_layer
+    monkeypatch.setattr(thin, "thin_layer", lambda *a: rows.add(len(a[1])) or layer(*a))
+    prompts = draw_prompts(random.Random(0), 3, longest=4)
+    outputs = hf.generate(ours, prompts, 3, max_batch_size=2)
+    monkeypatch.undo()
+    assert rows == {1, 2} and regret(oracle_for(build, name, ours), prompts, outputs) < 0.02
+
+
+@pytest.mark.gpu
+def test_a_step_never_makes_the_host_wait(build, monkeypatch):
+    ours, run = hf.convert(build().to("cuda", torch.bfloat16)), stepper.Stepper.run
+    arguments = ours, draw_prompts(random.Random(0), 5), 10
+    options = {"max_batch_size": 3, "temperature": 0.8, "top_p": 0.9, "stop_tokens": range(9)}
+    torch.manual_seed(1)
+    expected = hf.generate(*arguments, **options)
+
+    def watched(*args):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(stepper.Stepper, "run", watched)
+    torch.manual_seed(1)
+    assert hf.generate(*arguments, **options) == expected
+
+
+@pytest.mark.parametrize(
+    "recipe", [Float8CurrentScaling(), Float8BlockScaling()], ids=["current", "block"]
+)
+def test_inside_fp8_autocast(build, device, recipe):
+    with te.quantized_model_init(recipe=recipe):
+        ours = hf.convert(build().to(device, torch.bfloat16))
+    prompts = draw_prompts(random.Random(0), 3)
+    with te.autocast(recipe=recipe):
+        outputs = hf.generate(ours, prompts, 6)
+    assert ours.model.layers[0].layernorm_mlp.fp8
+    assert regret(oracle_for(build, "llama", ours), prompts, outputs) < 1  # chance would give 4
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.7, 1.0), (1.3, 0.6), (1.0, 0.0), (1e-40, 1)])
+def test_sampling_follows_the_distribution(build, device, temperature, top_p):
+    ours = hf.convert(build(num_hidden_layers=1).to(device))
+    # With no layer's output and equal embeddings, every step has the same logits.
+    with torch.no_grad():
+        ours.model.embed_tokens.weight.copy_(torch.randn(72))
+        ours.model.layers[0].self_attention.proj.weight.zero_()
+        logits = ours(torch.zeros(1, 1, dtype=torch.long, device=device)).logits.double()
+    chances, order = (logits.flatten() / temperature).softmax(0).sort(descending=True)
+    kept = next((n for n in range(1, 97) if chances[:n].sum() >= top_p), 97)
+    expected = dict(
+        zip(order.tolist(), (chances[:kept] / chances[:kept].sum()).tolist(), strict=False)
+    )
+    outputs = hf.generate(ours, [[1]] * 40, 50, temperature=temperature, top_p=top_p)
+    counts = Counter(token for output in outputs for token in output)
+    assert counts.keys() <= expected.keys()
+    assert all(abs(counts[t] - 2000 * p) < 4 * (2000 * p) ** 0.5 + 2 for t, p in expected.items())
+
+
+def test_defaults_and_edges(build):
+    ours = hf.convert(build(attention_dropout=0.5))
+    (free,) = hf.generate(ours, [[5, 6]], 8)
+    assert hf.generate(copy.deepcopy(ours).train(), torch.tensor([[5, 6]]), 8) == [free]
+    with torch.inference_mode():
+        assert hf.generate(ours.train(), [(5, 6)], 1) == [free[:1]]
+    assert all(module.training for module in ours.modules())
+    ours.generation_config.eos_token_id = free[3]
+    assert hf.generate(ours, [[5, 6]], 8) == [free[: free.index(free[3]) + 1]]
+    assert hf.generate(ours, [[5, 6]], 8, stop_tokens=()) == [free]
+    assert hf.generate(ours, [], 8) == [] and hf.generate(ours, [[1], [2]], 0) == [[], []]
+
+
+def test_queues_for_a_pool_that_holds_one_sequence(build):
+    ours, prompts = hf.convert(build()), [[1] * 5, [2] * 3, [3] * 5]
+    assert hf.generate(ours, prompts, 4, page_size=4, total_num_pages=2) == hf.generate(
+        ours, prompts, 4
+    )
+
+
+BAD = [
+    ({"prompts": [[1], [2] * 30], "total_num_pages": 2}, r"prompts\[1\].* total_num_pages=2 by 1"),
+    ({"prompts": [[1] * 125]}, r"prompts\[0\].* max_sequence_length=128 by 1"),
+    ({"prompts": [[1], []]}, r"prompts\[1\] is empty"),
+    ({"prompts": [1, 2]}, r"prompts\[0\] is 1; it must be a list"),
+    ({"prompts": ["Hello"]}, r"prompts\[0\] is 'Hello'"),
+    ({"prompts": "Hello"}, "prompts is 'Hello'"),
+    ({"prompts": [[1, 97]]}, r"prompts\[0\]\[1\] is 97"),
+    ({"prompts": [[-1]]}, r"prompts\[0\]\[0\] is -1"),
+    ({"prompts": [[1.0]]}, r"prompts\[0\]\[0\] is 1.0"),
+    ({"max_new_tokens": -1}, "max_new_tokens is -1"),
+    ({"temperature": float("nan")}, "temperature is nan"),
+    ({"top_p": 1.5}, "top_p is 1.5"),
+    ({"stop_tokens": "</s>"}, "stop_tokens is '</s>'"),
+    ({"max_batch_size": 0}, "max_batch_size is 0"),
+    ({"page_size": 0}, "page_size is 0"),
+    ({"page_size": None, "total_num_pages": 4}, "total_num_pages is 4"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "message"), BAD)
+def test_bad_input_is_refused_before_any_step(build, arguments, message):
+    ours = hf.convert(build())
+    ours.model.embed_tokens.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises((TypeError, ValueError), match=message):
+        hf.generate(ours, **{"prompts": [[1]], "max_new_tokens": 4, **arguments})
+
+
+def test_needs_a_converted_model(build):
+    with pytest.raises(TypeError, match=r"LlamaForCausalLM.*hf\.convert"):
+        hf.generate(build(), [[1]], 4)

@@ -1,0 +1,221 @@
+"""Weights held in FP8, against float64 products of the values that they stand for."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+
+import lamina.pytorch as te
+from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from tests.support.measure import error, qdq
+
+RECIPES = {
+    "delayed": DelayedScaling(),
+    "current": Float8CurrentScaling(),
+    "tiles": Float8BlockScaling(),
+    "rows": Float8BlockScaling(w_block_scaling_dim=1),
+    "override": Float8CurrentScaling(backward_override="high_precision"),
+    "off": None,
+}
+
+
+def held(device="cpu", recipe="current", shape=(40, 24), **options):
+    with te.quantized_model_init(recipe=RECIPES[recipe]):
+        return te.Linear(*shape, device=device, **options)
+
+
+def under(recipe):
+    return te.autocast(enabled=RECIPES[recipe] is not None, recipe=RECIPES[recipe])
+
+
+def test_only_gemm_weights_are_held_in_one_byte(device):
+    def build():
+        torch.manual_seed(0)
+        return te.TransformerLayer(
+            32, 48, 2, fuse_qkv_params=True, params_dtype=torch.bfloat16, device=device
+        )
+
+    with te.fp8_model_init():
+        layer = build()
+        with te.quantized_model_init(enabled=False):
+            plain = build()
+    assert not any(isinstance(p, te.QuantizedTensor) for p in build().parameters())
+    for ours, theirs in zip(layer.parameters(), plain.parameters(), strict=True):
+        assert isinstance(ours, te.QuantizedTensor) == (ours.dim() == 2)
+        assert isinstance(ours, torch.nn.Parameter) and ours.dtype == torch.bfloat16
+        if ours.dim() == 2:
+            inner = [t for t in vars(ours).values() if isinstance(t, torch.Tensor)]
+            assert sum(t.nbytes for t in inner) == ours.numel() + 4 and ours.tensor_model_parallel
+            assert error(ours.dequantize(dtype=torch.float32), qdq(theirs)) < 1e-6
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("stored", ["current", "tiles", "rows"])
+def test_forward_and_backward(device, stored, recipe):
+    if device.type == "cuda" and stored not in (recipe, "current"):
+        pytest.skip("decodes the weight, as other pairs do")
+    layer = held(device, stored, (200, 136))
+    # Blocks of unlike size, and inputs that every FP8 format holds exactly, isolate the weight.
+    layer.weight.data = layer.weight.dequantize() * torch.linspace(1, 9, 200, device=device)
+    x, grad = (torch.randint(-1, 2, (9, n), device=device).float() for n in (200, 136))
+    with under(recipe):
+        y = layer(x.requires_grad_(), is_first_microbatch=False)
+    y.backward(grad)
+    weight = layer.weight.dequantize().double()
+    same = recipe == "off" or (stored, recipe) in {("current", "delayed"), (stored, stored)}
+    bound = 0.05 if not same else 1e-6 if device.type == "cpu" else 1e-3  # FP8 units truncate sums
+    assert error(y, x.double() @ weight.T) < bound
+    assert error(x.grad, grad.double() @ weight) < (0.05 if recipe == "rows" else bound)
+    assert error(layer.weight.grad, grad.double().T @ x.double()) < bound
+    assert type(layer.weight.grad) is torch.Tensor
+
+
+@pytest.mark.parametrize("input_grad", [False, True])
+def test_a_transposed_copy_exists_only_for_an_input_gradient(input_grad):
+    layer, shapes = held(shape=(48, 32)), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: shapes.append(t.shape) or t, lambda t: t
+    )
+    with hooks, under("current"):
+        layer(torch.randn(16, 48, requires_grad=input_grad))
+    assert ((48, 32) in shapes) == input_grad and (32, 48) not in shapes
+
+
+def test_main_grad_and_autocast():
+    layer, x = held(fuse_wgrad_accumulation=True), torch.randint(-1, 2, (5, 40)).float()
+    layer.weight.main_grad = torch.zeros(24, 40)
+    for recipe in ("current", "off"):
+        with torch.autocast("cpu"), under(recipe):
+            y = layer(x)
+        y.sum().backward()
+        assert y.dtype == torch.bfloat16 and layer.weight.grad is None
+    assert error(layer.weight.main_grad, 2 * x.sum(0).expand(24, 40)) < 1e-6
+
+
+UPDATES = {
+    "copy": lambda w, t: w.copy_(t),
+    "broadcast": lambda w, t: w.copy_(t[0].double()),
+    "data": lambda w, t: w.data.add_(t, alpha=100),
+    "assign": lambda w, t: setattr(w, "data", t),
+    "out": lambda w, t: torch.add(w, t, out=w),
+    "foreach": lambda w, t: torch._foreach_sub_([w], [t]),
+    "item": lambda w, t: w.__setitem__((slice(2, 5), 3), 0.5),
+    "views": lambda w, t: w.t().chunk(2)[1][3:].copy_(t.t()[23:]),
+    "flat": lambda w, t: w.view(-1)[7:].zero_(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("update", UPDATES)
+def test_a_change_in_place_is_quantized_again(update, mode):
+    weight, other = held().weight, torch.randn(24, 40)
+    expected, address = weight.detach().dequantize(), weight._fp8.data_ptr()
+    with mode():
+        UPDATES[update](weight, other)
+        UPDATES[update](expected, other)
+    assert error(weight.dequantize(), qdq(expected)) < 1e-6 and weight._fp8.data_ptr() == address
+
+
+@pytest.mark.parametrize("kind", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_an_optimizer_step(device, kind):
+    layer = held(device)
+    plain = torch.nn.Parameter(layer.weight.detach().dequantize())
+    layer.weight.grad = plain.grad = torch.randn_like(plain)
+    for parameter in (layer.weight, plain):
+        optimizer = torch.optim.Adam([parameter], 0.02, **kind)
+        optimizer.step()
+        assert type(optimizer.state[parameter]["exp_avg"]) is torch.Tensor
+    assert error(layer.weight.dequantize(), qdq(plain)) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("recipe", ["current", "tiles"])
+def test_checkpoints_are_ordinary(recipe, dtype):
+    source, file = held(recipe=recipe, params_dtype=dtype), io.BytesIO()
+    torch.save(source.state_dict(), file)
+    file.seek(0)
+    stored = safetensors.torch.save(source.state_dict())
+    for state in (torch.load(file, weights_only=True), safetensors.torch.load(stored)):
+        for target in (
+            held(recipe=recipe, params_dtype=dtype),
+            te.Linear(40, 24, params_dtype=dtype),
+        ):
+            target.load_state_dict(state)
+            assert torch.equal(target.weight.cpu(), source.weight.dequantize())
+
+
+@pytest.mark.parametrize("way", ["copy", "assign", "to_empty"])
+def test_loads_a_plain_checkpoint(way):
+    source, layer = torch.nn.Linear(40, 24), held("cpu" if way == "copy" else "meta")
+    if way == "to_empty":
+        layer.to_empty(device="cpu")
+    layer.load_state_dict(source.state_dict(), assign=way == "assign")
+    assert error(layer.weight.dequantize(), qdq(source.weight)) < 1e-6
+
+
+def test_first_values_and_reset():
+    def initialize(weight):
+        weight.copy_(first).add_(100).sub_(100)  # FP8 between these steps would lose everything
+
+    first = torch.randint(-99, 99, (24, 40)) / 64
+    with te.quantized_model_init(preserve_high_precision_init_val=True):
+        layer = te.Linear(40, 24, init_method=initialize, device="meta")
+    layer.reset_parameters()
+    weight = layer.weight
+    layer.reset_parameters()
+    twin = copy.deepcopy(layer.cpu().half())
+    assert layer.weight is weight and torch.equal(weight.get_high_precision_init_val(), first)
+    assert error(weight.dequantize(dtype=torch.float32), qdq(first)) < 1e-6
+    weight.clear_high_precision_init_val()
+    assert weight.get_high_precision_init_val() is None
+    assert torch.equal(twin.weight.get_high_precision_init_val(), first)
+    assert not hasattr(held().weight, "get_high_precision_init_val")
+
+
+def test_moves_and_copies(device):
+    layer = held()
+    values = layer.weight.detach().dequantize()
+    assert type(layer.weight.bfloat16()) is torch.Tensor
+    twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    twins += [copy.deepcopy(layer).to(device), copy.deepcopy(layer).to(device, torch.half).float()]
+    torch.nn.init.zeros_(layer.weight)
+    for twin in twins:
+        assert torch.equal(twin.weight.dequantize().cpu(), values)
+        assert twin.weight.requires_grad and twin.weight.partition_dim == 0
+        x = torch.randn(3, 40, device=twin.weight.device)
+        assert error(twin(x), x.cpu().double() @ values.double().T) < 1e-6
+    assert twins[-1].weight.device == twins[-2].weight.device == device
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed", "tiles"])
+def test_compiles_to_one_graph(device, recipe):
+    torch.compiler.reset()
+    with te.quantized_model_init(recipe=RECIPES[recipe]):
+        eager = te.LayerNormMLP(40, 24, device=device)
+    traced, x = copy.deepcopy(eager), torch.randn(5, 40, device=device)
+    backend = "inductor" if device.type == "cuda" and recipe == "delayed" else "aot_eager"
+    results = []
+    for layer, call in (
+        (eager, eager),
+        (traced, torch.compile(traced, fullgraph=True, backend=backend)),
+    ):
+        for _ in range(2):  # the second call must see the changed weight
+            layer.fc2_weight.data.mul_(-2)
+            with under(recipe):
+                y = call(x)
+            y.square().sum().backward()
+        results.append([y, *(parameter.grad for parameter in layer.parameters())])
+    assert all(error(a, b) < 1e-6 for a, b in zip(*results, strict=True))
+
+
+def test_bad_input():
+    with pytest.raises(RuntimeError, match="fuse_qkv_params=True"), te.quantized_model_init():
+        te.TransformerLayer(32, 48, 2)
+    assert not te.Linear(4, 4).primary_weights_in_fp8
+    with pytest.raises(TypeError, match="by keyword"), te.quantized_model_init(DelayedScaling()):
+        pass
+    with pytest.raises(ValueError, match=r"data is \[3\]"):
+        held().weight.data = torch.ones(3)
