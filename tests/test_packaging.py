@@ -94,7 +94,7 @@ print(*sys.modules)
 """
     loaded = set(python("-c", code, cwd=tmp_path).split())
     assert "lamina.pytorch" in loaded
-    assert not loaded & {"triton", "nvmath", "cudnn"}
+    assert not loaded & {"nvmath", "cudnn"}  # torch._dynamo itself looks for Triton
 
 
 def test_the_cpu_trains_without_triton_nvmath_or_cudnn(tmp_path):

@@ -72,7 +72,7 @@ def test_the_script_runs_as_it_is():
 def test_it_learns_the_text():
     output = run("fox.txt --steps 120")
     assert float(re.search(r"loss (\S+)", output)[1]) < 0.3
-    assert TEXT.encode()[TINY.context :][:20].decode() in output
+    assert output.partition("\n\n")[2].startswith("icht. The")  # after "Größe zählt n"
 
 
 def test_the_model_does_not_see_ahead():
