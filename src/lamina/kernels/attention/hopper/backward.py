@@ -1,9 +1,9 @@
 """The backward kernel.
 
 A tile is 128 keys. It meets the queries of several heads, so dK and dV are summed over a group in
-registers. Scores are computed transposed. Each warpgroup puts its half of dS in shared memory, and a
-step later takes half of the product dS K, which the copy engine adds to a float32 dQ. That lag keeps
-either warpgroup from waiting for the other. The order of the additions is not fixed.
+registers. Scores are computed transposed. Each warpgroup puts its half of dS in shared memory, and
+a step later takes half of the product dS K, which the copy engine adds to a float32 dQ. That lag
+keeps either warpgroup from waiting for the other. The order of the additions is not fixed.
 """
 
 from typing import NamedTuple
@@ -29,6 +29,8 @@ from lamina.kernels.attention.hopper.memory import (
     write_out,
 )
 from lamina.kernels.attention.hopper.schedule import (
+    HUGE_SCORE,
+    TILE,
     Board,
     Tile,
     Walk,
@@ -52,7 +54,6 @@ from lamina.kernels.attention.hopper.shim import (
     warpgroup_mma_wait,
 )
 
-KEYS = gl.constexpr(128)
 _LOG2_E = gl.constexpr(1.4426950408889634)
 # Notes on each step. They outlive the step's buffers, since dQ lags, so they have more slots.
 _LOW, _HIGH, _KEYS_LEFT, _DQ_PLANE, _DQ_END, _DQ_ROW = map(gl.constexpr, range(6))
@@ -93,19 +94,29 @@ def _feed_keys_and_values(
 
 
 @jit
+def _subtrahend(lse: gl.tensor) -> gl.tensor:
+    """What to take from a row's scores, in base 2, to leave its probabilities' logarithms."""
+    x = lse * _LOG2_E
+    # The rounding error of a huge one could overflow the probabilities, so it is made to err high.
+    x += gl.where(gl.abs(x) > HUGE_SCORE, gl.abs(x) / 2**21, 0.0)
+    return gl.where(lse == -float("inf"), float("inf"), x)
+
+
+@jit
 def _feed_queries(
     arguments: Value, walk: Walk, tile: Tile, number: gl.tensor, turn: gl.tensor, second: gl.tensor
 ) -> gl.tensor:
-    """Issue a tile's steps, in an order that keeps Q, dO and dQ in L2.
+    """Issue a tile's steps, in an order that lets programs share Q, dO and dQ in L2.
 
-    Under a causal mask, a pair's first tile walks back from the last query and its second walks on
-    from the diagonal. Then all programs on one sequence are at one of just two places at a time.
+    Tiles of a triangle end at the same query, so they start there and walk back together, taking
+    every head at each block. A pair's second tile walks forward from the diagonal, which brings it
+    level with the other second tiles. Other tiles are of one length, and take one head at a time.
     """
-    shared, q, dout, lse, delta, q_head, members = arguments
+    shared, q, dout, lse, delta, q_head, members, triangular = arguments
     ROWS: gl.constexpr = shared.q.tiles.shape[1]
     for step in range(tile.blocks * members):
         block, member = step % tile.blocks, step // tile.blocks
-        if walk.paired:
+        if triangular:
             block, member = step // members, step % members
             if second == 0:
                 block = tile.blocks - 1 - block
@@ -118,9 +129,7 @@ def _feed_queries(
         notes = (tile.low - row, tile.high - row, -tile.own_row, plane, tile.other_end, row)
         await_space(shared.q, turn)
         write_notes(shared.notes, _notes_of(turn), notes)
-        # Rows that see nothing, and rows past the end, get probabilities of exp(-inf).
-        row_lse = gl.where(row_lse == -float("inf"), float("inf"), row_lse * _LOG2_E)
-        shared.lse.index(turn & 1).store(row_lse)
+        shared.lse.index(turn & 1).store(_subtrahend(row_lse))
         shared.delta.index(turn & 1).store(row_delta)
         sync_warps()
         fill(shared.q, turn, q, locate(tile.batch, tile.other_end, row, head * q_head))
@@ -133,9 +142,7 @@ def _feed_queries(
 
 @jit
 def _schedule(plan: gl.tensor, counter: gl.tensor, walk: Walk, arguments: Value) -> None:
-    shared = arguments[0]
-    ROWS: gl.constexpr = shared.q.tiles.shape[1]
-    deal_tiles(plan, counter, walk, shared.board, _feed_queries, arguments, KEYS, ROWS, 0)
+    deal_tiles(plan, counter, walk, _feed_queries, arguments, arguments[0].q.tiles.shape[1], 0)
 
 
 @jit
@@ -147,8 +154,9 @@ def _resident(ring: Ring) -> Value:
 
 
 @jit
-def _start_dq(ds: Value, k: Value, GROUP: gl.constexpr) -> Value:
-    """A 64 x 64 half of dS K: half of the columns or, with heads of 64, half of the rows."""
+def _start_dq(shared: _Shared, k: Value, slot: gl.tensor, GROUP: gl.constexpr) -> Value:
+    """Half of dS K, for the step before ``slot``: by columns or, with heads of 64, by rows."""
+    ds = shared.ds.index(gl.where(slot == 0, 2, slot - 1))
     if k.shape[1] == 128:
         started = start_product(ds.permute((1, 0)), k.slice(GROUP * 64, 64, 1))
     else:
@@ -195,7 +203,6 @@ def _step(
     scale: gl.tensor,
     step: gl.tensor,
     GROUP: gl.constexpr,
-    PIN: gl.constexpr,
 ) -> Value:
     dk, dv, turn, slot = state
     SIZE: gl.constexpr = dk.shape[1]
@@ -212,8 +219,6 @@ def _step(
     keys_left = read_note(shared.notes, _notes_of(turn) + _KEYS_LEFT) - GROUP * 64
     scores = _hide(warpgroup_mma_wait(1, deps=[scoring]), low, high, keys_left)
     p = gl.exp2(scores * scale - shared.lse.index(turn & 1).load(BY_QUERY)[None, :])
-    if PIN:
-        await_turn(shared.dout.full, turn)
     dp, p = warpgroup_mma_wait(0, deps=[weighing, p])
     ds = (p * (dp - shared.delta.index(turn & 1).load(BY_QUERY)[None, :])).to(q.dtype)
     p = as_operand(p.to(q.dtype), SIZE)
@@ -225,11 +230,11 @@ def _step(
     fence_async_shared()
     end_turn(shared.ds_full, turn)
 
-    summing_dq = _start_dq(shared.ds.index(gl.where(slot == 0, 2, slot - 1)), k, GROUP)
+    summing_dq = _start_dq(shared, k, slot, GROUP)
     summing_dk = warpgroup_mma(ds, q, dk, is_async=True)
     summing_dv = warpgroup_mma(p, dout, dv, is_async=True)
     dq = warpgroup_mma_wait(2, deps=[summing_dq])
-    if step > 0:
+    if step > 0:  # the first step multiplied a stale dS
         _add_dq(shared, dq_target, dq, turn - 1, GROUP)
     dk, ds = warpgroup_mma_wait(1, deps=[summing_dk, ds])
     end_turn(shared.q.free, turn)
@@ -239,19 +244,38 @@ def _step(
 
 
 @jit
-def _differentiate(
+def _finish(
     shared: _Shared,
     targets: Value,
+    state: Value,
     scale: gl.tensor,
-    members: gl.tensor,
+    number: gl.tensor,
     GROUP: gl.constexpr,
-    PIN: gl.constexpr,
 ) -> None:
+    """Make up dQ's lag, and write dK and dV."""
     dq_target, dk_target, dv_target = targets
-    SIZE: gl.constexpr = shared.k.tiles.shape[2]
+    dk, dv, turn, slot = state
+    SIZE: gl.constexpr = dk.shape[1]
     outbox = reinterpret(
         shared.outbox.index(GROUP), dk_target.dtype, [128 // SIZE, 64, SIZE], shared.k.tiles.layout
     ).index(0)
+    end_turn(shared.v.free, number)
+    await_turn(shared.ds_full, turn - 1)
+    summing_dq = _start_dq(shared, _resident(shared.k), slot, GROUP)
+    tile = read_tile(shared.board, number)
+    at = locate(tile.batch, tile.own_end, tile.own_row + GROUP * 64, tile.lane * SIZE)
+    write_out(dv_target, at, outbox, dv)
+    dq = warpgroup_mma_wait(0, deps=[summing_dq])
+    end_turn(shared.k.free, number)
+    write_out(dk_target, at, outbox, dk * (scale / _LOG2_E))
+    _add_dq(shared, dq_target, dq, turn - 1, GROUP)
+
+
+@jit
+def _differentiate(
+    shared: _Shared, targets: Value, scale: gl.tensor, members: gl.tensor, GROUP: gl.constexpr
+) -> None:
+    SIZE: gl.constexpr = shared.k.tiles.shape[2]
     number, turn, slot = 0, 0, 0
     while await_tile(shared.board, number).blocks > 0:
         steps = read_tile(shared.board, number).blocks * members
@@ -261,25 +285,13 @@ def _differentiate(
         await_turn(shared.k.full, number)
         await_turn(shared.v.full, number)
         for step in range(steps):
-            dk, dv, turn, slot = _step(
-                shared, dq_target, (dk, dv, turn, slot), scale, step, GROUP, PIN
-            )
-        end_turn(shared.v.free, number)
-        await_turn(shared.ds_full, turn - 1)
-        ds = shared.ds.index(gl.where(slot == 0, 2, slot - 1))
-        summing_dq = _start_dq(ds, _resident(shared.k), GROUP)
-        dq = warpgroup_mma_wait(0, deps=[summing_dq])
-        end_turn(shared.k.free, number)
-        _add_dq(shared, dq_target, dq, turn - 1, GROUP)
-        tile = read_tile(shared.board, number)
-        at = locate(tile.batch, tile.own_end, tile.own_row + GROUP * 64, tile.lane * SIZE)
-        write_out(dv_target, at, outbox, dv)
-        write_out(dk_target, at, outbox, dk * (scale / _LOG2_E))
+            dk, dv, turn, slot = _step(shared, targets[0], (dk, dv, turn, slot), scale, step, GROUP)
+        _finish(shared, targets, (dk, dv, turn, slot), scale, number, GROUP)
         number += 1
     tma_store_wait(0)
 
 
-@jit(do_not_specialize=[*Walk._fields, "q_head", "k_head", "v_head", "members"])
+@jit(do_not_specialize=[*Walk._fields, "q_head", "k_head", "v_head", "members", "triangular"])
 def hopper_attention_backward(
     q: Value,
     k: Value,
@@ -297,6 +309,7 @@ def hopper_attention_backward(
     v_head: gl.tensor,
     scale: gl.tensor,
     members: gl.tensor,
+    triangular: gl.tensor,
     sequences: gl.tensor,
     own_rows: gl.tensor,
     other_rows: gl.tensor,
@@ -305,21 +318,29 @@ def hopper_attention_backward(
     behind: gl.tensor,
     ahead: gl.tensor,
     bottom_right: gl.tensor,
-    paired: gl.tensor,
+    pair_above: gl.tensor,
     resident: gl.tensor,
-    PIN: gl.constexpr,
 ) -> None:
     """A lane is ``members`` query heads, and has its own head of ``dk`` and ``dv``.
 
     ``scale`` includes log2(e); ``*_head`` are strides. Padding is left unwritten.
     """
     walk = Walk(
-        sequences, own_rows, other_rows, lanes, share, behind, ahead, bottom_right, paired, resident
+        sequences,
+        own_rows,
+        other_rows,
+        lanes,
+        share,
+        behind,
+        ahead,
+        bottom_right,
+        pair_above,
+        resident,
     )
     ROWS: gl.constexpr = q.block_shape[3]
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = _Shared(
-        allocate_board(4),  # with two stages, no reader lags by more than three tiles
+        allocate_board(),
         allocate_ring(k, 1, 2),
         allocate_ring(v, 1, 2),
         allocate_ring(q, 2, 2),
@@ -327,16 +348,19 @@ def hopper_attention_backward(
         gl.allocate_shared_memory(gl.float32, [2, ROWS], FLAT),
         gl.allocate_shared_memory(gl.float32, [2, ROWS], FLAT),
         allocate_notes(32),
-        allocate_tiles(q.dtype, 3, KEYS, ROWS),
+        allocate_tiles(q.dtype, 3, TILE, ROWS),
         allocate_barriers(2, 2),
         allocate_tiles(gl.float32, 2, 64, 64),
     )
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_differentiate, (shared, (dq, dk, dv), scale, members, gl.constexpr(0), PIN)),
-            (_differentiate, (shared, (dq, dk, dv), scale, members, gl.constexpr(1), PIN)),
-            (_schedule, (plan, counter, walk, (shared, q, dout, lse, delta, q_head, members))),
+            (_differentiate, (shared, (dq, dk, dv), scale, members, gl.constexpr(0))),
+            (_differentiate, (shared, (dq, dk, dv), scale, members, gl.constexpr(1))),
+            (
+                _schedule,
+                (plan, counter, walk, (shared, q, dout, lse, delta, q_head, members, triangular)),
+            ),
             (_feed_keys_and_values, (shared, k, v, k_head, v_head, share)),
         ],
         [4, 1, 1],

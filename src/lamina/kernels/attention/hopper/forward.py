@@ -23,6 +23,8 @@ from lamina.kernels.attention.hopper.memory import (
     write_out,
 )
 from lamina.kernels.attention.hopper.schedule import (
+    HUGE_SCORE,
+    TILE,
     Board,
     Tile,
     Walk,
@@ -69,7 +71,7 @@ class _Shared(NamedTuple):
 @jit
 def _stream(ring: Ring, source: Value, column: gl.tensor, tile: Tile, turn: gl.tensor) -> gl.tensor:
     for block in range(tile.blocks):
-        row = tile.other_row + block * ring.tiles.shape[1]
+        row = tile.other_row + block * TILE
         await_space(ring, turn + block)
         fill(ring, turn + block, source, locate(tile.batch, tile.other_end, row, column))
     return turn + tile.blocks
@@ -80,11 +82,8 @@ def _feed_queries_and_keys(
     arguments: Value, walk: Walk, tile: Tile, number: gl.tensor, turn: gl.tensor, second: gl.tensor
 ) -> gl.tensor:
     shared, q, k, q_head, k_head = arguments
-    GROUPS: gl.constexpr = shared.out.shape[0]
-    for group in gl.static_range(GROUPS):
-        at = locate(tile.batch, tile.own_end, tile.own_row + group * 64, tile.lane * q_head)
-        await_space(shared.q, number * GROUPS + group)
-        fill(shared.q, number * GROUPS + group, q, at)
+    await_space(shared.q, number)
+    fill(shared.q, number, q, locate(tile.batch, tile.own_end, tile.own_row, tile.lane * q_head))
     return _stream(shared.k, k, tile.lane // walk.share * k_head, tile, turn)
 
 
@@ -98,35 +97,30 @@ def _feed_values(shared: _Shared, v: Value, v_head: gl.tensor, share: gl.tensor)
 
 
 @jit
-def _baton(instruction: gl.constexpr, group: gl.constexpr) -> None:
-    """Warpgroups issue their products in rotation. Triton takes the named barriers below 8."""
-    barrier = gl.to_tensor(8 + group)
-    gl.inline_asm_elementwise(instruction + " $1, 256;", "=r,r", [barrier], gl.int32, False, 1)
+def _take_queries(
+    shared: _Shared, tile: Tile, number: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr
+) -> gl.tensor:
+    """A tile's queries, in registers to spare shared memory, once its first keys are there."""
+    await_turn(shared.q.full, number, tile.blocks > 0)
+    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(TILE), 2)
+    q = stage(shared.q, number).slice(GROUP * 64, 64).load(layout)
+    await_turn(shared.k.full, turn, tile.blocks > 0)
+    return q
 
 
 @jit
-def _score(shared: _Shared, q: Value, turn: gl.tensor) -> Value:
+def _score(shared: _Shared, q: gl.tensor, turn: gl.tensor) -> Value:
     return start_product(q, stage(shared.k, turn).permute((1, 0)))
 
 
 @jit
 def _multiply(
-    shared: _Shared,
-    q: Value,
-    p: gl.tensor,
-    acc: gl.tensor,
-    turn: gl.tensor,
-    GROUP: gl.constexpr,
-    BATON: gl.constexpr,
+    shared: _Shared, q: gl.tensor, p: gl.tensor, acc: gl.tensor, turn: gl.tensor
 ) -> Value:
     """The scores of block ``turn``, and the running product of the block before with its values."""
-    if BATON:
-        _baton("bar.sync", GROUP)
     scoring = _score(shared, q, turn)
     await_turn(shared.v.full, turn - 1)
     summing = warpgroup_mma(p, stage(shared.v, turn - 1), acc, is_async=True)
-    if BATON:
-        _baton("bar.arrive", (GROUP + 1) % shared.out.shape[0])
     scores = warpgroup_mma_wait(1, deps=[scoring])
     end_turn(shared.k.free, turn)
     return scores, summing
@@ -146,22 +140,33 @@ def _collect(
 
 @jit
 def _hide(scores: gl.tensor, tile: Tile, block: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    KEYS: gl.constexpr = scores.shape[1]
     rows = gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout))
-    key = tile.other_row + block * KEYS
+    key = tile.other_row + block * TILE
     low, high = tile.low + GROUP * 64 - key, tile.high + GROUP * 64 - key
     if low + 63 > 0:
         scores = hide_before(scores, low + rows)
-    if gl.minimum(high, -1 - key) < KEYS - 1:
+    if gl.minimum(high, -1 - key) < TILE - 1:
         scores = hide_after(scores, gl.minimum(high + rows, -1 - key))
     return scores
 
 
 @jit
+def _row_scale(top: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """``scale``, raised to a power of two in rows with a huge maximum.
+
+    Their product is then exact. Its rounding error would overflow the weights, and at that size
+    only the largest score has any weight, whatever the scale.
+    """
+    bits = (scale.to(gl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    return gl.where(gl.abs(top) > HUGE_SCORE, bits.to(gl.float32, bitcast=True), scale)
+
+
+@jit
 def _softmax(scores: gl.tensor, top: gl.tensor, scale: gl.tensor) -> Value:
     """Weights relative to the new maximum, that maximum, and the weights' partial sums."""
-    top = gl.maximum(top, gl.max(scores, 1) * scale)
-    weights = gl.exp2(scores * scale - top[:, None])
+    largest = gl.max(scores, 1)
+    top = gl.maximum(top, largest * _row_scale(largest * scale, scale))
+    weights = gl.exp2(scores * _row_scale(top, scale)[:, None] - top[:, None])
     parts = gl.sum(gl.sum(weights.reshape([64, scores.shape[1] // 8, 4, 2]), 3), 1)
     return weights, top, gl.convert_layout(parts, _PARTS, assert_trivial=True)
 
@@ -199,42 +204,35 @@ def _finish(
 
 
 @jit
-def _attend(
-    shared: _Shared, results: Value, scale: gl.tensor, GROUP: gl.constexpr, BATON: gl.constexpr
-) -> None:
-    GROUPS: gl.constexpr = shared.out.shape[0]
+def _attend(shared: _Shared, results: Value, scale: gl.tensor, GROUP: gl.constexpr) -> None:
     SIZE: gl.constexpr = shared.out.shape[2]
-    if BATON and GROUP == GROUPS - 1:
-        _baton("bar.arrive", 0)
     number, turn = gl.to_tensor(0), gl.to_tensor(0)
     tile = await_tile(shared.board, number)
-    await_turn(shared.k.full, turn, tile.blocks > 0)
-    await_turn(shared.q.full, turn + GROUP, tile.blocks > 0)
-    scores = warpgroup_mma_wait(0, deps=[_score(shared, stage(shared.q, turn + GROUP), turn)])
+    q = _take_queries(shared, tile, number, turn, GROUP)
+    scores = warpgroup_mma_wait(0, deps=[_score(shared, q, turn)])
     end_turn(shared.k.free, turn)
     weights, top, parts = _first_softmax(scores, tile, scale, GROUP)
     p = as_operand(weights.to(shared.out.dtype), SIZE)
     while tile.blocks > 0:
-        q_turn = number * GROUPS + GROUP
         acc = gl.zeros([64, SIZE], gl.float32, accumulator_layout(SIZE))
         for block in range(1, tile.blocks):
             turn += 1
             await_turn(shared.k.full, turn)
-            scores, summing = _multiply(shared, stage(shared.q, q_turn), p, acc, turn, GROUP, BATON)
+            scores, summing = _multiply(shared, q, p, acc, turn)
             weights, new_top, new_parts = _softmax(_hide(scores, tile, block, GROUP), top, scale)
             fade = gl.exp2(top - new_top)
             top, parts = new_top, parts * _by_row(fade, parts)[:, None] + new_parts
             acc, p = _collect(shared, summing, p, weights, turn)
             acc *= _by_row(fade, acc)[:, None]
-        end_turn(shared.q.free, q_turn)
+        end_turn(shared.q.free, number)
         # After the last tile, this step scores stale buffers, and the scores go unused.
-        number, turn, q_turn = number + 1, turn + 1, q_turn + GROUPS
+        number, turn = number + 1, turn + 1
         tile = await_tile(shared.board, number)
-        await_turn(shared.k.full, turn, tile.blocks > 0)
-        await_turn(shared.q.full, q_turn, tile.blocks > 0)
-        scores, summing = _multiply(shared, stage(shared.q, q_turn), p, acc, turn, GROUP, BATON)
+        q = _take_queries(shared, tile, number, turn, GROUP)
+        scores, summing = _multiply(shared, q, p, acc, turn)
         weights, new_top, new_parts = _first_softmax(scores, tile, scale, GROUP)
         acc, p = _collect(shared, summing, p, weights, turn)
+        top *= gl.where(gl.abs(top) > HUGE_SCORE, scale / _row_scale(top, scale), 1.0)
         _finish(shared, results, read_tile(shared.board, number - 1), acc, top, parts, GROUP)
         top, parts = new_top, new_parts
     tma_store_wait(0)
@@ -242,10 +240,7 @@ def _attend(
 
 @jit
 def _schedule(plan: gl.tensor, counter: gl.tensor, walk: Walk, arguments: Value) -> None:
-    shared = arguments[0]
-    ROWS: gl.constexpr = 64 * shared.out.shape[0]
-    KEYS: gl.constexpr = shared.k.tiles.shape[1]
-    deal_tiles(plan, counter, walk, shared.board, _feed_queries_and_keys, arguments, ROWS, KEYS, 1)
+    deal_tiles(plan, counter, walk, _feed_queries_and_keys, arguments, TILE, 1)
 
 
 @jit(do_not_specialize=[*Walk._fields, "q_head", "k_head", "v_head"])
@@ -269,46 +264,39 @@ def hopper_attention_forward(
     behind: gl.tensor,
     ahead: gl.tensor,
     bottom_right: gl.tensor,
-    paired: gl.tensor,
+    pair_above: gl.tensor,
     resident: gl.tensor,
-    GROUPS: gl.constexpr,
-    STAGES: gl.constexpr,
-    BATON: gl.constexpr,
 ) -> None:
     """``scale`` includes log2(e); ``*_head`` are strides. Padding is left unwritten."""
     walk = Walk(
-        sequences, own_rows, other_rows, lanes, share, behind, ahead, bottom_right, paired, resident
+        sequences,
+        own_rows,
+        other_rows,
+        lanes,
+        share,
+        behind,
+        ahead,
+        bottom_right,
+        pair_above,
+        resident,
     )
     SIZE: gl.constexpr = q.block_shape[4]
     shared = _Shared(
-        allocate_board(8),  # the reader of a finished tile lags by at most STAGES + 2
-        allocate_ring(q, 512 // SIZE, 1),
-        allocate_ring(k, STAGES, GROUPS),
-        allocate_ring(v, STAGES, GROUPS),
-        allocate_tiles(out.dtype, GROUPS, 64, SIZE),
+        allocate_board(),
+        allocate_ring(q, 2, 2),
+        allocate_ring(k, 256 // SIZE, 2),
+        allocate_ring(v, 256 // SIZE, 2),
+        allocate_tiles(out.dtype, 2, 64, SIZE),
     )
     fence_async_shared()
     results = (out, lse, lanes, own_rows)
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_attend, (shared, results, scale, gl.constexpr(0), BATON)),
-                (_attend, (shared, results, scale, gl.constexpr(1), BATON)),
-                (_schedule, (plan, counter, walk, (shared, q, k, q_head, k_head))),
-                (_feed_values, (shared, v, v_head, share)),
-            ],
-            [4, 1, 1],
-            [240, 24, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (shared, results, scale, gl.constexpr(0), BATON)),
-                (_attend, (shared, results, scale, gl.constexpr(1), BATON)),
-                (_attend, (shared, results, scale, gl.constexpr(2), BATON)),
-                (_schedule, (plan, counter, walk, (shared, q, k, q_head, k_head))),
-                (_feed_values, (shared, v, v_head, share)),
-            ],
-            [4, 4, 1, 1],
-            [160, 160, 32, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_attend, (shared, results, scale, gl.constexpr(0))),
+            (_attend, (shared, results, scale, gl.constexpr(1))),
+            (_schedule, (plan, counter, walk, (shared, q, k, q_head, k_head))),
+            (_feed_values, (shared, v, v_head, share)),
+        ],
+        [4, 1, 1],
+        [240, 24, 24],
+    )

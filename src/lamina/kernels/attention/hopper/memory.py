@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lamina.kernels.attention.hopper.shim import (
-    Value,
     TensorDescriptor,
+    Value,
     constexpr_function,
     fence_async_shared,
     gl,
@@ -65,7 +65,7 @@ def as_operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 @jit
 def start_product(a: Value, b: Value) -> Value:
-    """Start multiplying two matrices in shared memory. ``a`` has 64 rows."""
+    """Start multiplying ``a``, which has 64 rows, by ``b``, which is in shared memory."""
     COLUMNS: gl.constexpr = b.shape[1]
     unused = gl.zeros([64, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
     return warpgroup_mma(a, b, unused, use_acc=False, is_async=True)

@@ -1,4 +1,6 @@
-"""The passes before and after the backward kernel. Both run at the speed of memory."""
+"""The passes before and after the backward kernel. All run at the speed of memory."""
+
+import math
 
 import triton
 import triton.language as tl
@@ -20,7 +22,9 @@ def _rows(
     ROWS: tl.constexpr,
 ) -> tl.tensor:
     """This program's rows: their places in q's order and in ``lse``'s, and which of them exist."""
-    head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
+    # In reverse, so that one kernel ends where the next begins, with that part still in L2.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    head, block = program % heads, program // heads
     batch = (block // tl.cdiv(rows, ROWS)).to(tl.int64)
     row = block % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
     token = batch * batch_step + row.to(tl.int64) * row_step
@@ -99,3 +103,35 @@ def after_spec(problem: AttentionProblem, sizes: Sizes, q_shape: tuple[int, ...]
     """Takes the sums that the backward kernel left, and gives dQ."""
     outputs = (Buffer(q_shape, problem.dtype),)
     return _pass_spec(_after_backward, problem, sizes, outputs, scale=problem.scale)
+
+
+@triton.jit(do_not_specialize=["rows", "share"])
+def _add_shares(
+    dk_shares: tl.tensor,
+    dv_shares: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    rows: tl.tensor,
+    share: tl.tensor,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, SIZE)[None, :]
+    dk_sum = tl.zeros([ROWS, SIZE], tl.float32)
+    dv_sum = tl.zeros([ROWS, SIZE], tl.float32)
+    for part in range(share):
+        at = (row * share + part) * SIZE + columns
+        dk_sum += tl.load(dk_shares + at, row < rows)
+        dv_sum += tl.load(dv_shares + at, row < rows)
+    tl.store(dk + row * SIZE + columns, dk_sum, row < rows)
+    tl.store(dv + row * SIZE + columns, dv_sum, row < rows)
+
+
+@cached_spec
+def add_shares_spec(k_shape: tuple[int, ...], dtype: str, lanes: int) -> KernelSpec:
+    """Takes dK and dV with ``lanes`` heads, and adds neighbouring heads up to give ``k_shape``."""
+    rows, block = math.prod(k_shape[:-1]), 2048 // k_shape[-1]
+    scalars = {"rows": rows, "share": lanes // k_shape[-2], "SIZE": k_shape[-1], "ROWS": block}
+    outputs = (Buffer(k_shape, dtype),) * 2
+    return KernelSpec(_add_shares, (ceil_div(rows, block), 1, 1), outputs, scalars)

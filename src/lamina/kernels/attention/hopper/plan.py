@@ -5,9 +5,11 @@ import triton.language as tl
 
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
+TILE = tl.constexpr(128)
+"""The rows of a tile, in both directions."""
 PLAN_FIELDS = tl.constexpr(6)
 """An entry is: units up to and including this sequence, batch, and each side's end and length."""
-MOST_UNITS = tl.constexpr(2**30)
+_MOST_UNITS = tl.constexpr(2**30)
 _CLEARED_ROWS = 32
 
 
@@ -32,7 +34,7 @@ def _plan(
     own_rows: tl.tensor,
     other_rows: tl.tensor,
     lanes: tl.tensor,
-    unit_rows: tl.tensor,
+    pair_above: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
     """Each chunk of sequences goes longest first, so that short ones fill the gaps at the end."""
@@ -42,13 +44,13 @@ def _plan(
         real = n < sequences
         own_start, own = _extent(own_cu, own_starts, tl.where(real, n, 0), own_rows)
         other_start, other = _extent(other_cu, other_starts, tl.where(real, n, 0), other_rows)
-        units = tl.where(real, tl.cdiv(own, unit_rows), 0)
+        units = tl.where(real, tl.cdiv(own, tl.where(other > pair_above, 2 * TILE, TILE)), 0)
         weight = tl.where(real, other, -1)
         earlier = weight[None, :] + (n[None, :] < n[:, None]) > weight[:, None]
         end = (done + units + tl.sum(tl.where(earlier, units[None, :], 0), 1)) * lanes
         done += tl.sum(units)
         entry = plan + (first + tl.sum(earlier.to(tl.int32), 1)) * PLAN_FIELDS
-        tl.store(entry, tl.minimum(end, MOST_UNITS), real)  # only overlapping sequences get there
+        tl.store(entry, tl.minimum(end, _MOST_UNITS), real)  # only overlapping sequences get there
         tl.store(entry + 1, n if own_starts is None else 0, real)
         tl.store(entry + 2, own_start + own, real)
         tl.store(entry + 3, own, real)
@@ -58,11 +60,11 @@ def _plan(
 
 @cached_spec
 def plan_spec(
-    sequences: int, own_rows: int, other_rows: int, lanes: int, unit_rows: int
+    sequences: int, own_rows: int, other_rows: int, lanes: int, pair_above: int
 ) -> KernelSpec:
     """Takes each side's ``cu`` and ``starts``, own side first, and gives the plan."""
     scalars = {"sequences": sequences, "own_rows": own_rows, "other_rows": other_rows}
-    scalars |= {"lanes": lanes, "unit_rows": unit_rows, "CHUNK": 64}
+    scalars |= {"lanes": lanes, "pair_above": pair_above, "CHUNK": 64}
     plan = Buffer((sequences, PLAN_FIELDS.value), "int32")
     return KernelSpec(_plan, (1, 1, 1), (plan,), scalars, {"num_warps": 8})
 

@@ -15,8 +15,14 @@ from lamina.kernels.attention.hopper.memory import (
     read_note,
     write_notes,
 )
-from lamina.kernels.attention.hopper.plan import PLAN_FIELDS
+from lamina.kernels.attention.hopper.plan import PLAN_FIELDS, TILE
 from lamina.kernels.attention.hopper.shim import Value, gl, jit
+
+# The scheduler never waits for a slot. It posts tile n only after copying queries for n - 1, and
+# they have two stages, so every reader has finished with n - 4.
+_SLOTS = gl.constexpr(4)
+HUGE_SCORE = gl.constexpr(2.0**24)
+"""Beyond this, in base 2, one float32 rounding can more than double a probability."""
 
 
 class Walk(NamedTuple):
@@ -31,8 +37,8 @@ class Walk(NamedTuple):
     behind: Value
     ahead: Value
     bottom_right: Value
-    paired: Value
-    """1 if a unit is two tiles, from opposite ends of their sequence."""
+    pair_above: Value
+    """Where the other side is longer than this, a unit is two tiles from opposite ends."""
     resident: Value
     """Rows of the other side that should fit in L2 together. Lanes go in sections of that size."""
 
@@ -65,21 +71,21 @@ class Board(NamedTuple):
 
 
 @jit
-def allocate_board(SLOTS: gl.constexpr) -> Board:
-    """The scheduler never waits for a slot: its copies must hold it within ``SLOTS`` tiles."""
-    return Board(allocate_notes(SLOTS * _FIELDS), allocate_barriers(SLOTS, 1))
+def allocate_board() -> Board:
+    """An empty board."""
+    return Board(allocate_notes(_SLOTS * _FIELDS), allocate_barriers(_SLOTS, 1))
 
 
 @jit
 def _post(board: Board, number: gl.tensor, tile: Value) -> None:
-    write_notes(board.notes, (number & (board.posted.shape[0] - 1)) * _FIELDS, tile)
+    write_notes(board.notes, (number & (_SLOTS - 1)) * _FIELDS, tile)
     end_turn(board.posted, number)
 
 
 @jit
 def read_tile(board: Board, number: gl.tensor) -> Tile:
     """This program's tile ``number``, already posted. Fields that are not used cost nothing."""
-    first = (number & (board.posted.shape[0] - 1)) * _FIELDS
+    first = (number & (_SLOTS - 1)) * _FIELDS
     return Tile(
         read_note(board.notes, first),
         read_note(board.notes, first + 1),
@@ -128,19 +134,40 @@ def _split(
 
 
 @jit
+def _units(walk: Walk, own_length: gl.tensor, other_length: gl.tensor) -> gl.tensor:
+    """The units in one lane of a sequence."""
+    return gl.cdiv(own_length, gl.where(other_length > walk.pair_above, 2 * TILE, TILE))
+
+
+@jit
+def _find(
+    plan: gl.tensor, walk: Walk, place: gl.tensor, unit: gl.tensor, total: gl.tensor
+) -> Value:
+    """The sequence, lane and rank of ``unit``, which entry ``place`` of the plan holds."""
+    if plan is None:  # Every sequence is whole, so a section may span several.
+        own, other = walk.own_rows, walk.other_rows
+        lanes = walk.sequences * walk.lanes
+        lane, rank = _split(walk, total - 1 - unit, lanes, _units(walk, own, other), other)
+        sequence = (lane // walk.lanes, own, own, other, other)
+        lane %= walk.lanes
+    else:
+        entry = plan + place * PLAN_FIELDS
+        own, other = gl.load(entry + 3), gl.load(entry + 5)
+        left = gl.load(entry) - 1 - unit
+        lane, rank = _split(walk, left, walk.lanes, _units(walk, own, other), other)
+        sequence = (gl.load(entry + 1), gl.load(entry + 2), own, gl.load(entry + 4), other)
+    return sequence, lane, rank
+
+
+@jit
 def _tile(
-    walk: Walk,
-    sequence: Value,
-    lane: gl.tensor,
-    row: gl.tensor,
-    ROWS: gl.constexpr,
-    BLOCK: gl.constexpr,
+    walk: Walk, sequence: Value, lane: gl.tensor, row: gl.tensor, BLOCK: gl.constexpr
 ) -> Tile:
     batch, own_end, own_length, other_end, other_length = sequence
     diagonal = row + walk.bottom_right * (other_length - own_length) - other_length
     low, high = diagonal - walk.behind, diagonal + walk.ahead
     begin = gl.minimum(gl.maximum(low, -other_length), 0)
-    stop = gl.minimum(high + gl.minimum(own_length - row, ROWS), 0)
+    stop = gl.minimum(high + gl.minimum(own_length - row, TILE), 0)
     # A tile that sees nothing takes one hidden block, which gives zeros with no special case.
     blocks = gl.maximum(gl.cdiv(stop - begin, BLOCK), 1)
     return Tile(blocks, batch, lane, own_end, row - own_length, other_end, begin, low, high)
@@ -151,48 +178,33 @@ def deal_tiles(
     plan: gl.tensor,
     counter: gl.tensor,
     walk: Walk,
-    board: Board,
     feed: gl.constexpr,
-    feed_arguments: Value,
-    ROWS: gl.constexpr,
+    arguments: Value,
     BLOCK: gl.constexpr,
     HEAVY_END: gl.constexpr,
 ) -> None:
-    """Claim and post tiles until none is left. Without a plan, every sequence is whole.
+    """Claim tiles, and post them on ``arguments[0].board``, until none is left.
 
-    ``feed(feed_arguments, walk, tile, number, turn, second)`` issues a tile's copies and returns
-    the next turn of its rings. The next claim waits for that, since an early one spoils the balance.
+    ``feed(arguments, walk, tile, number, turn, second)`` issues a tile's copies and returns the
+    next turn of its rings. The next claim waits for that, since an early one spoils the balance.
+    ``HEAVY_END`` is 1 if a sequence's last tile is its heaviest, and 0 if its first is.
     """
     if plan is None:
-        units = (gl.cdiv(walk.own_rows, ROWS) + walk.paired) >> walk.paired
-        total = walk.sequences * walk.lanes * units
+        total = walk.sequences * walk.lanes * _units(walk, walk.own_rows, walk.other_rows)
     else:
         total = gl.load(plan + (walk.sequences - 1) * PLAN_FIELDS)
-    unit = gl.program_id(0)
+    board, unit = arguments[0].board, gl.program_id(0)
     place, number, turn = 0, 0, 0
     while unit < total:
-        if plan is None:
-            own, other = walk.own_rows, walk.other_rows
-            end, lanes = total, walk.sequences * walk.lanes
-        else:
+        if plan is not None:
             place = _seek(plan, walk, place, unit)
-            entry = plan + place * PLAN_FIELDS
-            own, other = gl.load(entry + 3), gl.load(entry + 5)
-            end, lanes = gl.load(entry), walk.lanes
-        tiles = gl.cdiv(own, ROWS)
-        lane, rank = _split(
-            walk, end - 1 - unit, lanes, (tiles + walk.paired) >> walk.paired, other
-        )
-        if plan is None:
-            sequence = (lane // walk.lanes, own, own, other, other)
-            lane %= walk.lanes
-        else:
-            sequence = (gl.load(entry + 1), gl.load(entry + 2), own, gl.load(entry + 4), other)
-        for second in range(1 + walk.paired * (2 * rank + 1 < tiles)):
-            index = rank if second == HEAVY_END else tiles - 1 - rank
-            tile = _tile(walk, sequence, lane, index * ROWS, ROWS, BLOCK)
+        sequence, lane, rank = _find(plan, walk, place, unit, total)
+        mirror = gl.cdiv(sequence[2], TILE) - 1 - rank
+        for second in range(1 + ((sequence[4] > walk.pair_above) & (rank < mirror))):
+            index = rank if second == HEAVY_END else mirror
+            tile = _tile(walk, sequence, lane, index * TILE, BLOCK)
             _post(board, number, tile)
-            turn = feed(feed_arguments, walk, tile, number, turn, second)
+            turn = feed(arguments, walk, tile, number, turn, second)
             number += 1
         unit = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
     _post(board, number, (0,))

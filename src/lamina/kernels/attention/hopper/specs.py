@@ -4,21 +4,21 @@ import math
 from typing import Any, NamedTuple
 
 from lamina.common.attention_problem import AttentionProblem, Sizes, lse_shape, row_strides
-from lamina.kernels.attention.hopper.backward import KEYS, hopper_attention_backward
+from lamina.kernels.attention.hopper.backward import hopper_attention_backward
+from lamina.kernels.attention.hopper.division import NEVER, STEP_ELEMENTS, divide, is_triangular
 from lamina.kernels.attention.hopper.forward import hopper_attention_forward
 from lamina.kernels.attention.hopper.memory import ragged_map
-from lamina.kernels.attention.hopper.plan import plan_spec, token_steps
+from lamina.kernels.attention.hopper.plan import TILE, plan_spec, token_steps
 from lamina.kernels.attention.hopper.schedule import Walk
 from lamina.kernels.spec import Buffer, KernelSpec, TensorMap, cached_spec, ceil_div
 
 Strides = tuple[int, ...]
-TUNE: dict[str, Any] = {}
 
-MOST_ROWS = 2**28
-"""Sums of a few row numbers must fit in 32 bits."""
-MOST_COLUMNS = 2**31 - 1
-"""The furthest that a token's last head may end from the start of its first."""
-_RESIDENT_BYTES = 16 * 2**20
+# How much of L2 a section of lanes may fill.
+_RESIDENT_KEY_BYTES = 8 << 20
+_RESIDENT_QUERY_BYTES = 16 << 20
+# Three warpgroups start with equal shares of the registers, and then trade them.
+_OPTIONS = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
 
 
 class Launches(NamedTuple):
@@ -66,26 +66,24 @@ def _reach(problem: AttentionProblem, sizes: Sizes) -> tuple[int, int]:
     return left, right
 
 
-def _scalars(problem: AttentionProblem, walk: Walk, strides: tuple[Strides, ...]) -> dict[str, Any]:
+def _launches(
+    kernel: Any,
+    problem: AttentionProblem,
+    walk: Walk,
+    strides: tuple[Strides, ...],
+    processors: int,
+    maps: dict[str, TensorMap],
+    outputs: tuple[Buffer, ...],
+    **more: int,
+) -> Launches:
     heads = {f"{name}_head": steps[-2] for name, steps in zip("qkv", strides, strict=True)}
-    return {**heads, **walk._asdict(), "scale": problem.scale * math.log2(math.e)}
-
-
-def _launches(problem: AttentionProblem, walk: Walk, tile_rows: int, main: KernelSpec) -> Launches:
+    scalars = {**heads, **walk._asdict(), **more, "scale": problem.scale * math.log2(math.e)}
+    tiles = walk.sequences * walk.lanes * ceil_div(walk.own_rows, TILE.value)
+    main = KernelSpec(kernel, (min(processors, tiles), 1, 1), outputs, scalars, _OPTIONS, maps)
     if not problem.padded:
         return Launches(None, main)
     rows = (walk.own_rows, walk.other_rows)
-    return Launches(plan_spec(walk.sequences, *rows, walk.lanes, tile_rows << walk.paired), main)
-
-
-def _grid(walk: Walk, tile_rows: int, processors: int) -> tuple[int, int, int]:
-    most_units = walk.sequences * walk.lanes * ceil_div(walk.own_rows, tile_rows << walk.paired)
-    return min(processors, most_units), 1, 1
-
-
-def _options(warpgroups: int) -> dict[str, Any]:
-    registers = 512 // (warpgroups + 1) // 8 * 8
-    return {"num_warps": 4, "maxnreg": registers, "enable_fp_fusion": True}
+    return Launches(plan_spec(walk.sequences, *rows, walk.lanes, walk.pair_above), main)
 
 
 @cached_spec
@@ -94,7 +92,6 @@ def forward_specs(
 ) -> Launches:
     """The main kernel takes q, k, v and the plan, and gives ``out``, ``lse`` and its counter."""
     queries, keys = _sides(problem, sizes)
-    groups = TUNE.get("groups", 2)
     left, right = _reach(problem, sizes)
     walk = Walk(
         sequences=sizes.batch,
@@ -105,35 +102,26 @@ def forward_specs(
         behind=left,
         ahead=right,
         bottom_right=int(problem.bottom_right),
-        paired=0,
-        resident=TUNE.get("fwd_resident", _RESIDENT_BYTES) // (4 * problem.qk_size),
+        pair_above=NEVER,
+        resident=_RESIDENT_KEY_BYTES // (4 * problem.qk_size),
     )
     maps = {
-        "q": queries.view(64, strides[0]),
-        "k": keys.view(128, strides[1]),
-        "v": keys.view(128, strides[2]),
+        "q": queries.view(TILE.value, strides[0]),
+        "k": keys.view(TILE.value, strides[1]),
+        "v": keys.view(TILE.value, strides[2]),
         "out": queries.view(64),
     }
     lse, counter = Buffer(lse_shape(problem, sizes), "float32"), Buffer((1,), "int32", zeroed=True)
-    constants = {
-        "GROUPS": groups,
-        "STAGES": 256 // problem.qk_size,
-        "BATON": TUNE.get("baton", True),
-    }
-    main = KernelSpec(
-        hopper_attention_forward,
-        _grid(walk, 64 * groups, processors),
-        (queries.buffer(problem.dtype), lse, counter),
-        _scalars(problem, walk, strides) | constants,
-        _options(groups),
-        maps,
-    )
-    return _launches(problem, walk, 64 * groups, main)
+    outputs = (queries.buffer(problem.dtype), lse, counter)
+    return _launches(hopper_attention_forward, problem, walk, strides, processors, maps, outputs)
 
 
 def _backward_walk(problem: AttentionProblem, sizes: Sizes, processors: int) -> Walk:
     left, right = _reach(problem, sizes)
-    share = min(TUNE.get("share", 1), problem.heads // problem.kv_heads)
+    share, pair_above = divide(problem, sizes, processors)
+    row_bytes = 8 * problem.qk_size * problem.heads // problem.kv_heads  # of Q, dO and dQ
+    # Sections serve only to start long tiles early. Where units are alike, lanes go one by one.
+    uneven = is_triangular(problem, sizes) and pair_above > 0
     return Walk(
         sequences=sizes.batch,
         own_rows=sizes.kv_rows,
@@ -143,9 +131,8 @@ def _backward_walk(problem: AttentionProblem, sizes: Sizes, processors: int) -> 
         behind=right,
         ahead=left,
         bottom_right=int(problem.bottom_right),
-        paired=TUNE.get("paired", int(problem.right >= 0 and problem.left < 0)),
-        resident=TUNE.get("bwd_resident", 0)
-        // (8 * problem.heads // problem.kv_heads * problem.qk_size),
+        pair_above=pair_above,
+        resident=_RESIDENT_QUERY_BYTES // row_bytes if uneven else 0,
     )
 
 
@@ -153,30 +140,27 @@ def _backward_walk(problem: AttentionProblem, sizes: Sizes, processors: int) -> 
 def backward_specs(
     problem: AttentionProblem, sizes: Sizes, strides: tuple[Strides, ...], processors: int
 ) -> Launches:
-    """The main kernel takes q, k, v, ``dout``, ``lse``, the row sums, the plan, the counter and the
-    sums for dQ. It gives dK and dV, in which each key head may be several heads to be added up.
+    """The main kernel gives dK and dV, in which each key head may be several heads to be added.
+
+    It takes q, k, v, ``dout``, ``lse``, the row sums, the plan, the counter and the sums for dQ.
     """
     queries, keys = _sides(problem, sizes)
     walk = _backward_walk(problem, sizes, processors)
     lanes, size = keys._replace(heads=walk.lanes), problem.qk_size
-    step_rows = 8192 // size
     planes = (queries.batch * problem.heads, size)
     maps = {
-        "q": queries.view(step_rows, strides[0]),
-        "k": keys.view(KEYS.value, strides[1]),
-        "v": keys.view(KEYS.value, strides[2]),
-        "dout": queries.view(step_rows),
+        "q": queries.view(STEP_ELEMENTS // size, strides[0]),
+        "k": keys.view(TILE.value, strides[1]),
+        "v": keys.view(TILE.value, strides[2]),
+        "dout": queries.view(STEP_ELEMENTS // size),
         "dq": ragged_map(planes, (sizes.q_rows * size, size), (64, 64), bits=32),
         "dk": lanes.view(64),
         "dv": lanes.view(64),
     }
-    main = KernelSpec(
-        hopper_attention_backward,
-        _grid(walk, KEYS.value, processors),
-        (lanes.buffer(problem.dtype),) * 2,
-        _scalars(problem, walk, strides)
-        | {"members": problem.heads // walk.lanes, "PIN": TUNE.get("pin", 0)},
-        _options(2),
-        maps,
-    )
-    return _launches(problem, walk, KEYS.value, main)
+    outputs = (lanes.buffer(problem.dtype),) * 2
+    more = {
+        "members": problem.heads // walk.lanes,
+        "triangular": int(is_triangular(problem, sizes)),
+    }
+    kernel = hopper_attention_backward
+    return _launches(kernel, problem, walk, strides, processors, maps, outputs, **more)

@@ -8,22 +8,13 @@ import triton
 from torch import Tensor
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.kernels.attention.hopper.passes import after_spec, before_spec
-from lamina.kernels.attention.hopper.plan import clear_spec
-from lamina.kernels.attention.hopper.specs import (
-    MOST_COLUMNS,
-    MOST_ROWS,
-    backward_specs,
-    forward_specs,
-)
+from lamina.kernels.attention.hopper import calls
 from lamina.pytorch.primitives.backends.comparison import compare
 from lamina.pytorch.primitives.backends.protocol import Attended, AttentionInputs, Gradients
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.runtime.launch import launch
 
-FEATURES = frozenset({"thd", "padding", "window", "bottom_right"})
-_TRIED_TRITONS = ("3.6.0",)
-"""The releases on which these kernels have passed their tests on a GPU."""
+FEATURES = calls.FEATURES
 
 
 def unavailable(device: torch.device) -> str:
@@ -34,15 +25,9 @@ def unavailable(device: torch.device) -> str:
 
 
 def declines(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> list[str]:
-    """The types and sizes that the kernels lack."""
-    reasons = []
-    if problem.dtype not in ("float16", "bfloat16"):
-        reasons.append(f"it takes float16 and bfloat16, not {problem.dtype}")
-    if problem.qk_size not in (64, 128):
-        reasons.append(f"it takes head sizes 64 and 128, not {problem.qk_size}")
-    if max(sizes.q_rows, sizes.kv_rows) > MOST_ROWS:
-        reasons.append(f"it takes at most {MOST_ROWS} rows")
-    if reasons or device.type != "cuda" or triton.__version__ in _TRIED_TRITONS:
+    """The types and sizes that the kernels lack, or a failed self-check."""
+    reasons = calls.declines(problem, sizes)
+    if reasons or device.type != "cuda" or triton.__version__ in calls.TRIED_TRITONS:
         return reasons
     return _self_check(problem.dtype, problem.qk_size, problem.padded, problem.needs_grad, device)
 
@@ -67,42 +52,22 @@ def _self_check(
 
 def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     """Attend."""
-    sizes = inputs.sizes(problem)
-    q, k, v = map(_addressable, inputs[:3])
-    strides = (q.stride(), k.stride(), v.stride())
-    planner, main = forward_specs(problem, sizes, strides, capabilities(q.device).processors)
-    own, other = (inputs.cu_q, inputs.starts_q), (inputs.cu_kv, inputs.starts_kv)
-    plan = launch(planner, *own, *other)[0] if planner else None
-    out, lse, _ = launch(main, q, k, v, plan)
-    if planner:
-        shape = (sizes.batch, sizes.q_rows, problem.heads, problem.v_size)
-        launch(clear_spec(problem.q_format, *shape), out, None, lse, *own)
-    return Attended(out, lse)
+    sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
+    return Attended(*calls.forward(launch, problem, sizes, processors, _addressable(inputs)))
 
 
 def backward(
     problem: AttentionProblem, inputs: AttentionInputs, out: Tensor, lse: Tensor, dout: Tensor
 ) -> Gradients:
     """The gradients of q, k and v."""
-    sizes = inputs.sizes(problem)
-    q, k, v = map(_addressable, inputs[:3])
-    strides = (q.stride(), k.stride(), v.stride())
-    planner, main = backward_specs(problem, sizes, strides, capabilities(q.device).processors)
-    own, other = (inputs.cu_kv, inputs.starts_kv), (inputs.cu_q, inputs.starts_q)
-    delta, sums, counter = launch(before_spec(problem, sizes), out, dout)
-    plan = launch(planner, *own, *other)[0] if planner else None
-    dk, dv = launch(main, q, k, v, dout, lse, delta, plan, counter, sums)
-    if dk.shape != k.shape:
-        dk, dv = (x.unflatten(-2, (problem.kv_heads, -1)).sum(-2) for x in (dk, dv))
-    if planner:
-        shape = (sizes.batch, sizes.kv_rows, problem.kv_heads, problem.qk_size)
-        launch(clear_spec(problem.kv_format, *shape), dk, dv, None, *own)
-    (dq,) = launch(after_spec(problem, sizes, q.shape), sums)
-    return Gradients(dq, dk, dv)
+    sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
+    inputs = _addressable(inputs)
+    return Gradients(*calls.backward(launch, problem, sizes, processors, inputs, out, lse, dout))
 
 
-def _addressable(x: Tensor) -> Tensor:
-    """``x``, copied only if its heads are too far apart for the copy engine's coordinates."""
-    if x.stride(-2) * x.shape[-2] <= MOST_COLUMNS:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+def _addressable(inputs: AttentionInputs) -> AttentionInputs:
+    """``inputs``, with copies of tensors whose heads lie too far apart to be read in place."""
+    for name, x in zip("qkv", inputs[:3], strict=True):
+        if x.stride(-2) * x.shape[-2] > calls.MOST_COLUMNS:
+            inputs = inputs._replace(**{name: x.clone(memory_format=torch.contiguous_format)})
+    return inputs
