@@ -47,8 +47,8 @@ WHOLE = dict.fromkeys(DENSE)
         ("softmax_scale", float("nan"), ValueError),
         ("softmax_type", "sink", ValueError),
         ("softcap", -1.0, ValueError),
-        ("tp_size", 2, NotImplementedError),
-        ("cp_group", object(), NotImplementedError),
+        ("tp_size", 3, ValueError),
+        ("cp_group", object(), TypeError),
     ],
 )
 def test_a_bad_option_is_named(name, value, kind):

@@ -26,6 +26,13 @@ def check_range(name: str, value: object, low: float, high: float = float("inf")
         raise ValueError(f"{name} is {value}; it must be from {low} to {high}")
 
 
+def share(name: str, value: int, tp_size: int) -> int:
+    """One tensor-parallel rank's share of ``value``, which must divide evenly."""
+    if value % tp_size:
+        raise ValueError(f"{name} is {value}; it must be a multiple of tp_size, {tp_size}")
+    return value // tp_size
+
+
 def refuse_unbuilt(**requested: object) -> None:
     """Raise for the first option that is switched on, of those that Lamina does not have."""
     for name, value in requested.items():

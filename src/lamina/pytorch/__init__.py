@@ -5,6 +5,7 @@ from lamina.pytorch.attention.forcing import attention_backend
 from lamina.pytorch.attention.inference import InferenceParams
 from lamina.pytorch.attention.multi_head import MultiheadAttention
 from lamina.pytorch.attention.rope import RotaryPositionEmbedding
+from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from lamina.pytorch.functional.gemm import gemm
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
@@ -41,15 +42,18 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "attention_backend",
     "autocast",
     "checkpoint",
+    "destroy_ub",
     "fp8_autocast",
     "fp8_model_init",
     "gemm",
     "get_cudnn_version",
     "get_default_recipe",
     "get_device_compute_capability",
+    "initialize_ub",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

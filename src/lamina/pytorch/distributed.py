@@ -1,19 +1,26 @@
-"""Activation recompute, and the random streams that it restores."""
+"""Activation recompute, the random streams that it restores, and context-parallel batches."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.utils.checkpoint as torch_checkpoint
 
-from lamina.common.errors import refuse_unbuilt
+from lamina.pytorch.comm.saved import distributing
+from lamina.pytorch.context_batch import pad_sequences, shard_sequences, unshard_sequences
 from lamina.pytorch.quant.replay import READ_SCALES, Record, recording
 from lamina.pytorch.runtime.rng import CudaRNGStatesTracker
 from lamina.pytorch.runtime.scope import Region, current_region, opened
 
-__all__ = ["CudaRNGStatesTracker", "checkpoint"]
+__all__ = [
+    "CudaRNGStatesTracker",
+    "checkpoint",
+    "pad_sequences",
+    "shard_sequences",
+    "unshard_sequences",
+]
 
 _KEEP_SCALES = partial(torch_checkpoint.create_selective_checkpoint_contexts, [READ_SCALES])
 
@@ -35,8 +42,10 @@ def checkpoint(
     The second call sees the first one's random streams, ``torch.autocast``, FP8 recipe and delayed
     scales, so the gradients equal those without recompute. Both values of ``use_reentrant`` give
     PyTorch's non-reentrant behaviour, which allows all that the reentrant one does.
+
+    With ``distribute_saved_activations`` each rank of ``tp_group`` keeps only a part of the first
+    argument, which must be the same on all of them. Compiled code keeps it whole.
     """
-    refuse_unbuilt(distribute_saved_activations=distribute_saved_activations)
     if torch.compiler.is_compiling():
         plain = context_fn is torch_checkpoint.noop_context_fn
         contexts = _KEEP_SCALES if plain else context_fn
@@ -64,15 +73,16 @@ def checkpoint(
         ):
             return call()
 
-    return torch_checkpoint.checkpoint(
-        run,
-        *args,
-        *kwargs.values(),
-        use_reentrant=False,
-        context_fn=context_fn,
-        determinism_check=determinism_check,
-        debug=debug,
-    )
+    with distributing(function, args, tp_group) if distribute_saved_activations else nullcontext():
+        return torch_checkpoint.checkpoint(
+            run,
+            *args,
+            *kwargs.values(),
+            use_reentrant=False,
+            context_fn=context_fn,
+            determinism_check=determinism_check,
+            debug=debug,
+        )
 
 
 @contextmanager

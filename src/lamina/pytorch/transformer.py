@@ -15,6 +15,7 @@ from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
 from lamina.pytorch.module.parameters import Initializer, autocast_dtype, check_input
+from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 
 
@@ -105,6 +106,7 @@ class TransformerLayer(torch.nn.Module):
             parallel_attention_mlp,
         )
         shared: dict[str, Any] = {
+            **(overlap_flags(locals()) if ub_tp_comm_overlap else {}),
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
             "tp_group": tp_group,
@@ -167,7 +169,7 @@ class TransformerLayer(torch.nn.Module):
             self.layernorm = (RMSNorm if normalization == "RMSNorm" else LayerNorm)(
                 hidden_size,
                 layernorm_epsilon,
-                sequence_parallel,
+                self.self_attention.sequence_parallel,
                 params_dtype,
                 zero_centered_gamma,
                 device=device,

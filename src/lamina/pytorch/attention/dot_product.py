@@ -18,11 +18,13 @@ from lamina.common.attention_masks import (
     fit_window,
 )
 from lamina.common.attention_problem import AttentionProblem
-from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt, share
 from lamina.planning.attention_choice import switched_off
 from lamina.pytorch.attention import arguments, cached
 from lamina.pytorch.attention.arguments import Arguments
+from lamina.pytorch.attention.context import Context
 from lamina.pytorch.attention.forcing import FORCED
+from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.functional.attention import attention
 from lamina.pytorch.functional.compaction import Compaction
 from lamina.pytorch.functional.offsets import cut_offsets
@@ -83,10 +85,11 @@ class DotProductAttention(BaseModule):
         super().__init__()
         check_count("tp_size", tp_size)
         if tp_group is not None:
-            tp_size = torch.distributed.get_world_size(tp_group)
-        refuse_unbuilt(tp_size=tp_size > 1)
+            tp_size = Team.of("tp_group", tp_group).size
+        heads, groups = _heads(num_attention_heads, num_gqa_groups)
+        self.num_attention_heads = share("num_attention_heads", heads, tp_size)
+        self.num_gqa_groups = share("num_gqa_groups", groups, tp_size)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
-        self.num_attention_heads, self.num_gqa_groups = _heads(num_attention_heads, num_gqa_groups)
         self.head_sizes = _head_sizes(kv_channels)
         if softmax_scale is None:
             softmax_scale = 1 / math.sqrt(self.head_sizes[0])
@@ -127,8 +130,14 @@ class DotProductAttention(BaseModule):
         cp_stream: Any,
         cp_comm_type: str = "p2p",
     ) -> None:
-        """Only ``None``, which turns context parallelism off, is supported."""
-        refuse_unbuilt(cp_group=cp_group is not None)
+        """Share each sequence among the ranks of ``cp_group``; ``None`` turns that off.
+
+        Transfers run on the group's own streams, so ``cp_global_ranks`` and ``cp_stream`` may be
+        ``None``.
+        """
+        self._context = Context.of(cp_group, cp_comm_type, self.num_gqa_groups)
+        self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
+        self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
 
     def forward(
         self,
@@ -209,7 +218,9 @@ class DotProductAttention(BaseModule):
         problem, inputs, queries, cache = self._prepare(given)
         if problem.dropout:
             inputs = inputs._replace(seed=self._seed(inputs.q.device))
-        if cache is None:
+        if self._context is not None:
+            out, max_logit = self._context.attend(problem, inputs)
+        elif cache is None:
             out, max_logit = attention(problem, inputs)
         else:
             out, max_logit = cached.attend(cache, self, problem, inputs)
@@ -243,6 +254,9 @@ class DotProductAttention(BaseModule):
         qkv = arguments.read_qkv(given, layout, heads, self.head_sizes)
         if self.softmax_type == "learnable":
             arguments.check_float("softmax_offset", self.softmax_offset, qkv[0])
+        if self._context is not None:
+            mask, own = (mask_type, window), self.attention_type == "self"
+            return layout, *mask, self._context.read(given, qkv, layout, mask, own)
         if cache := cached.find_cache(given.inference_params, self.attention_type):
             mask_type = cached.aligned_mask_type(mask_type, layout)
             return layout, mask_type, window, cached.read_step(cache, self, given, qkv, layout)

@@ -15,7 +15,13 @@ from lamina.pytorch.attention.rope import angles_for, check_table, rotate_heads,
 from lamina.pytorch.module.fusion import is_untouched
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import Initializer, autocast_dtype, check_input
+from lamina.pytorch.module.parameters import (
+    Initializer,
+    ParameterModule,
+    autocast_dtype,
+    check_input,
+)
+from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
@@ -93,7 +99,11 @@ class MultiheadAttention(torch.nn.Module):
         check_choice("attention_type", attention_type, ("self", "cross"))
         size = hidden_size // num_attention_heads if kv_channels is None else kv_channels
         check_count("kv_channels (by default hidden_size // num_attention_heads)", size)
-        device = resolve(device)
+        self.tp_size = group_size(tp_group, tp_size)
+        self.sequence_parallel = bool(sequence_parallel) and self.tp_size > 1
+        if self.sequence_parallel and not set_parallel_mode:
+            raise ValueError("sequence_parallel needs set_parallel_mode=True, to gather the tokens")
+        ranks, device = self.tp_size if set_parallel_mode else 1, resolve(device)
         with device:
             core_attention = DotProductAttention(
                 num_attention_heads,
@@ -105,9 +115,8 @@ class MultiheadAttention(torch.nn.Module):
                 window_size=window_size,
                 bottom_right_diagonal=bottom_right_diagonal,
                 sequence_parallel=sequence_parallel,
-                tp_size=tp_size,
+                tp_size=ranks,
                 get_rng_state_tracker=get_rng_state_tracker,
-                tp_group=tp_group,
                 layer_number=layer_number,
                 attention_type=attention_type,
                 softmax_type=softmax_type,
@@ -115,6 +124,7 @@ class MultiheadAttention(torch.nn.Module):
         self.hidden_size, self.hidden_size_per_attention_head = hidden_size, size
         self.num_attention_heads = num_attention_heads
         self.num_gqa_groups = num_gqa_groups or num_attention_heads
+        self._heads, self._groups = num_attention_heads // ranks, self.num_gqa_groups // ranks
         self.attention_type, self.qkv_format = attention_type, qkv_format
         self.layer_number, self.name = layer_number, name
         self.input_layernorm, self.return_bias = input_layernorm, return_bias
@@ -124,7 +134,11 @@ class MultiheadAttention(torch.nn.Module):
         self.qk_norm_before_rope = qk_norm_before_rope
         self.q_norm = make_qk_norm(qk_norm_type, size, qk_norm_eps, params_dtype, device)
         self.k_norm = make_qk_norm(qk_norm_type, size, qk_norm_eps, params_dtype, device)
+        for qk_norm in (self.q_norm, self.k_norm):
+            if isinstance(qk_norm, ParameterModule) and ranks > 1:
+                qk_norm._mark(sequence_parallel=True)  # each rank's gradient covers only its heads
         shared: dict[str, Any] = {
+            **overlap_flags(locals()),
             "sequence_parallel": sequence_parallel,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "tp_group": tp_group,
@@ -143,6 +157,7 @@ class MultiheadAttention(torch.nn.Module):
         column = {
             "init_method": init_method,
             "parallel_mode": "column" if set_parallel_mode else None,
+            "ub_name": "qkv",
         }
         self._add_projections({**shared, **column}, norm, fuse_qkv_params)
         self.core_attention = core_attention
@@ -152,6 +167,7 @@ class MultiheadAttention(torch.nn.Module):
             init_method=output_layer_init_method,
             return_bias=return_bias,
             parallel_mode="row" if set_parallel_mode else None,
+            ub_name="proj",
             **shared,
         )
 
@@ -259,12 +275,14 @@ class MultiheadAttention(torch.nn.Module):
                 raise TypeError(f"{name} has dtype {source.dtype}, hidden_states {x.dtype}")
         size, memory = self.hidden_size_per_attention_head, sources.get("encoder_output", x)
         blank = x.new_empty((), dtype=autocast_dtype(x))
-        q = blank.expand(*x.shape[:-1], self.num_attention_heads, size)
-        k = blank.expand(*memory.shape[:-1], self.num_gqa_groups, size)
+        shards = self.tp_size if self.sequence_parallel else 1
+        q = blank.expand(shards * x.shape[0], *x.shape[1:-1], self._heads, size)
+        k = blank.expand(shards * memory.shape[0], *memory.shape[1:-1], self._groups, size)
         cache = find_cache(call.core["inference_params"], self.attention_type)
         if call.rotary_pos_emb is not None:
             for table, heads in zip(_tables(call.rotary_pos_emb), (q, k), strict=True):
                 rows = 0 if self.qkv_format == "thd" else heads.shape[self.qkv_format.index("s")]
+                rows *= self._context_place()[0]
                 check_table(table, heads, rows if cache is None else cache.params._longest())
         if hasattr(self.core_attention, "_check"):
             self.core_attention._check(q, k, k, **call.core)
@@ -315,13 +333,18 @@ class MultiheadAttention(torch.nn.Module):
             q, k = self._normalize(q, k)
         return core(q, k, v, **call.core)
 
+    def _context_place(self) -> tuple[int, int]:
+        """The number of context-parallel ranks, and this one's."""
+        context = getattr(self.core_attention, "_context", None)
+        return (1, 0) if context is None else (context.team.size, context.team.rank)
+
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         assert self.q_norm is not None and self.k_norm is not None
         return self.q_norm(q), self.k_norm(k)
 
     def _split(self, heads: Tensor, call: Call) -> Sequence[Tensor]:
         """q, k and v, as views where the order of the rows allows it."""
-        counts, query = [self.num_attention_heads, self.num_gqa_groups, self.num_gqa_groups], []
+        counts, query = [self._heads, self._groups, self._groups], []
         if self.attention_type == "cross":
             query, counts = [heads], counts[1:]
             packed = self.key_value(
@@ -330,7 +353,7 @@ class MultiheadAttention(torch.nn.Module):
             heads = packed.unflatten(-1, (sum(counts), heads.shape[-1]))
         if not self.qkv_weight_interleaved:
             return [*query, *heads.split(counts, -2)]
-        groups = self.num_gqa_groups
+        groups = self._groups
         grouped = heads.unflatten(-2, (groups, sum(counts) // groups))
         parts = grouped.split([count // groups for count in counts], -2)
         return [*query, *(part.flatten(-3, -2) for part in parts)]
@@ -340,16 +363,17 @@ class MultiheadAttention(torch.nn.Module):
     ) -> Sequence[Tensor]:
         """RoPE on the queries (side "q") or the keys ("kv"); if ``packed``, on both."""
         offsets = call.core[f"cu_seqlens_{side}_padded"]
-        if offsets is None or call.core["pad_between_seqs"] is False:
+        cp_size, cp_rank = self._context_place()
+        if offsets is None or (call.core["pad_between_seqs"] is False and cp_size == 1):
             offsets = call.core[f"cu_seqlens_{side}"]
-        positions = token_positions(heads, self.qkv_format, cu_seqlens=offsets)
+        positions = token_positions(heads, self.qkv_format, None, offsets, cp_size, cp_rank)
         tables, groups, kv_heads = _tables(call.rotary_pos_emb), 1, 0
         if not packed:
             tables = (tables[side == "kv"],) * 2
         elif self.qkv_weight_interleaved:
-            groups, kv_heads = self.num_gqa_groups, 1
+            groups, kv_heads = self._groups, 1
         else:
-            kv_heads = self.num_gqa_groups
+            kv_heads = self._groups
         layout = (self.qkv_format, self.rotary_pos_interleaved, groups, kv_heads)
         return rotate_heads(heads, tables, positions, *layout)
 

@@ -28,7 +28,7 @@ def attention(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Tenso
 def _forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
-    inputs = _readable(tensors)
+    inputs = readable(tensors)
     if problem.padded:
         inputs = checked_offsets(problem, inputs)
     if inputs.q.numel() and inputs.k.numel():
@@ -54,32 +54,34 @@ def _backward(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
     *tensors, out, lse = saved
-    inputs = _readable(tensors)
+    inputs = readable(tensors)
     if not (inputs.q.numel() and inputs.k.numel()):
-        return _blank_grads(problem, saved, grads, needs, local)
+        return blank_grads(problem, saved, grads, needs, local)
     if problem.padded:
         inputs = cut_offsets(problem, inputs)
     # Saved-tensor hooks, such as those that offload, need not give back the same strides.
-    out, lse, dout = _dense(out), lse.contiguous(), _dense(grads[0])
+    out, lse, dout = dense(out), lse.contiguous(), dense(grads[0])
     backend = select(problem, inputs.sizes(problem), out.device)
     dsinks = None
     if inputs.sinks is not None:
-        dsinks = _sink_grad(problem, inputs.sinks, out, lse, dout) if needs[_SINKS] else None
+        dsinks = sink_grad(problem, inputs.sinks, out, lse, dout) if needs[_SINKS] else None
         problem, inputs = problem._replace(sinks=False), inputs._replace(sinks=None)
     results = (*backend.backward(problem, inputs, out, lse, dout), dsinks)
     return [*results, *[None] * (_TENSORS - len(results))]
 
 
-def _sink_grad(
+def sink_grad(
     problem: AttentionProblem, sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor
 ) -> Tensor:
+    """The gradient of the sinks, from forward's results."""
     share = like_rows(problem, (sinks[:, None] - lse).exp())
     terms = share * out.to(lse.dtype, copy=True).mul_(dout).sum(-1, keepdim=True)
     # Rows of zeros add nothing. They include the padding, where the other factors may be NaN.
     return -terms.where(out.any(-1, keepdim=True), 0).reshape(-1, problem.heads).sum(0)
 
 
-def _readable(tensors: Tensors) -> AttentionInputs:
+def readable(tensors: Tensors) -> AttentionInputs:
+    """The inputs, with q, k and v laid out as back ends need them."""
     q, k, v, *rest = tensors
     return AttentionInputs(_aligned(q), _aligned(k), _aligned(v), *rest)
 
@@ -95,7 +97,8 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
+    """``tensor``, contiguous and aligned."""
     return _aligned(tensor.contiguous())
 
 
@@ -109,21 +112,23 @@ def _blank(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     )
 
 
-def _fake_forward(
+def blank_forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
+    """Forward's results in their shapes, as they are when no query sees a key."""
     out, lse, max_logit = _blank(problem, cut_offsets(problem, AttentionInputs(*tensors)))
     return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
 
 
-def _blank_grads(
+def blank_grads(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
+    """The same for backward."""
     wanted = [True, True, True, problem.needs_bias_grad, needs[_SINKS]]
     wanted += [False] * (_TENSORS - len(wanted))
     return [t.new_zeros(t.shape) if want else None for t, want in zip(saved, wanted, strict=False)]
 
 
 _OPERATOR = Operator(
-    "attention", AttentionProblem, _forward, _backward, 2, fakes=(_fake_forward, _blank_grads)
+    "attention", AttentionProblem, _forward, _backward, 2, fakes=(blank_forward, blank_grads)
 )

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lamina.pytorch.functional.linear_backward import backward
+from lamina.pytorch.functional.linear_placement import placement
 from lamina.pytorch.functional.linear_plan import Chain, Local, Stage, parts, wanted
 from lamina.pytorch.primitives.engine import engine_for
-from lamina.pytorch.primitives.matmul import matmul
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced
 from lamina.pytorch.quant.quantizers import Quantizers, warn_if_emulated
@@ -49,6 +49,8 @@ def _run(
     for index, stage in enumerate(stages):
         dgrad, wgrad, last = dgrads[index], wgrads[index], index == len(stages) - 1
         target = quantizers.input(index, wgrad, plain=index == 0 and chain.return_norm)
+        place = placement(chain.splits, index, quantizers)
+        target = place.input(target, x.shape[0])
         source = x if dgrad else None
         if index > 0:
             operand = engine.activate(x, chain.activation, target)
@@ -59,18 +61,12 @@ def _run(
             operand, source = engine.cast(x, dtype, target), None
         weight = _weight(engine, quantizers, index, stage, dgrad)
         kept.append(source)
-        kept += quantizers.keep(operand) if wgrad else (None, None)
+        kept += place.keep(quantizers, operand) if wgrad else (None, None)
         kept += quantizers.keep(weight) if dgrad else (None, None)
         if finish or not last:
-            x = matmul(
-                operand.operand(),
-                weight.operand(),
-                (x.shape[0], stage.weight.shape[0]),
-                dtype,
-                bias=stage.bias,
-                addend=(head.x if chain.add_input else head.residual) if last else None,
-                fast_accumulation=quantizers.precision.fast[0],
-            )
+            shape = (x.shape[0], stage.weight.shape[0])
+            addend = (head.x if chain.add_input else head.residual) if last else None
+            x = place.fprop(quantizers, operand, weight.operand(), shape, stage.bias, addend)
     outputs = (x, normed, head.x if chain.return_input else None)
     return outputs, (head.handle, head.gain, *statistics, *kept)
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from lamina.pytorch.functional.linear_placement import placement
 from lamina.pytorch.functional.linear_plan import Chain, Head, Kept, Stage, wanted
 from lamina.pytorch.functional.main_grad import MainGrads
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.matmul import matmul
-from lamina.pytorch.primitives.produced import Produced
+from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.quant.quantizers import Quantizers
 from lamina.pytorch.runtime.operator import Tensors
 
@@ -55,54 +56,45 @@ def _through_stages(
     stage_needs, dgrads, wgrads = wanted(needs)
     stage_grads, engine = [Stage()] * len(stages), engine_for(grad)
     for index in reversed(range(len(stages))):
+        kept, place = stages[index], placement(chain.splits, index, quantizers)
+        tokens, inputs = grad.shape[0], chain.hidden_features if index else chain.in_features
         target = quantizers.gradient(index, dgrads[index], wgrads[index], stage_needs[index].bias)
+        target = place.gradient(target, tokens, kept, inputs)
         if index == len(stages) - 1:
-            incoming, shape = engine.cast(grad, grad.dtype, target), grad.shape
+            incoming, outputs = engine.cast(grad, grad.dtype, target), grad.shape[1]
         else:
             source = stages[index + 1].source
             incoming = engine.activate_backward(grad, source, chain.activation, target)
-            shape = source.shape
-        sizes = (*shape, chain.hidden_features if index else chain.in_features)
+            outputs = source.shape[1]
         grad = wgrad = None
         if dgrads[index]:
-            grad = _dgrad(
-                quantizers, incoming, stages[index], sizes, None if index else normed_grad
+            encoding, addend = quantizers.precision.weight, None if index else normed_grad
+            weight = quantizers.transposed(
+                kept.weight, kept.weight_scale, encoding, (outputs, inputs)
             )
+            grad = place.dgrad(quantizers, incoming, weight, (tokens, inputs), addend)
         if wgrads[index]:
-            addend, out = main.destination(index) if main else (None, None)
-            dtype = chain.wgrad_dtype if out is None else out.dtype
-            wgrad = _wgrad(quantizers, incoming, stages[index], sizes, dtype, addend, out)
-            wgrad = main.placeholder(index) if main else wgrad
+            operands = place.wgrad_operands(quantizers, incoming, kept, (tokens, inputs))
+            wgrad = _wgrad(chain, quantizers, operands, (outputs, inputs), main, index)
+            del operands
         stage_grads[index] = Stage(weight=wgrad, bias=incoming.sums, stand_in=wgrad)
         del incoming  # before the next stage allocates its own
         if grad is None:
             break
+        grad = place.finish(grad)
     return grad, stage_grads
 
 
-def _dgrad(
-    quantizers: Quantizers, grad: Produced, kept: Kept, sizes: tuple[int, ...], addend: Any
-) -> torch.Tensor:
-    tokens, outputs, inputs = sizes
-    encoding, fast = quantizers.precision.weight, quantizers.precision.fast[1]
-    weight = quantizers.transposed(kept.weight, kept.weight_scale, encoding, (outputs, inputs))
-    shape, dtype = (tokens, inputs), quantizers.dtype
-    return matmul(grad.operand(), weight, shape, dtype, addend=addend, fast_accumulation=fast)
-
-
 def _wgrad(
+    chain: Chain,
     quantizers: Quantizers,
-    grad: Produced,
-    kept: Kept,
-    sizes: tuple[int, ...],
-    dtype: torch.dtype,
-    addend: torch.Tensor | None,
-    out: torch.Tensor | None,
-) -> torch.Tensor:
-    tokens, outputs, inputs = sizes
-    encoding, fast = quantizers.precision.input, quantizers.precision.fast[2]
-    x = quantizers.transposed(kept.input, kept.input_scale, encoding, (tokens, inputs))
-    shape = (outputs, inputs)
-    return matmul(
-        grad.transposed(), x, shape, dtype, addend=addend, out=out, fast_accumulation=fast
-    )
+    operands: tuple[Operand, Operand],
+    shape: tuple[int, int],
+    main: MainGrads | None,
+    index: int,
+) -> torch.Tensor | None:
+    """What autograd receives for the weight of stage ``index``."""
+    addend, out = main.destination(index) if main else (None, None)
+    dtype, fast = chain.wgrad_dtype if out is None else out.dtype, quantizers.precision.fast[2]
+    wgrad = matmul(*operands, shape, dtype, addend=addend, out=out, fast_accumulation=fast)
+    return main.placeholder(index) if main else wgrad

@@ -28,6 +28,8 @@ class Chain(NamedTuple):
     return_input: bool = False
     """Return the input too, so that the norm's backward adds the gradient of a residual branch."""
     recompute: bool = False
+    splits: str = ""
+    """How the stages are split among tensor-parallel ranks, if they are."""
     function: str = ""
     """With the fields below, the second stage's Activation."""
     gated: bool = False

@@ -13,6 +13,7 @@ from lamina.pytorch.functional import held_weight, weight_cache
 from lamina.pytorch.functional.linear import linear_chain
 from lamina.pytorch.functional.linear_plan import Chain, Local
 from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
+from lamina.pytorch.functional.sequence import gather_rows
 from lamina.pytorch.module.held_weights import WeightHolder
 from lamina.pytorch.module.parameters import (
     Initializer,
@@ -21,6 +22,7 @@ from lamina.pytorch.module.parameters import (
     check_parameter,
     default_weight,
 )
+from lamina.pytorch.module.tensor_parallel import TensorParallel
 from lamina.pytorch.quant import storage
 from lamina.pytorch.quant.replay import active_key, read_scales
 from lamina.pytorch.quant.state import ScaleState
@@ -51,10 +53,16 @@ class Result(NamedTuple):
     """The input in the compute type, for a residual branch to start from."""
 
 
-def split_rows(parameters_split: Split, out_features: int) -> tuple[tuple[str, int], ...]:
-    """The pieces of a weight under ``parameters_split``."""
+class UnevenSplitError(ValueError, RuntimeError):
+    """A bad argument, for which Transformer Engine's callers expect a RuntimeError."""
+
+
+def split_rows(
+    parameters_split: Split, out_features: int, ranks: int
+) -> tuple[tuple[str, int], ...]:
+    """One rank's pieces of a weight under ``parameters_split``, if ``ranks`` share its rows."""
     if parameters_split is None:
-        return (("", out_features),)
+        return (("", out_features // ranks),)
     if isinstance(parameters_split, str) or not isinstance(parameters_split, Sequence | Mapping):
         raise TypeError(
             f"parameters_split is {parameters_split!r}; pass a tuple of names or a dict"
@@ -69,7 +77,11 @@ def split_rows(parameters_split: Split, out_features: int) -> tuple[tuple[str, i
         check_count("a size in parameters_split", count, least=0)
     if sum(rows) != out_features:
         raise ValueError(f"parameters_split gives {rows} rows; they must add up to {out_features}")
-    return tuple(zip(names, rows, strict=True))
+    if any(count % ranks for count in rows):
+        raise UnevenSplitError(
+            f"parameters_split gives {rows} rows; each must be a multiple of tp_size, {ranks}"
+        )
+    return tuple((name, count // ranks) for name, count in zip(names, rows, strict=True))
 
 
 class GemmModule(WeightHolder):
@@ -86,7 +98,7 @@ class GemmModule(WeightHolder):
         return_bias: bool,
         fuse_wgrad_accumulation: bool,
         tp_group: Any,
-        tp_size: int,
+        parallel: TensorParallel,
         delay_wgrad_compute: bool,
         params_dtype: torch.dtype | None,
         device: DeviceLike,
@@ -96,8 +108,8 @@ class GemmModule(WeightHolder):
     ) -> None:
         super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
         refuse_unbuilt(delay_wgrad_compute=delay_wgrad_compute)
-        check_count("tp_size", tp_size)
-        self.tp_size, self.sequence_parallel = tp_size, False
+        self._parallel, self._gathers_norm = parallel, False
+        self.tp_size, self.sequence_parallel = parallel.size, parallel.sequence
         self.set_tensor_parallel_group(tp_group)
         self.name, self.use_bias, self.return_bias = name, bias, return_bias
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
@@ -111,10 +123,9 @@ class GemmModule(WeightHolder):
         self._weight_cache: tuple[tuple[Any, ...], list[Sequence[Any]]] | None = None
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Set the group that the parameters are sharded over, which must have a single rank."""
-        size = self.tp_size if tp_group is None else torch.distributed.get_world_size(tp_group)
-        refuse_unbuilt(**{"tensor parallelism (tp_size or tp_group above 1)": size > 1})
-        self.tp_group, self.tp_size = tp_group, size
+        """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
+        self._parallel.join(tp_group)
+        self.tp_group = tp_group
 
     @property
     def fp8(self) -> bool:
@@ -161,14 +172,12 @@ class GemmModule(WeightHolder):
         self.normalization, self.eps = normalization, float(eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)
         shift = normalization == "LayerNorm"
-        self._add_norm(
-            "layer_norm_", (features,), shift, zero_centered_gamma, sequence_parallel=False
-        )
+        marks = {"sequence_parallel": self.sequence_parallel}
+        self._add_norm("layer_norm_", (features,), shift, zero_centered_gamma, **marks)
         if not shift:
             self.layer_norm_bias = None
 
     def _add_gemm(self, gemm: Gemm, init_method: Initializer | None, mode: str | None) -> None:
-        check_choice("parallel_mode", mode, (None, "column", "row"))
         if init_method is not None and not callable(init_method):
             raise TypeError(f"init_method is {init_method!r}; it must fill a tensor in place")
         if self.fuse_wgrad_accumulation and len(gemm.pieces) > 1:
@@ -176,7 +185,8 @@ class GemmModule(WeightHolder):
         self._check_pieces(len(gemm.pieces))
         sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         weight_marks = {**sharded, "partition_dim": int(mode == "row")}
-        bias_marks = {"column": sharded, "row": {"sequence_parallel": False}}.get(mode or "", {})
+        summed = {"sequence_parallel": self.sequence_parallel}
+        bias_marks = {"column": sharded, "row": summed}.get(mode or "", {})
         for prefix, rows in gemm.pieces:
             shape, name = (rows, gemm.in_features), prefix + "weight"
             self._add_parameter(name, shape, init_method or default_weight, **weight_marks)
@@ -209,6 +219,8 @@ class GemmModule(WeightHolder):
         state, dtype = self._scale_state, forced or inp.dtype
         key = active_key(state)
         in_fp8, delayed = traits(key)
+        parallel = self._parallel
+        leading = parallel.leading(inp, key) if parallel.active else inp.shape[:-1]
         if in_fp8:
             refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
         if forced is not None:  # the weights are converted by the kernel that casts them
@@ -246,6 +258,7 @@ class GemmModule(WeightHolder):
             add_input,
             return_input and not traced,
             self.checkpoint,
+            parallel.splits,
             *self._activation,
         )
         if residual is not None:
@@ -258,10 +271,13 @@ class GemmModule(WeightHolder):
         output, normed, again = linear_chain(
             chain, x, residual, gain, shift, handle, scales, *stages, local=local
         )
+        if normed is not None:
+            normed = normed.view(inp.shape)
+            normed = gather_rows(normed, parallel.team) if self._gathers_norm else normed
         return Result(
-            output.view(*inp.shape[:-1], output.shape[1]),
+            output.view(*leading, output.shape[1]),
             left_out,
-            None if normed is None else normed.view(inp.shape),
+            normed,
             inp if again is None else again.view(inp.shape),
         )
 

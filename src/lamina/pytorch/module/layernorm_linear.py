@@ -8,6 +8,7 @@ import torch
 from lamina.common.errors import check_count
 from lamina.pytorch.module.gemm_module import Gemm, GemmModule, Split, split_rows
 from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 
 
@@ -54,25 +55,32 @@ class LayerNormLinear(GemmModule):
             raise NotImplementedError(
                 'parallel_mode="row" would split the rows that the norm needs'
             )
+        stages = [(parallel_mode, ub_name)]
+        parallel = TensorParallel(
+            group_size(tp_group, tp_size), sequence_parallel, stages, overlap_flags(locals())
+        )
         super().__init__(
             1,
             bias=bias,
             return_bias=return_bias,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             tp_group=tp_group,
-            tp_size=tp_size,
+            parallel=parallel,
             delay_wgrad_compute=delay_wgrad_compute,
             params_dtype=params_dtype,
             device=device,
             get_rng_state_tracker=get_rng_state_tracker,
             name=name,
         )
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features = parallel.features(
+            parallel_mode, in_features, out_features
+        )
         self.parallel_mode = parallel_mode
         self.return_layernorm_output = bool(return_layernorm_output)
+        self._gathers_norm = parallel.gathers and bool(return_layernorm_output_gathered)
         self._add_input_norm(in_features, normalization, eps, zero_centered_gamma)
-        gemm = Gemm(in_features, split_rows(parameters_split, out_features))
-        self._add_gemm(gemm, init_method, parallel_mode)
+        pieces = split_rows(parameters_split, out_features, out_features // self.out_features)
+        self._add_gemm(Gemm(self.in_features, pieces), init_method, parallel_mode)
         self._finish()
 
     def forward(

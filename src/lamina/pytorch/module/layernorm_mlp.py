@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from lamina.common.errors import check_count
+from lamina.common.errors import check_count, share
 from lamina.common.prologue import activation_of
 from lamina.pytorch.module.gemm_module import Gemm, GemmModule
 from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 
 
@@ -56,13 +57,17 @@ class LayerNormMLP(GemmModule):
     ) -> None:
         check_count("hidden_size", hidden_size)
         check_count("ffn_hidden_size", ffn_hidden_size)
+        stages = [("column", "fc1"), ("row", "fc2")] if set_parallel_mode else [(None, None)]
+        parallel = TensorParallel(
+            group_size(tp_group, tp_size), sequence_parallel, stages, overlap_flags(locals())
+        )
         super().__init__(
             2,
             bias=bias,
             return_bias=return_bias,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             tp_group=tp_group,
-            tp_size=tp_size,
+            parallel=parallel,
             delay_wgrad_compute=delay_wgrad_compute,
             params_dtype=params_dtype,
             device=device,
@@ -73,7 +78,10 @@ class LayerNormMLP(GemmModule):
         self._activation = activation_of(activation, activation_params)
         self.set_parallel_mode, self.checkpoint = set_parallel_mode, bool(checkpoint)
         self.return_layernorm_output = bool(return_layernorm_output)
+        self._gathers_norm = parallel.gathers and bool(return_layernorm_output_gathered)
         self._add_input_norm(hidden_size, normalization, eps, zero_centered_gamma)
+        if set_parallel_mode:
+            ffn_hidden_size = share("ffn_hidden_size", ffn_hidden_size, self.tp_size)
         fc1 = Gemm(hidden_size, (("fc1_", ffn_hidden_size * (1 + self._activation.gated)),))
         self._add_gemm(fc1, init_method, "column")
         self._add_gemm(

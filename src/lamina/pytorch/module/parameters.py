@@ -76,6 +76,12 @@ class ParameterModule(BaseModule):
         if shift:
             self._add_parameter(prefix + "bias", shape, nn.init.zeros_, **attributes)
 
+    def _mark(self, **attributes: Any) -> None:
+        """Set attributes on every parameter, now and after each ``reset_parameters``."""
+        for name, (initialize, earlier) in self._initializers.items():
+            self._initializers[name] = (initialize, earlier | attributes)
+            vars(getattr(self, name)).update(attributes)
+
     def _finish(self) -> None:
         self.reset_parameters(defer_init=self._first_device.type == "meta")
 

@@ -1,5 +1,6 @@
 """What a producer is asked for, and what it hands back."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ class Target(NamedTuple):
     amax: torch.Tensor | None = None
     """If given, ``amax[slot]`` is raised to the matrix's largest magnitude, or to NaN."""
     slot: int = 0
+    share: Callable[[torch.Tensor], None] | None = None
+    """Under current scaling, raises the measured amax in place to that of all shards."""
 
 
 class Produced(NamedTuple):

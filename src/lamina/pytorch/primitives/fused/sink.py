@@ -38,7 +38,7 @@ def produce(
     spec_for: SpecFor, inputs: tuple[Any, ...], target: Target, measured: torch.Tensor | None = None
 ) -> Produced:
     """Run a producer. ``measured`` is its matrix's amax, if an earlier kernel found it."""
-    sink, scales, amax, slot = target
+    sink, scales, amax, slot, share = target
     encoding = sink.encoding
     if encoding is not None and capabilities(inputs[0].device).no_fp8:
         return twins.sink.emit(produce(spec_for, inputs, FLOAT32).plain, target)  # type: ignore[arg-type]
@@ -47,6 +47,8 @@ def produce(
         if scales is None:
             scales = new_amax(inputs[0])
             launch(spec_for(_AMAX_ONLY, 0), *inputs, None, scales)
+        if share is not None:
+            share(scales)
     plain, data, scale, data_t, scale_t, sums = launch(spec_for(sink, slot), *inputs, scales, amax)
     scaling = encoding.scaling if encoding else ""
     return Produced(

@@ -1,0 +1,55 @@
+"""The order in which a GEMM's chunks are computed while other chunks travel between ranks.
+
+The matrix has ``size`` shards of ``rows`` rows, one for each rank. Ranks stand in a ring. At each
+distance round it, every rank sends to one rank and receives from one, so no link is shared.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+LANES = 2
+"""Chunks take turns on this many streams, so that one's last wave shares the GPU with the next."""
+
+
+class Step(NamedTuple):
+    """One GEMM, on rows ``start:stop`` of the shard of ``owner``.
+
+    In a gather those rows first arrive from ``owner``, and the same rows of this rank's shard leave
+    for ``partner``. In a scatter their product leaves for ``owner``, and that of ``partner``
+    arrives. Nothing travels in the step that this rank owns.
+    """
+
+    lane: int
+    owner: int
+    partner: int
+    start: int
+    stop: int
+
+
+@lru_cache(maxsize=1024)
+def gather_steps(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> tuple[Step, ...]:
+    """All-gather and GEMM. A rank's own shard comes first, which hides the first transfer.
+
+    The matrix is cut ``splits`` ways or more, where multiples of ``unit`` rows allow it.
+    """
+    return _steps(rank, size, rows, splits, unit, tuple(range(size)))
+
+
+@lru_cache(maxsize=1024)
+def scatter_steps(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> tuple[Step, ...]:
+    """GEMM and reduce-scatter. A rank's own shard comes last, which hides the last transfer."""
+    return _steps(rank, size, rows, splits, unit, (*range(1, size), 0))
+
+
+def _steps(
+    rank: int, size: int, rows: int, splits: int, unit: int, distances: tuple[int, ...]
+) -> tuple[Step, ...]:
+    pieces = -(-splits // size)
+    height = max(-(-rows // (pieces * unit)), 1) * unit
+    cuts = [(start, min(start + height, rows)) for start in range(0, rows, height)]
+    chunks = [
+        ((rank + distance) % size, (rank - distance) % size, *cut)
+        for distance in distances
+        for cut in (cuts if distance else [(0, rows)])
+    ]
+    return tuple(Step(number % LANES, *chunk) for number, chunk in enumerate(chunks))

@@ -1,0 +1,1 @@
+"""Moving tensors between ranks, through ``torch.distributed`` and symmetric memory."""

@@ -1,0 +1,110 @@
+"""A GEMM's operand whose rows are spread over ranks, and the form in which they travel.
+
+==================================  ==============================================================
+no FP8                              the matrix itself
+one scale a tensor                  FP8 bytes under a shared scale; the transpose is made from them
+1x128 blocks that no shard cuts     FP8 bytes and their scales, for the matrix and its transpose
+other blocks                        high precision, which is cast after it has been gathered
+==================================  ==============================================================
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lamina.common.formats import BLOCK, Encoding, Sink
+from lamina.pytorch.comm.collectives import Pending, Team
+from lamina.pytorch.comm.links import Link
+from lamina.pytorch.primitives.engine import engine_for
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.primitives.produced import Produced, Target
+from lamina.pytorch.primitives.transpose import transpose_fp8
+from lamina.pytorch.runtime.device import DTYPE_NAMES
+
+
+class Shards:
+    """Each rank of ``team`` has ``rows`` rows, of ``dtype``, that become FP8 under ``encoding``."""
+
+    def __init__(self, team: Team, rows: int, dtype: torch.dtype, encoding: Any) -> None:
+        self.team, self.rows, self.dtype = team, rows, dtype
+        self.encoding: Encoding = encoding
+        self.blocked = encoding is not None and encoding.blocked
+        self.cast_late = self.blocked and (encoding.scaling != "rows" or rows % BLOCK != 0)
+
+    def target(self, whole: Target) -> Target:
+        """How a rank writes its rows, given how one device would write them all."""
+        sink = whole.sink
+        if self.cast_late:
+            return whole._replace(
+                sink=sink._replace(plain=DTYPE_NAMES[self.dtype], columnwise=False)
+            )
+        if self.encoding is None or self.blocked:
+            return whole
+        return whole._replace(sink=sink._replace(rowwise=True, columnwise=False), share=self._share)
+
+    def for_transpose(self, own: Produced) -> tuple[Tensor, Any]:
+        """The data and scale of this rank's that :meth:`gather_transposed` takes."""
+        if self.encoding is None or self.cast_late:
+            return own.plain, None  # type: ignore[return-value]
+        return (own.columnwise if self.blocked else own.rowwise)[:2]  # type: ignore[index]
+
+    def sent(self, own: Produced) -> Tensor:
+        """The rows that travel for a GEMM that reduces along them, without padding."""
+        return own.plain if self.cast_late else own.operand().data[: self.rows]  # type: ignore[return-value]
+
+    def reader(self, own: Produced) -> Callable[[Tensor, int], Operand]:
+        """A function from rows that have arrived, and the number of the first, to their operand."""
+        if self.cast_late:
+            return lambda rows, first: self._cast(rows, rowwise=True).operand()
+        _, scale, scaling = own.operand()
+        if not self.blocked:
+            return lambda rows, first: Operand(rows, scale, scaling)
+        scales = self._side_by_side(self.team.gather(scale).wait())  # type: ignore[arg-type]
+        return lambda rows, first: Operand(
+            rows, scales[:, first : first + rows.shape[0]].contiguous(), scaling
+        )
+
+    def gather_transposed(self, link: Link, data: Tensor, scale: Any) -> Pending:
+        """Start to gather the transpose of the whole matrix, as an Operand."""
+        if not self.blocked or self.cast_late:
+            arriving = link.gather(data[: self.rows])
+            return Pending(arriving, then=lambda rows: self.transposed(rows.wait(), scale))
+        scales = self.team.gather(scale)
+        return Pending(
+            link.gather(data),
+            then=lambda rows: Operand(self._side_by_side(rows.wait()), scales.wait(), "rows"),
+        )
+
+    def transposed(self, whole: Tensor, scale: Any) -> Operand:
+        """The transpose of what all ranks :meth:`sent`, unless that was blocks of FP8."""
+        if self.cast_late:
+            return self._cast(whole, rowwise=False).transposed()
+        if self.encoding is None:
+            return Operand(whole.t())
+        return Operand(transpose_fp8(whole), scale, self.encoding.scaling)
+
+    def _share(self, amax: Tensor) -> None:
+        # As integers, NaN is the largest amax and survives the reduction.
+        self.team.reduce(amax.view(torch.int32), "MAX").wait()
+
+    def _cast(self, whole: Tensor, rowwise: bool) -> Produced:
+        target = Target(Sink(None, self.encoding, rowwise, not rowwise))
+        return engine_for(whole).cast(whole, self.dtype, target)
+
+    def _side_by_side(self, stacked: Tensor) -> Tensor:
+        """Join the ranks' matrices along their columns; as 4-byte words, which copy faster."""
+        size, words = self.team.size, stacked.view(torch.int32)
+        joined = words.unflatten(0, (size, words.shape[0] // size)).transpose(0, 1)
+        return joined.flatten(1).contiguous().view(stacked.dtype)
+
+
+def rows_of(operand: Operand, start: int, stop: int) -> Operand:
+    """Some rows of an operand; whole blocks, if it has any."""
+    data, scale, scaling = operand
+    if scale is not None and scaling == "rows":
+        scale = scale[:, start:stop].contiguous()
+    elif scale is not None and scaling == "tiles":
+        scale = scale[start // BLOCK : stop // BLOCK]
+    return Operand(data[start:stop], scale, scaling)
