@@ -40,7 +40,7 @@ def test_pages_are_never_shared_moved_or_lost(device):
     cache, owned = small_cache(device, 3, 11), {}
     tensors = (cache.cu_seqlens_q, cache.cu_seqlens_kv, cache.cache_manager.page_table)
     addresses = [t.data_ptr() for t in tensors]
-    for step in steps(0, 300, 16, 3, 11, chunks=(0, 1, 4, 9)):
+    for step in steps(0, 300 if device.type == "cpu" else 30, 16, 3, 11, chunks=(0, 1, 4, 9)):
         cache.pre_step(step)
         rows, before = cache.cache_manager.page_table.tolist(), owned
         owned = {

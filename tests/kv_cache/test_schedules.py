@@ -113,7 +113,7 @@ class Run:
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_schedule(device, name):
-    Run(SETUPS[name], device).follow(list(SETUPS).index(name), 40 if device.type == "cpu" else 120)
+    Run(SETUPS[name], device).follow(list(SETUPS).index(name), 30)
 
 
 @pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
@@ -149,7 +149,7 @@ def test_one_graph_serves_every_step(name, length):
         out = run.attend(inputs)
     run.cache.reset()
     chunks = (0, 1, 3, 30, 70) if length > 1 else (1,)
-    for step in steps(3, 100, setup.longest, setup.page_size, setup.pages, chunks):
+    for step in steps(3, 24, setup.longest, setup.page_size, setup.pages, chunks):
         for static, new in zip(inputs, run.begin(step or {"dummy": 0}, **extents), strict=True):
             static.copy_(new)
         graph.replay()

@@ -14,8 +14,21 @@ def can_overlap(capability: tuple[int, int]) -> bool:
 
 
 @triton.jit
-def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
-    """Wait for the previous kernel's results, and let the next be set up. Call it first of all."""
+def release_next_kernel(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start, once every program has come here or ended."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Wait for the previous kernel's results. At least one program must, and before any write."""
     if OVERLAP:
         gdc_wait()
-        gdc_launch_dependents()
+
+
+@triton.jit
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Wait, then release: the next kernel may at once read whatever is older than this one."""
+    await_previous_kernel(OVERLAP)
+    release_next_kernel(OVERLAP)

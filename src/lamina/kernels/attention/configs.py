@@ -35,7 +35,7 @@ class Tilings(NamedTuple):
 # By head size. Hopper's were measured; the others fit the 99 KB of sm_86 and sm_89.
 HOPPER = {
     64: Tilings(Tiling(128, 64, 4, 3), Tiling(128, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    128: Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 3)),
+    128: Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(32, 128, 8, 4)),
     256: Tilings(Tiling(128, 64, 8, 2), Tiling(128, 32, 8, 3), Tiling(32, 128, 8, 3), True),
 }
 PLAIN = {
@@ -154,8 +154,9 @@ def choose_decoding(
         or rows * widest > 128 * 128
     ):
         return None
-    keys = 32 if widest == 256 or rows == 128 else 64
-    return Decoding(rows, keys, 4, 3, qk, v, 2 * processors, can_overlap(capability))
+    # Each warp has rows of its own, so that a softmax needs no barrier. Only wide heads share.
+    warps = rows // 16 * (2 if widest == 256 else 1)
+    return Decoding(rows, 16, warps, 4, qk, v, 4 * processors, can_overlap(capability))
 
 
 def _columns(problem: AttentionProblem) -> tuple[int, int]:

@@ -3,6 +3,9 @@
 A tile's rows are the new tokens times the query heads of one group, so each key is read once. Long
 sequences are cut into pieces, which a second kernel joins. The cut follows the lengths on the
 device, in proportion to them, so one grid suits every step, however ragged.
+
+Both kernels read the lengths and the page table while the kernel before them still runs, so that
+one, which is the append, must not have written them.
 """
 
 from typing import Any, NamedTuple
@@ -15,12 +18,12 @@ from lamina.kernels.attention import arguments, pages, scores, tiles
 from lamina.kernels.attention.arguments import VECTOR, Call, Shape, Switches, counts, seal, unseal
 from lamina.kernels.attention.configs import Decoding
 from lamina.kernels.attention.scores import HIDDEN, LOG2_E
-from lamina.kernels.overlap import follow_previous_kernel
+from lamina.kernels.overlap import await_previous_kernel, release_next_kernel
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
 _JOINED_TOGETHER = tl.constexpr(64)
-_JOINING_SEQUENCES = 8
+_JOINING_SEQUENCES = 16
 
 
 class Plan(NamedTuple):
@@ -32,7 +35,7 @@ class Plan(NamedTuple):
 
 @triton.jit
 def _share(cu_kv: tl.tensor, shape: tl.tensor, plan: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.load(cu_kv + shape.batch), 0) // plan.shares + 1
+    return (tl.maximum(tl.load(cu_kv + shape.batch), 1) - 1) // plan.shares + 1
 
 
 @triton.jit
@@ -50,7 +53,7 @@ def _cut(
     steps = tl.maximum(tl.cdiv(sequence.kv.length - low, KEYS), 1)
     # Only one tile of rows has room for partial results. More is unexpected, and is left uncut.
     fits = (sequence.q.length > 0) & (sequence.q.length * shape.group <= ROWS)
-    each = tl.cdiv(steps, tl.where(fits, tl.maximum(tl.cdiv(sequence.kv.length, share), 1), 1))
+    each = tl.cdiv(steps, tl.where(fits, tl.maximum(sequence.kv.length // share, 1), 1))
     return first, tl.cdiv(steps, each), low, each * KEYS
 
 
@@ -108,10 +111,11 @@ def attention_decode(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     QK: tl.constexpr,
+    IN_ONE_PAGE: tl.constexpr,
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(OVERLAP)
+    release_next_kernel(OVERLAP)
     shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
     switches, kv_heads = Switches(*counts(settings[0])), shape.heads // shape.group
     item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
@@ -125,33 +129,40 @@ def attention_decode(
     high = tl.minimum(low + span, sequence.kv.length)
     row_count = tl.where(item == first, sequence.q.slot, sequence.q.length) * shape.group
 
+    first_slots = pages.start_walk(page_table, pool, number, low, high, KEYS, IN_ONE_PAGE)
+    await_previous_kernel(OVERLAP)
+
     for first_row in range(0, row_count, ROWS):
         rows = first_row + tl.arange(0, ROWS)
         tokens, heads = rows // shape.group, kv_head * shape.group + rows % shape.group
         real = tokens < sequence.q.length
         q_rows = q + _row_offsets(strides[0], sequence, tokens, heads)
         q_tile = pages.load_slots(q_rows, real, 0, shape.qk_vectors * VECTOR, QK)
-        slope_at = slopes + number * switches.slope_stride + heads
-        slope = tl.load(slope_at, real & (switches.alibi != 0), 0.0)
+        if slopes is not None:
+            slope = tl.load(slopes + number * switches.slope_stride + heads)
         diagonal = tokens + sequence.diagonal
         last = tl.where(real, tl.minimum(diagonal + shape.right, high - 1), -1)
 
-        weighted = tl.zeros((ROWS, V), tl.float32)
+        weighted, slots = tl.zeros((ROWS, V), tl.float32), first_slots
         top, total = tl.full((ROWS,), HIDDEN, tl.float32), tl.zeros((ROWS,), tl.float32)
         end = tl.where(first_row < sequence.q.length * shape.group, high, low)
-        slots = pages.find_slots(page_table, pool, number, low + tl.arange(0, KEYS), high)
-        for key in range(low, end, KEYS):
+        for turn in range(tl.cdiv(end - low, KEYS)):
+            key = low + turn * KEYS
+            here, slots = pages.walk(
+                page_table, pool, number, slots, turn, key, high, KEYS, IN_ONE_PAGE
+            )
             keys = key + tl.arange(0, KEYS)
-            k_slots = pages.slot_pointers(k, strides[1], pool, slots, kv_head)
-            v_slots = pages.slot_pointers(v, strides[2], pool, slots, kv_head)
-            k_tile = pages.load_slots(k_slots, keys < high, 0, shape.qk_vectors * VECTOR, QK)
-            v_tile = pages.load_slots(v_slots, keys < high, 0, shape.v_vectors * VECTOR, V)
-            slots = pages.find_slots(page_table, pool, number, keys + KEYS, high)
+            k_rows = pages.tile_pointers(k, strides[1], pool, here, kv_head, KEYS, IN_ONE_PAGE)
+            v_rows = pages.tile_pointers(v, strides[2], pool, here, kv_head, KEYS, IN_ONE_PAGE)
+            cached = tl.arange(0, KEYS) < high - key
+            k_tile = pages.load_slots(k_rows, cached, 0, shape.qk_vectors * VECTOR, QK)
+            v_tile = pages.load_slots(v_rows, cached, 0, shape.v_vectors * VECTOR, V)
             logits = tiles.dot(q_tile, k_tile.T) * factors.scale
-            if factors.softcap != 0:
+            if factors.softcap is not None:
                 logits = scores.tanh(logits * (1.0 / factors.softcap)) * factors.softcap
             distance = keys[None, :] - diagonal[:, None]
-            logits -= slope[:, None] * tl.abs(distance).to(tl.float32)
+            if slopes is not None:
+                logits -= slope[:, None] * tl.abs(distance).to(tl.float32)
             visible = (distance >= -shape.left) & (keys[None, :] <= last[:, None])
             logits = tl.where(visible, logits, HIDDEN)
             weights, shrink, top, total = scores.softmax_step(logits, top, total, LOG2_E)
@@ -191,13 +202,14 @@ def attention_join(
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    follow_previous_kernel(OVERLAP)
+    release_next_kernel(OVERLAP)
     shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
     head, share = tl.program_id(0), _share(cu_kv, shape, plan)
     for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
         sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
         first, pieces, _, _ = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
         end = tl.minimum(first + pieces, plan.shares + shape.batch)
+        await_previous_kernel(OVERLAP)
         for token in range(tl.where(pieces > 1, sequence.q.length, 0)):
             weighted = tl.zeros((1, V), tl.float32)
             top, total = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
@@ -223,7 +235,8 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
     problem, batch = call.problem, call.sizes.batch
     shares = max(1, config.programs // problem.kv_heads)
     programs = (shares + batch) * problem.kv_heads
-    shared = arguments.shared_scalars(call, every_option=True)
+    in_one_page = pages.tiles_stay_in_one_page(call, config.keys)
+    shared = arguments.shared_scalars(call, every_option=False)
     both = {
         "sealed_shape": shared["sealed_shape"],
         "sealed_plan": seal(Plan(shares, problem.sinks)),
@@ -240,7 +253,13 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
             Buffer(lse_shape(problem, call.sizes), "float32"),
             Buffer((programs, config.rows, config.v_columns + VECTOR.value), "float32"),
         ),
-        {**shared, **both, "pool": pages.sealed_pool(call), "QK": config.qk_columns},
+        {
+            **shared,
+            **both,
+            "pool": pages.sealed_pool(call),
+            "QK": config.qk_columns,
+            "IN_ONE_PAGE": in_one_page,
+        },
         {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": config.overlap},
     )
     join = KernelSpec(

@@ -45,6 +45,7 @@ def attention_forward(
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     RICH: tl.constexpr,
+    IN_ONE_PAGE: tl.constexpr,
 ) -> None:
     shape, offsets = Shape(*counts(sealed_shape)), (cu_q, cu_kv, starts_q, starts_kv)
     sequence, head, query = tiles.find_tile(offsets, schedule, shape, QUERIES, False)
@@ -62,22 +63,23 @@ def attention_forward(
     top, total = tl.full((QUERIES,), HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
     low, high = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
     if page_table is not None:
-        slots = pages.find_slots(page_table, pool, number, low + tl.arange(0, KEYS), length)
+        slots = pages.start_walk(page_table, pool, number, low, length, KEYS, IN_ONE_PAGE)
     for key in range(low, high, KEYS):
         place, extras = Place(sequence, head, query, key), (bias, mask, slopes, seed, settings)
         # Read after the product, these would drag the softmax into their own slow layout.
         tables = scores.load_tables(place, extras, tl.zeros((QUERIES, KEYS), tl.float32), False)
         if page_table is not None:
-            keys = key + tl.arange(0, KEYS)
-            real = keys < length
-            k_slots = pages.slot_pointers(k, strides[1], pool, slots, kv_head)
+            real, turn = tl.arange(0, KEYS) < length - key, (key - low) // KEYS
+            here, slots = pages.walk(
+                page_table, pool, number, slots, turn, key, length, KEYS, IN_ONE_PAGE
+            )
+            k_slots = pages.tile_pointers(k, strides[1], pool, here, kv_head, KEYS, IN_ONE_PAGE)
             if CHUNK:
                 logits = _streamed_paged_products(q_rows, query, k_slots, real, QUERIES, CHUNK)
             else:
                 logits = tiles.dot(q_tile, pages.load_slots(k_slots, real, 0, q_rows.width, QK).T)
-            v_slots = pages.slot_pointers(v, strides[2], pool, slots, kv_head)
+            v_slots = pages.tile_pointers(v, strides[2], pool, here, kv_head, KEYS, IN_ONE_PAGE)
             v_tile = pages.load_slots(v_slots, real, column, v_rows.width, V)
-            slots = pages.find_slots(page_table, pool, number, keys + KEYS, length)
         else:
             if CHUNK:
                 logits = tiles.streamed_products(q_rows, query, k_rows, key, QUERIES, KEYS, CHUNK)
@@ -139,6 +141,7 @@ def forward_spec(call: Call, config: Config) -> KernelSpec:
             **arguments.shared_scalars(call, config.chunk > 0),
             "schedule": seal(schedule),
             "pool": pages.sealed_pool(call),
+            "IN_ONE_PAGE": call.pages > 0 and pages.tiles_stay_in_one_page(call, tiling.keys),
             "wanted": seal((problem.sinks, problem.max_logit)),
             **config.constants(tiling),
         },

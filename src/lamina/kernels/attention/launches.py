@@ -44,9 +44,8 @@ class Launches:
         """``out`` and ``lse``, for a problem that ``choose_decoding`` took."""
         inputs, (cut, join) = self.inputs, decode_specs(self.call, decoding)
         books = inputs.cu_q, inputs.cu_kv, self._present(inputs.sinks, "float32")
-        slopes = self._present(inputs.slopes, "float32")
         qkv = inputs.q, inputs.k, inputs.v
-        out, lse, partials = self.launch(cut, *qkv, *books, slopes, inputs.page_table)
+        out, lse, partials = self.launch(cut, *qkv, *books, inputs.slopes, inputs.page_table)
         self.launch(join, partials, *books, out, lse)
         return out, lse
 

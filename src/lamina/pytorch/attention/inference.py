@@ -295,11 +295,9 @@ class InferenceParams:
             self._writers[layer] = writer
         offsets = self.cu_seqlens_q, self.cu_seqlens_kv
         if not self._writes_pages:
-            k, v = manager.step(layer, k, v, *offsets, layout)
-            if self.is_paged:
-                return q, k, v, manager.page_table
             rows = torch.arange(self.max_batch_size, dtype=torch.int32, device=k.device)
-            return q, k, v, rows[:, None]
+            k, v = manager.step(layer, k, v, *offsets, layout)
+            return q, k, v, manager.page_table if self.is_paged else rows[:, None]
         k_cache, v_cache = manager.cache[layer]
         inputs = AppendInputs(k, v, k_cache, v_cache, manager.page_table, *offsets)
         if rotation is not None:
