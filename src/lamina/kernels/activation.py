@@ -77,7 +77,7 @@ def activation_tiles(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    rows, columns = locate(width, ROWS)
+    rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     first = x + rows * (width * (1 + GATED)) + columns
     values, _ = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
@@ -86,7 +86,7 @@ def activation_tiles(
         values *= factor
     pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -117,7 +117,10 @@ def activation_backward_tiles(
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    rows, columns = locate(width, ROWS)
+    # One program for both halves of a gated gradient needs too many registers. Neighbouring
+    # programs take one each, and share what they both read through the L2 cache.
+    tile, half = tl.program_id(0) // (1 + GATED), tl.program_id(0) % (1 + GATED)
+    rows, columns = locate(tile, width, ROWS)
     real = (rows < num_rows) & (columns < width)
     total_width = width * (1 + GATED)
     pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
@@ -126,13 +129,11 @@ def activation_backward_tiles(
     values = tl.load(grad + rows * width + columns, real).to(tl.float32)
     value, slope = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
     if GATED:
-        u = tl.load(first + width, real).to(tl.float32)
+        needed = real & ((half == 0) | (FUNCTION == "clamped"))
+        u = tl.load(first + width, needed, 0.0).to(tl.float32)
         factor, factor_slope = _linear(u, limit, offset, FUNCTION)
-        second = values * value * factor_slope
-        emit(second, rows, columns, width, width, pointers, numbers, SCALING, POWER_OF_TWO)
-        values *= factor
-    values *= slope
-    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+        slope = tl.where(half == 0, slope * factor, value * factor_slope)
+    emit(values * slope, tile, half * width, width, pointers, numbers, SCALING, POWER_OF_TWO)
 
 
 @cached_spec

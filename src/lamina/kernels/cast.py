@@ -32,12 +32,12 @@ def cast_tiles(
     ROWS: tl.constexpr,
     THROUGH: tl.constexpr,
 ) -> None:
-    rows, columns = locate(width, ROWS)
+    rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     values = tl.load(x + rows * stride + columns, real).to(THROUGH).to(tl.float32)
     pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
 
 
 @cached_spec

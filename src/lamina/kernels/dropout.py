@@ -49,7 +49,7 @@ def dropout_tiles(
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, columns = locate(width, ROWS)
+    rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     values = tl.load(x + rows * stride + columns, real).to(tl.float32)
     if bias is not None:
@@ -60,7 +60,7 @@ def dropout_tiles(
         values += tl.load(residual + rows * residual_stride + columns, real).to(tl.float32)
     pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
 
 
 @cached_spec

@@ -93,7 +93,7 @@ def norm_tiles(
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    rows, columns = locate(width, ROWS)
+    rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     values = tl.load(x + rows * stride + columns, real).to(tl.float32)
     if mean is not None:
@@ -102,7 +102,7 @@ def norm_tiles(
     values = _affine(values, gain, shift, columns, width, gain_offset)
     pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, rows, columns, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -65,19 +65,18 @@ def _block_scale(
 
 
 @triton.jit
-def locate(width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """This program's tile: its rows as a column, and its columns as a row."""
+def locate(tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A tile's rows as a column, and its columns as a row."""
     across = tl.cdiv(width, 128)
-    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(0) % across * 128 + tl.arange(0, 128)
+    rows = (tile // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tile % across * 128 + tl.arange(0, 128)
     return rows[:, None], columns[None, :]
 
 
 @triton.jit
 def emit(
     values: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    tile: tl.tensor,
     start: tl.tensor,
     width: tl.tensor,
     pointers: tl.tuple,
@@ -89,9 +88,10 @@ def emit(
     scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums = pointers
     num_rows, total_width, padded_rows, padded_width, slot, top, one = numbers
     ROWS: tl.constexpr = values.shape[0]
+    rows, columns = locate(tile, width, ROWS)
     across = tl.cdiv(width, 128)
-    tile_row = (tl.program_id(0) // across).to(tl.int64)
-    tile_column = (start // 128 + tl.program_id(0) % across).to(tl.int64)
+    tile_row = (tile // across).to(tl.int64)
+    tile_column = (start // 128 + tile % across).to(tl.int64)
     real = (rows < num_rows) & (columns < width)
     stored = (rows < padded_rows) & (columns < width + (padded_width - total_width))
     values = tl.where(real, values, 0.0)
@@ -152,7 +152,7 @@ def sink_spec(
     scalars: Mapping[str, Any],
     parts: int = 1,
 ) -> KernelSpec:
-    """The launch of a producer whose programs each write ``parts`` tiles, ``width`` columns apart.
+    """The launch of a producer of ``parts`` matrices side by side, each ``width`` wide.
 
     The outputs are the plain copy, the FP8 matrix and its inverse scales, the same for the
     transpose, and the column sums of each row of tiles. With several parts, FP8 needs a ``width``
@@ -188,5 +188,7 @@ def sink_spec(
         "POWER_OF_TWO": encoding is not None and encoding.power_of_two,
         "ROWS": tile_rows,
     }
-    grid = (down * ceil_div(width, 128), 1, 1)
-    return KernelSpec(kernel, grid, outputs, {**shared, **scalars}, {"num_warps": tile_rows // 8})
+    grid = (parts * down * ceil_div(width, 128), 1, 1)
+    # The cap keeps two programs on each multiprocessor, so that one loads while the other stores.
+    options = {"num_warps": 8, "maxnreg": 128} if tile_rows == BLOCK else {"num_warps": 8}
+    return KernelSpec(kernel, grid, outputs, {**shared, **scalars}, options)
