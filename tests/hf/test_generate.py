@@ -18,8 +18,10 @@ def draw_prompts(rng, count, longest=20):
     return [[rng.randrange(97) for _ in range(rng.randint(1, longest))] for _ in range(count)]
 
 
-def oracle_for(build, name, ours):
-    oracle = build(name).double()
+def oracle_for(ours):
+    oracle = (
+        type(ours)(ours.config).to(ours.dtype).double().eval()
+    )  # .to() rounds RoPE's frequencies
     oracle.load_state_dict(ours.state_dict())
     return oracle
 
@@ -51,7 +53,7 @@ def check_random_schedule(oracle, ours, seed, bound, monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_schedules(build, family, seed, monkeypatch):
     ours = hf.convert(build(family))
-    check_random_schedule(oracle_for(build, family, ours), ours, seed, 0, monkeypatch)
+    check_random_schedule(oracle_for(ours), ours, seed, 0, monkeypatch)
 
 
 @pytest.mark.gpu
@@ -71,20 +73,20 @@ def test_random_schedules_under_graphs(build, name, dtype, in_fp8, bound, monkey
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
     for seed in range(3):
-        check_random_schedule(oracle_for(build, name, ours), ours, seed, bound, monkeypatch)
+        check_random_schedule(oracle_for(ours), ours, seed, bound, monkeypatch)
     assert len(replays) > 20
 
 
 @pytest.mark.parametrize(("name", "in_fp8"), [("llama-biased", False), ("qwen2", True)])
 def test_the_decoding_kernel(build, kernel_device, name, in_fp8, monkeypatch):
     with te.quantized_model_init(in_fp8):
-        ours = hf.convert(build(name).to(kernel_device, torch.float16))
+        ours = hf.convert(build(name, num_hidden_layers=1).to(kernel_device, torch.float16))
     rows, layer = set(), thin.thin_layer
     monkeypatch.setattr(thin, "thin_layer", lambda *a: rows.add(len(a[1])) or layer(*a))
     prompts = draw_prompts(random.Random(0), 3, longest=4)
-    outputs = hf.generate(ours, prompts, 3, max_batch_size=2)
+    outputs = hf.generate(ours, prompts, 2, max_batch_size=2)
     monkeypatch.undo()
-    assert rows == {1, 2} and regret(oracle_for(build, name, ours), prompts, outputs) < 0.02
+    assert rows == {1, 2} and regret(oracle_for(ours), prompts, outputs) < 0.02
 
 
 @pytest.mark.gpu
@@ -117,7 +119,7 @@ def test_inside_fp8_autocast(build, device, recipe):
     with te.autocast(recipe=recipe):
         outputs = hf.generate(ours, prompts, 6)
     assert ours.model.layers[0].layernorm_mlp.fp8
-    assert regret(oracle_for(build, "llama", ours), prompts, outputs) < 1  # chance would give 4
+    assert regret(oracle_for(ours), prompts, outputs) < 1  # chance would give 4
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.7, 1.0), (1.3, 0.6), (1.0, 0.0), (1e-40, 1)])

@@ -1,4 +1,4 @@
-"""``lamina bench generate``: a Llama-3-8B shape with random weights, beside compiled transformers."""
+"""``lamina bench generate``: a Llama-3-8B shape with random weights, beside transformers."""
 
 import statistics
 import time

@@ -2,7 +2,7 @@
 
 Such a layer costs what reading its weight costs, so the point is to keep memory busy. There is no
 split of K, hence no second pass, and a program asks for the start of its weight before it waits for
-the previous kernel. That kernel must therefore not be the one that writes the weight.
+the previous kernel.
 
 An FP8 weight is widened in registers; the input stays in high precision.
 """

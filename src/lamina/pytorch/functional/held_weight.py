@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lamina.common.formats import BLOCK, Sink
-from lamina.pytorch.primitives.engine import engine_for
-from lamina.pytorch.primitives.produced import Target
+from lamina.common.formats import BLOCK
+from lamina.pytorch.primitives.transpose import transpose_fp8
 from lamina.pytorch.quant.tensor import QuantizedTensor
-from lamina.pytorch.runtime.device import capabilities, runs_kernels
 from lamina.pytorch.runtime.operator import is_traced
 from lamina.pytorch.runtime.scope import SETTINGS
 
@@ -28,9 +26,7 @@ def stage_inputs(
     if not _takes_bytes(key, weight._encoding.scaling, dgrad):
         return weight.dequantize(), (None,) * 4
     fp8, scale = weight._fp8, weight._scale
-    transposed = (None, None)
-    if dgrad:
-        transposed = _transposed(weight), _transposed_scale(weight)  # type: ignore[assignment]
+    transposed = (transpose_fp8(fp8), _transposed_scale(weight)) if dgrad else (None, None)
     return _Outline.apply(weight) if is_traced(fp8) else weight, (fp8, scale, *transposed)
 
 
@@ -40,17 +36,6 @@ def _takes_bytes(key: str, stored: str, dgrad: bool) -> bool:
     if precision.weight is None or (dgrad and (precision.gradient is None or stored == "rows")):
         return False
     return stored == (precision.weight.scaling if precision.weight.blocked else "current")
-
-
-def _transposed(weight: QuantizedTensor) -> Tensor:
-    fp8 = weight._fp8
-    if is_traced(fp8) or not runs_kernels(fp8) or capabilities(fp8.device).no_fp8:
-        flipped = fp8.view(torch.uint8).t().clone(memory_format=torch.contiguous_format)
-        return flipped.view(fp8.dtype)
-    # A cast with the scale 1 changes no value, and transposes faster than PyTorch's copy.
-    sink = Sink(None, weight._encoding._replace(scaling="delayed"), columnwise=True)
-    target = Target(sink, weight._scale.new_ones(1))
-    return engine_for(fp8).cast(fp8, torch.float32, target).columnwise.data
 
 
 def _transposed_scale(weight: QuantizedTensor) -> Tensor:
@@ -69,5 +54,5 @@ class _Outline(torch.autograd.Function):
         return weight._scale.new_empty_strided(weight.shape, (0, 0), dtype=weight.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad

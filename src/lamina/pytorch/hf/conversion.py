@@ -39,7 +39,7 @@ def convert(model: Model) -> Model:
         decoder.layers[index] = _fill(layer, decoder.layers[index])
     decoder.__class__ = DECODERS[type(decoder)]
     for owner in (model, decoder):  # what FSDP wraps, under the Trainer
-        owner._no_split_modules = {DecoderLayer.__name__}  # type: ignore[assignment]
+        owner._no_split_modules = {DecoderLayer.__name__}
     return model
 
 

@@ -24,6 +24,8 @@ def rope_follows_length(rotary: Any) -> bool:
 class Decoder:
     """Replaces ``forward`` in a model such as ``LlamaModel``, and keeps its arguments."""
 
+    rotary_emb: Any
+
     @can_return_tuple
     def forward(
         self: Any,

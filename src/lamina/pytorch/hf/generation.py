@@ -67,8 +67,8 @@ def generate(
         pages = _count_pages(model, needs, batch, size, total_num_pages)
         batch = min(batch, pages)
         params = _make_cache(model, batch, length, page_size, pages)
-        rotary = model.model.rotary_emb  # type: ignore[union-attr]
-        frequencies = rotary.original_inv_freq if rope_follows_length(rotary) else rotary.inv_freq  # type: ignore[union-attr]
+        rotary = decoder.rotary_emb
+        frequencies = rotary.original_inv_freq if rope_follows_length(rotary) else rotary.inv_freq
         angles = rope_angles(torch.arange(length, device=frequencies.device), frequencies)
         stepper = Stepper(
             model, params, angles, partial(choose, temperature=temperature, top_p=top_p)

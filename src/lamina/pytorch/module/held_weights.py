@@ -62,7 +62,7 @@ class WeightHolder(ParameterModule):
                 "leave out parameters_split, or pass fuse_qkv_params=True"
             )
 
-    def _quantized(self) -> dict[str, QuantizedTensor]:
+    def _quantized(self) -> dict[str, Any]:
         return {n: p for n, p in self._parameters.items() if isinstance(p, QuantizedTensor)}
 
     def _hold(self, earlier: dict[str, QuantizedTensor], first_values: bool = False) -> None:
@@ -96,8 +96,8 @@ class WeightHolder(ParameterModule):
             result = fn(tensor)
             if isinstance(tensor, QuantizedTensor) and not isinstance(result, QuantizedTensor):
                 move = torch.zeros_like if tensor.is_meta else Tensor.to
-                parts = (move(t, device=result.device) for t in (tensor._fp8, tensor._scale))
-                return tensor._with(*parts, result.dtype)
+                fp8, scale = (move(t, device=result.device) for t in (tensor._fp8, tensor._scale))
+                return tensor._with(fp8, scale, result.dtype)
             return result
 
         attributes = {name: dict(vars(weight)) for name, weight in self._quantized().items()}
@@ -107,13 +107,13 @@ class WeightHolder(ParameterModule):
         self._hold({})
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Checkpoints hold ordinary tensors, from which a load finds the same values again."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             for name, weight in self._quantized().items():
                 destination[prefix + name] = weight.detach().dequantize()
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         self._hold({})  # assign=True leaves the checkpoint's tensors in their place

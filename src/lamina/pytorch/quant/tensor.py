@@ -67,7 +67,7 @@ class QuantizedTensor(_Encoded):
         """The values as an ordinary tensor, through which a gradient reaches this one."""
         return _Dequantize.apply(self, dtype or self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shape, encoding = list(self.shape), self._encoding
         return f"QuantizedTensor({shape}, {self.dtype} in {encoding.dtype}, device={self.device})"
 
@@ -116,7 +116,7 @@ class _View(_Encoded):
         self._weight, self._select = weight, select  # type: ignore[method-assign]
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.detach().clone())
 
 
@@ -145,7 +145,7 @@ class _Dequantize(torch.autograd.Function):
         return _decode(weight, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         return grad, None
 
 
