@@ -18,7 +18,8 @@ OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
 def python(*arguments, cwd, path=ROOT / "src"):
     """Run Python as a user would: with ``path`` importable, and no interpreter for Triton."""
-    env = {**os.environ, "PYTHONPATH": str(path), "TRITON_INTERPRET": "0"}
+    search = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": search, "TRITON_INTERPRET": "0"}
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -28,12 +28,14 @@ def new_trainer(recipe):
 @cache
 def record(recipe):
     gc.collect()  # an earlier model, freed midway, would hide a leak
-    trainer, losses, allocated, reserved = new_trainer(recipe), [], [], []
-    for _ in range(500):
-        losses.append(trainer.step().item())
-        allocated.append(torch.cuda.memory_allocated())
-        reserved.append(torch.cuda.memory_reserved())
-    return Record(sum(losses[-50:]) / 50, allocated, reserved)
+    trainer, allocated, reserved = new_trainer(recipe), [], []
+    losses = torch.zeros(500, device="cuda")
+    for step in range(500):
+        losses[step] = trainer.step()
+        statistics = torch.cuda.memory_stats_as_nested_dict()
+        allocated.append(statistics["allocated_bytes"]["all"]["current"])
+        reserved.append(statistics["reserved_bytes"]["all"]["current"])
+    return Record(losses[-50:].mean().item(), allocated, reserved)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
