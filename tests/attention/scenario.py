@@ -57,21 +57,20 @@ class Scenario:
 
 
 class Side:
-    """Where the queries, or the keys, of each sequence lie."""
+    """Where the queries, or the keys, of each sequence lie. Building it waits for no GPU."""
 
     def __init__(self, scenario, lengths, device):
         rng, layout = random.Random(scenario.seed), scenario.layout
+        order = -1 if layout == "sbhd" else 1
         spare = rng.choice((0, 3, 70)) if scenario.padded else 0
-        self.offsets = _offsets(lengths, device)
+        gaps = rng.choices((0, 1, 9, 130) if scenario.padding == "gaps" else (0,), k=len(lengths))
+        offsets = [0, *itertools.accumulate(lengths)]
+        slots = [0, *itertools.accumulate(map(sum, zip(lengths, gaps, strict=True)))]
+        self.offsets, self.slots = (_sent(t, torch.int32, device) for t in (offsets, slots))
         self.longest = max(lengths) + spare * (layout != "thd")
-        if layout == "thd":
-            gaps = rng.choices(
-                (0, 1, 9, 130) if scenario.padding == "gaps" else (0,), k=len(lengths)
-            )
-            self.slots = _offsets([n + gap for n, gap in zip(lengths, gaps, strict=True)], device)
-            self.shape = (sum(lengths) + sum(gaps) + spare,)
-        else:
-            self.shape = (len(lengths), self.longest)[:: 1 if layout == "bshd" else -1]
+        self.shape = (
+            (slots[-1] + spare,) if layout == "thd" else (len(lengths), self.longest)[::order]
+        )
         self.positions, self.rows = [], []
         self.real = torch.zeros(self.shape, dtype=torch.bool, device=device)
         for number, length in enumerate(lengths):
@@ -80,24 +79,21 @@ class Side:
                 positions = range(self.longest - length, self.longest)
             elif scenario.padding == "holes":
                 positions = sorted(rng.sample(range(self.longest), length))
-            positions = torch.tensor(positions, dtype=torch.long, device=device)
+            positions = _sent(positions, torch.long, device)
+            rows = (positions + slots[number],) if layout == "thd" else (number, positions)[::order]
             self.positions.append(positions)
-            if layout == "thd":
-                self.rows.append((positions + self.slots[number],))
-            else:
-                self.rows.append((number, positions)[:: 1 if layout == "bshd" else -1])
-            self.real[self.rows[-1]] = True
+            self.rows.append(rows)
+            self.real[rows] = self.real.new_ones(())
         if layout != "thd":
             self.mask = ~(self.real if layout == "bshd" else self.real.T)[:, None, None]
 
     def random(self, dtype, *tail):
         values = torch.randn(*self.shape, *tail, device=self.real.device).to(dtype)
-        values[~self.real] = torch.nan
-        return values
+        return values.where(self.real[..., None, None], torch.nan)
 
 
-def _offsets(lengths, device):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+def _sent(values, dtype, device):
+    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
 class Call:
@@ -174,7 +170,7 @@ class Call:
             if s.bias_axes == "bhq":
                 real = torch.zeros_like(bias, dtype=torch.bool)
                 for number in range(batch):
-                    real[number][self._pairs(number)] = True
+                    real[number][self._pairs(number)] = real.new_ones(())
                 bias[~real] = torch.nan
             arguments["core_attention_bias"] = self.leaves["bias"] = bias
         return arguments
@@ -256,37 +252,42 @@ class Call:
     def faults(self, *backends):
         """Where a back end errs by more than twice plain PyTorch, plus one unit of rounding."""
         exact, plain = self.expected(torch.float64), self.expected(self.scenario.dtype)
-        found = []
+        sides = {"out": self.queries, "dq": self.queries, "dk": self.keys, "dv": self.keys}
+        allowed = {name: 2 * _worst(plain[name], t) + self._unit(t) for name, t in exact.items()}
+        checks = {}
         for backend in backends:
             results = self.run(backend)
             assert results.keys() == exact.keys()
             for name, result in results.items():
-                error = _worst(result, exact[name])
-                allowed = 2 * _worst(plain[name], exact[name]) + self._unit(exact[name])
-                if not error <= allowed:
-                    found.append(f"{backend} {name}: error {error:.3g}, allowed {allowed:.3g}")
-            sides = {"out": self.queries, "dq": self.queries, "dk": self.keys, "dv": self.keys}
+                checks[f"{backend} {name}"] = _worst(result, exact[name]), allowed[name]
             for name, side in sides.items():
-                if results[name][~side.real].any():
-                    found.append(f"{backend} {name}: its padding is not zero")
-        return found
+                padding = results[name].masked_fill(side.real[..., None, None], 0).double()
+                checks[f"{backend} {name} in padding"] = padding.abs().max(), padding.new_zeros(())
+        figures = torch.stack([torch.stack(pair) for pair in checks.values()]).tolist()
+        return [
+            f"{what}: error {error:.3g}, allowed {bound:.3g}"
+            for what, (error, bound) in zip(checks, figures, strict=True)
+            if not error <= bound
+        ]
 
     def _unit(self, exact):
         """One unit of rounding at the result's size, or at its terms' if they cancel exactly."""
-        largest = exact.detach().nan_to_num(neginf=0).abs().max().item()
+        largest = exact.detach().nan_to_num(neginf=0).abs().max()
         terms = self.scenario.sizes[1]
-        return torch.finfo(self.scenario.dtype).eps * (largest if largest > 1e-9 else terms**0.5)
+        return torch.finfo(self.scenario.dtype).eps * largest.where(largest > 1e-9, terms**0.5)
 
 
 def _worst(actual, exact):
     assert actual.shape == exact.shape
-    return (actual.double() - exact).where(actual != exact, 0).abs().max().item()
+    return (actual.double() - exact).detach().where(actual != exact, 0).abs().max()
 
 
 def poison_free_memory(device):
     """Leave NaN in the blocks that the allocator is about to hand out."""
+    sizes = [2**18, 2**16, 2**14]
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-    sizes = [2**18] * 16 + [2**24] if device.type == "cuda" else [2**12, 2**14, 2**16]
-    blocks = [torch.full((size,), -1, dtype=torch.int32, device=device) for size in sizes]
-    del blocks
+        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+        free = [block["size"] for block in blocks if block["state"] == "inactive"]
+        sizes = [*sorted(free, reverse=True), *([] if sum(free) > 2**26 else [2**26, 2**20, 2**20])]
+    held = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
+    del held
