@@ -183,6 +183,15 @@ def test_only_entries_that_suit_are_used(table, routed):
 
 
 @pytest.mark.gpu
+def test_a_narrow_win_does_not_replace_a_kernel_that_it_never_met(table, routed):
+    shape, weight = Shape(4096, 512, 2048, "bf16"), torch.ones(2048, 512, device="cuda").bfloat16()
+    gemm_store.add(table, gemm_routes.platform(0), shape, Result(TORCH, 97, 100))
+    for m in (4096, 8):
+        te.gemm(weight.new_ones(m, 512), weight)
+    assert routed == [TORCH, "default"]
+
+
+@pytest.mark.gpu
 def test_a_layer_uses_the_table_in_all_three_gemms(table, routed):
     for direction in ("forward", "dgrad", "wgrad"):
         shape = Shape(64, 512, 96, "bf16", direction)

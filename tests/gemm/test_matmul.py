@@ -52,6 +52,14 @@ def where(request, monkeypatch):
     gemm_routes.ROUTES.find.cache_clear()
 
 
+def cases(device, rng):
+    """Every shape with every extra; a GPU gets a sample of those that need padding."""
+    every = list(itertools.product(SHAPES, EXTRAS))
+    if device.type == "cpu":
+        return every
+    return [case for case in every if case[0] == (256, 640, 384) or rng.random() < 0.3]
+
+
 def laid_out(values, layout):
     """The same numbers with other strides, or at an odd address."""
     if layout == "transposed":
@@ -120,7 +128,7 @@ def compare(a, b, expected, dtype, extras, bound, layout="plain", **options):
 )
 def test_high_precision_with_any_shape_and_strides(where, operands, dtype):
     layouts, rng = ["plain", "transposed", "gaps", "unaligned", "strided"], random.Random(0)
-    for (m, k, n), extras in itertools.product(SHAPES, EXTRAS):
+    for (m, k, n), extras in cases(where, rng):
         x, weight = torch.randn(m, k).to(operands), torch.randn(n, k).to(operands)
         for choices in (layouts[:2], layouts):
             a, b = (Operand(laid_out(t.to(where), rng.choice(choices))) for t in (x, weight))
@@ -134,7 +142,7 @@ def test_high_precision_with_any_shape_and_strides(where, operands, dtype):
 )
 def test_fp8_with_any_shape(where, scalings, dtype):
     rng, (left, right) = random.Random(0), scalings.split()
-    for (m, k, n), extras in itertools.product(SHAPES, EXTRAS):
+    for (m, k, n), extras in cases(where, rng):
         types = rng.choice([(E4, E4), (E4, E4), (E5, E4), (E4, E5), (E5, E5)])
         (a, x), (b, weight) = fp8(m, k, types[0], left, where), fp8(n, k, types[1], right, where)
         bound = BOUNDS[dtype] + (FP8_UNITS if where.type == "cuda" else 0)

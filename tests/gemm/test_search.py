@@ -130,18 +130,18 @@ def test_writers_at_once_lose_nothing(table):
 def test_a_lookup_takes_the_smallest_tuned_m_that_is_enough():
     for dtype, direction in itertools.product(("bf16", "fp8"), ("forward", "dgrad", "wgrad")):
         shape = Shape(0, 256, 512, dtype, direction)
-        lookup = Lookup((shape._replace(m=m), LtConfig(m)) for m in (128, 32, 64))
+        lookup = Lookup({shape._replace(m=m): Result(FAST, m) for m in (128, 32, 64)})
         found = [lookup.find(shape._replace(m=m).problem()) for m in (1, 32, 33, 128, 129)]
-        assert found == [LtConfig(32), LtConfig(32), LtConfig(64), LtConfig(128), DEFAULT]
+        assert [entry and entry[1].time for entry in found] == [32, 32, 64, 128, None]
 
 
 def test_a_lookup_ignores_other_sizes_types_and_layouts():
     shape = Shape(32, 256, 512, "bf16")
-    lookup, problem = Lookup([(shape, FAST)]), shape.problem()
-    assert lookup.find(problem._replace(bias=True)) == FAST
+    lookup, problem = Lookup({shape: Result(FAST, 1)}), shape.problem()
+    assert lookup.find(problem._replace(bias=True)) == (shape, Result(FAST, 1))
     others = [Side("float16"), Side("bfloat16", transposed=True), Side("bfloat16", pitch=257)]
     for change in [{"k": 128}, {"n": 256}, {"out": "float32"}, *({"a": side} for side in others)]:
-        assert lookup.find(problem._replace(**change)) == DEFAULT
+        assert lookup.find(problem._replace(**change)) is None
 
 
 @pytest.mark.parametrize(

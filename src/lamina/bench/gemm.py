@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from lamina.bench import report, timing
-from lamina.common.gemm_problem import DEFAULT
 from lamina.kernels.spec import ceil_div
 from lamina.planning import gemm_store
 from lamina.planning.gemm_shapes import Shape
@@ -20,7 +19,8 @@ from lamina.pytorch.runtime.device import DTYPES
 WEIGHTS = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))
 """(K, N) of the four GEMMs of Llama-3.1-8B."""
 TOKENS = (32, 100, 128, 512, 2048, 3000)
-_LEAST_CALLS = 8
+_GRAPH_TOKENS = 1024  # a graph holds calls for about this many, to hide its own launch
+_ROUNDS = 21  # many short turns: the power limit moves the clocks by 10% within a second
 
 
 def _random(rows: int, columns: int, dtype: str) -> torch.Tensor:
@@ -34,7 +34,8 @@ def _contenders(shape: Shape) -> dict[str, Callable[[torch.Tensor], torch.Tensor
     problem, one = shape.problem(), torch.ones(1, device="cuda")
     a = _random(shape.m, shape.k, problem.a.dtype)
     scales = (one, "current") if shape.dtype == "fp8" else ()
-    suggested = Router(problem, a.get_device()).route(DEFAULT)
+    router = Router(problem, a.get_device())
+    suggested = router.lt_route(router.plan.suggestions(1)[0])
 
     def pytorch(weight: torch.Tensor) -> torch.Tensor:
         if scales:
@@ -43,7 +44,6 @@ def _contenders(shape: Shape) -> dict[str, Callable[[torch.Tensor], torch.Tensor
         return torch._int_mm(a, weight.t()) if shape.dtype == "int8" else a @ weight.t()
 
     def first(weight: torch.Tensor) -> torch.Tensor:
-        assert suggested is not None
         out = a.new_empty((shape.m, shape.n), dtype=DTYPES[problem.out])
         suggested(Operand(a, *scales), Operand(weight, *scales), out, None, None)
         return out
@@ -58,10 +58,10 @@ def _measure(shape: Shape, weights: Sequence[torch.Tensor], seconds: float) -> d
     expected, actual = (contenders[name](weights[0]).double() for name in ("pytorch", "lamina"))
     if not (actual - expected).norm() <= (0 if shape.dtype == "int8" else 0.01) * expected.norm():
         raise RuntimeError(f"the result of {shape} differs from PyTorch's")
-    calls, steps = ceil_div(_LEAST_CALLS, len(weights)) * len(weights), {}
+    calls, steps = ceil_div(_GRAPH_TOKENS, max(shape.m, 128) * len(weights)) * len(weights), {}
     for name, call in contenders.items():
         steps[name] = timing.graphed(partial(_take_turn, call, itertools.cycle(weights)), calls)
-    times = timing.interleaved(steps, rounds=5, seconds=seconds)
+    times = timing.interleaved(steps, rounds=_ROUNDS, seconds=seconds)
     return {name: time * 1e3 / calls for name, time in times.items()}
 
 
@@ -80,8 +80,9 @@ def run(dtypes: Sequence[str], seconds: float, json: Path | None) -> None:
         for m in TOKENS:
             shape = Shape(m, k, n, dtype)
             times = _measure(shape, weights, seconds)
-            choice = gemm_store.kind(tuned.find(shape.problem())) if tuned else "no table"
-            row = {"type": dtype, "M": m, "K": k, "N": n, "choice": choice}
+            entry = tuned and tuned.find(shape.problem())
+            stored = gemm_store.kind(entry[1].choice) if entry else "none"
+            row = {"type": dtype, "M": m, "K": k, "N": n, "entry": stored}
             row |= {f"{name} us": time for name, time in times.items()}
             rows.append(row | {f"vs {x}": times[x] / times["lamina"] for x in ("pytorch", "first")})
     summary = {}

@@ -36,9 +36,10 @@ class Row(NamedTuple):
         return LtConfig(**{name: getattr(self, name) for name in self._fields[3:10]})
 
 
-def expressible(config: LtConfig) -> LtConfig:
-    """The nearest configuration that the columns can hold."""
-    return config._replace(inner_shape=0, cluster_shape=0)
+def expressible(config: LtConfig) -> list[LtConfig]:
+    """The nearest configurations that the columns can hold. A custom option may need a cluster."""
+    plain = config._replace(inner_shape=0, cluster_shape=0)
+    return [plain._replace(custom=custom) for custom in (config.custom, 0, 1)]
 
 
 def append(path: Path, row: Row) -> None:

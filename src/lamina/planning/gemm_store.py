@@ -4,7 +4,7 @@ import bisect
 import json
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,23 +125,25 @@ def _decode(record: dict[str, Any]) -> tuple[Shape, Result]:
 
 
 class Lookup:
-    """Finds the choice tuned for the fewest tokens that are at least as many as a problem's."""
+    """Finds the result tuned for the fewest tokens that are at least as many as a problem's."""
 
-    def __init__(self, choices: Iterable[tuple[Shape, Choice]]) -> None:
-        self._families: dict[GemmProblem, list[tuple[int, Choice]]] = {}
-        for shape, choice in sorted(choices, key=lambda item: item[0]):
+    def __init__(self, results: Mapping[Shape, Result]) -> None:
+        self._results = results
+        self._families: dict[GemmProblem, list[tuple[int, Shape]]] = {}
+        for shape in sorted(results):
             tokens, family = _split(shape.problem(), shape.direction == "wgrad")
-            self._families.setdefault(family, []).append((tokens, choice))
+            self._families.setdefault(family, []).append((tokens, shape))
 
-    def find(self, problem: GemmProblem) -> Choice:
-        """``DEFAULT`` if nothing was tuned for this problem's types, layout and other sizes."""
+    def find(self, problem: GemmProblem) -> tuple[Shape, Result] | None:
+        """``None`` if nothing was tuned for this problem's types, layout and other sizes."""
         for reduces_tokens in (False, True):
             tokens, family = _split(problem._replace(bias=False, addend=False), reduces_tokens)
             tuned = self._families.get(family, [])
             position = bisect.bisect_left(tuned, tokens, key=lambda item: item[0])
             if position < len(tuned):
-                return tuned[position][1]
-        return DEFAULT
+                shape = tuned[position][1]
+                return shape, self._results[shape]
+        return None
 
 
 def _split(problem: GemmProblem, reduces_tokens: bool) -> tuple[int, GemmProblem]:
@@ -158,7 +160,4 @@ def load(path: Path) -> dict[Platform, Lookup]:
     except TableError as error:
         warnings.warn(f"{error}; GEMMs run untuned", stacklevel=2)
         return {}
-    return {
-        platform: Lookup((shape, result.choice) for shape, result in results.items())
-        for platform, results in table.items()
-    }
+    return {platform: Lookup(results) for platform, results in table.items()}

@@ -9,7 +9,7 @@ import torch
 from lamina.common.errors import check_choice
 from lamina.pytorch.primitives.matmul import matmul, packed, rescale
 from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.runtime.operator import Operator, Tensors
+from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -44,7 +44,12 @@ def gemm(
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, results)
     flat = a if a.dim() == 2 else a.reshape(rows, a.shape[-1])
-    (out,) = _GEMM(_Options(out_dtype or results[0]), flat, weight, row_scale, column_scale)
+    dtype, inputs = out_dtype or results[0], (flat, weight, row_scale, column_scale)
+    recorded = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    if recorded or not a.is_cuda or is_traced(a):
+        (out,) = _GEMM(_Options(dtype), *inputs)
+    else:  # in decoding, the operator's wrapper would cost as much as half the GEMM
+        out = _product(flat, weight, inputs[2:], dtype)
     return out if a.dim() == 2 else out.view(*a.shape[:-1], columns)
 
 
@@ -100,10 +105,14 @@ def _padded(matrix: torch.Tensor, pad_rows: bool) -> torch.Tensor:
 
 def _factor(scale: torch.Tensor | None, device: torch.device) -> torch.Tensor:
     if scale is not None:
-        return scale.float().reshape(1)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing() and device not in _ONES:
-        return torch.ones(1, dtype=torch.float32, device=device)
+        return (
+            scale
+            if scale.shape == (1,) and scale.dtype is torch.float32
+            else scale.float().reshape(1)
+        )
     if device not in _ONES:  # kept, because filling it would cost as much as a small GEMM
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return torch.ones(1, dtype=torch.float32, device=device)
         _ONES[device] = torch.tensor([1.0], dtype=torch.float32, device=device)
     return _ONES[device]
 
@@ -111,8 +120,8 @@ def _factor(scale: torch.Tensor | None, device: torch.device) -> torch.Tensor:
 def _int8(a: Any, weight: Any, scales: Tensors, dtype: torch.dtype) -> torch.Tensor:
     m, n = a.shape[0], weight.shape[0]
     a, weight = _padded(a, False), _padded(weight, True)
-    sums = matmul(Operand(a), Operand(weight), (m, len(weight)), torch.int32)
-    if len(weight) != n:
+    sums = matmul(Operand(a), Operand(weight), (m, weight.shape[0]), torch.int32)
+    if weight.shape[0] != n:
         sums = sums[:, :n].clone(memory_format=torch.contiguous_format)
     if dtype is torch.int32:
         return sums
@@ -123,20 +132,22 @@ def _int8(a: Any, weight: Any, scales: Tensors, dtype: torch.dtype) -> torch.Ten
     return rescale(sums, rows, columns, dtype)
 
 
+def _product(a: Any, weight: Any, scales: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    if a.dtype is torch.int8:
+        return _int8(a, weight, scales, dtype)
+    shape = a.shape[0], weight.shape[0]
+    if a.dtype not in _FP8:
+        return matmul(Operand(a), Operand(weight), shape, dtype)
+    left = Operand(_padded(a, False), _factor(scales[0], a.device), "current")
+    right = Operand(_padded(weight, True), _factor(scales[1], a.device), "current")
+    return matmul(left, right, shape, dtype, fast_accumulation=True)
+
+
 def _forward(options: _Options, inputs: Tensors, needs: Sequence[bool], local: Any) -> Any:
     a, weight, *scales = inputs
     if a.is_meta:
         return _fake_forward(options, inputs, needs, local)
-    shape = a.shape[0], weight.shape[0]
-    if a.dtype is torch.int8:
-        out = _int8(a, weight, scales, options.dtype)
-    elif a.dtype in _FP8:
-        left = Operand(_padded(a, False), _factor(scales[0], a.device), "current")
-        right = Operand(_padded(weight, True), _factor(scales[1], a.device), "current")
-        out = matmul(left, right, shape, options.dtype, fast_accumulation=True)
-    else:
-        out = matmul(Operand(a), Operand(weight), shape, options.dtype)
-    return (out,), (a, weight)
+    return (_product(a, weight, scales, options.dtype),), (a, weight)
 
 
 def _fake_forward(options: _Options, inputs: Tensors, needs: Sequence[bool], local: Any) -> Any:

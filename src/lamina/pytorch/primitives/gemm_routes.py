@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
+from math import inf
 from types import ModuleType
 from typing import Any
 
@@ -19,8 +20,9 @@ from lamina.common.gemm_problem import (
     Side,
     SplitKConfig,
 )
-from lamina.planning.gemm_candidates import split_k_configs
-from lamina.planning.gemm_store import Platform, load, table_path
+from lamina.planning.gemm_candidates import better_tiles, split_k_configs
+from lamina.planning.gemm_shapes import Shape
+from lamina.planning.gemm_store import Platform, Result, load, table_path
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 from lamina.pytorch.runtime.launch import launch
@@ -30,6 +32,7 @@ Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Ten
 
 The last three are contiguous and aligned to 16 bytes, as are 8-bit operands and their scales.
 """
+_CLEAR_WIN = 0.9
 INT_MM_ROWS = 17
 """The fewest rows that ``torch._int_mm`` takes."""
 allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -67,7 +70,7 @@ def through_torch(
         if addend is not None:
             torch.add(product, addend, out=out)
     elif x.dtype is torch.int8:
-        if len(x) >= INT_MM_ROWS:
+        if x.shape[0] >= INT_MM_ROWS:
             torch._int_mm(x, weight, out=out)
         else:
             x = pad(x, (0, 0, 0, INT_MM_ROWS - len(x)))
@@ -120,18 +123,32 @@ class Router:
             return split_k_route(self.problem, choice, self.workspace)
         if isinstance(choice, LtConfig):
             algorithm = self.plan and self.plan.algorithm(choice)
-            return self._lt_route(algorithm) if algorithm else None
+            return self.lt_route(algorithm) if algorithm else None
         if choice == TORCH and self.problem.a.scaling and self.problem.addend:
             return None  # it was timed without the pass that would add
-        suggested = self.plan.suggestions(1) if choice == DEFAULT and self.plan else []
-        return self._lt_route(suggested[0]) if suggested else self._torch_route
+        algorithm = self.untuned() if choice == DEFAULT else None
+        return self.lt_route(algorithm) if algorithm else self._torch_route
+
+    def untuned(self) -> Any:
+        """The cuBLASLt kernel that runs without a table; ``None`` if PyTorch's call does."""
+        if not self.plan:
+            return None
+        swaps = better_tiles(
+            self.problem, capabilities(self.device).capability, self.library.version()
+        )
+        suggested = self.plan.suggestions(8 if swaps else 1)
+        if swaps and suggested:
+            tile = swaps.get(suggested[0].config().tile)
+            suggested.sort(key=lambda algorithm: algorithm.config().tile != tile)
+        return suggested[0] if suggested else None
 
     def _torch_route(
         self, a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any
     ) -> None:
         through_torch(a, b, out, bias, addend, self.problem.fast_accumulation)
 
-    def _lt_route(self, algorithm: Any) -> Route:
+    def lt_route(self, algorithm: Any) -> Route:
+        """The route through one cuBLASLt kernel."""
         plan, index, own = self.plan, self.device.index, self.workspace
         current_stream = torch._C._cuda_getCurrentRawStream
 
@@ -219,10 +236,22 @@ def _choose(
     if left is None or right is None:
         return through_torch
     problem = GemmProblem(m, k, n, left, right, DTYPE_NAMES[dtype], *options)
-    router, tuned = Router(problem, device), load(table_path()).get(platform(device))
-    route = (tuned and router.route(tuned.find(problem))) or router.route(DEFAULT)
+    router, lookup = Router(problem, device), load(table_path()).get(platform(device))
+    entry, route = lookup and lookup.find(problem), None
+    if entry and _still_wins(router, *entry):
+        route = router.route(entry[1].choice)
+    route = route or router.route(DEFAULT)
     assert route is not None
     return route
+
+
+def _still_wins(router: Router, shape: Shape, result: Result) -> bool:
+    """A narrow win at more tokens says nothing about another untuned kernel at fewer."""
+    tuned = shape.problem()
+    if tuned[:3] == router.problem[:3] or result.time < _CLEAR_WIN * (result.default_time or inf):
+        return True
+    beaten, rival = Router(tuned, router.device.index).untuned(), router.untuned()
+    return bool(not beaten or not rival or beaten.config() == rival.config())
 
 
 class _Routes(threading.local):

@@ -11,7 +11,7 @@ from lamina.common.gemm_problem import LtConfig
 from lamina.planning import gemm_paddle
 from lamina.planning.gemm_paddle import Row, expressible
 from lamina.planning.gemm_shapes import Shape, check_size, dtype_name, walk
-from lamina.planning.gemm_store import Lookup
+from lamina.planning.gemm_store import Lookup, Result
 from lamina.planning.gemm_tuner import BUDGET, search
 from lamina.pytorch.tuning.rig import Rig, arena
 from lamina.pytorch.tuning.sweep import largest_footprint, obstacles, require_gpu
@@ -41,8 +41,10 @@ def tune_cublaslt_gemm(
     stored = None
     if is_read_from_file and not is_test:
         # Of two lines for one shape, the later wins.
-        lines = {Shape(*row[:3], shapes[0].dtype): row.config() for row in gemm_paddle.read(path)}
-        stored = Lookup(lines.items())
+        lines, name = gemm_paddle.read(path), shapes[0].dtype
+        stored = Lookup(
+            {Shape(*row[:3], name): Result(row.config(), row.milliseconds * 1e3) for row in lines}
+        )
     require_gpu()
     skipped = obstacles(shapes)
     rows: list[Row] = []
@@ -91,7 +93,8 @@ def _shapes(k: Any, n: Any, m_start: int, m_end: int, dtype: str) -> list[Shape]
 
 
 def _search(rig: Rig, recent: list[Row]) -> tuple[Any, float] | None:
-    candidates = [*map(expressible, rig.suggestions()), *(row.config() for row in recent)]
+    candidates = [config for suggested in rig.suggestions() for config in expressible(suggested)]
+    candidates += [row.config() for row in recent]
     spaces = [space._replace(cluster_shape=[0]) for space in rig.spaces()]
     result = search(rig, candidates, spaces, BUDGET)
     return result and (result.choice, result.time)
@@ -99,8 +102,9 @@ def _search(rig: Rig, recent: list[Row]) -> tuple[Any, float] | None:
 
 def _replay(rig: Rig, shape: Shape, stored: Lookup | None) -> tuple[LtConfig, float] | None:
     if stored is not None:
-        config = stored.find(rig.problem)
-        time = rig.time(config, _SECONDS)
+        entry = stored.find(rig.problem)
+        config = entry and entry[1].choice
+        time = config and rig.time(config, _SECONDS)
         if isinstance(config, LtConfig) and time and rig.is_correct(config):
             return config, time
         warnings.warn(
