@@ -57,6 +57,14 @@ def test_windows_at_the_edges_of_tiles(kernel_device, window):
     assert not Call(scenario, kernel_device).faults("triton")
 
 
+def test_a_large_uneven_bias_and_mask_are_read_in_place(kernel_device, monkeypatch):
+    monkeypatch.setattr(backends.load("triton"), "_in_runs", lambda table, q: table)
+    scenario = replace(VARIANTS["arbitrary"], heads=(2, 1), q_lengths=(35,), kv_lengths=(67,))
+    call = Call(scenario, kernel_device)
+    call.arguments["attention_mask"] = call.arguments["attention_mask"].mT.contiguous().mT
+    assert not call.faults("triton")
+
+
 def test_rows_ahead_of_the_first_sequence_are_zeroed(kernel_device):
     inputs = packed_inputs(PACKED, 200, [0, 20, 25], [130, 160, 200], kernel_device)
     results = zip(both_ways(PACKED, inputs), both_ways(PACKED, inputs, "reference"), strict=True)

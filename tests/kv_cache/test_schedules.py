@@ -136,6 +136,38 @@ def test_long_ragged_contexts(window):
         run.verify(run.attend(run.begin(step)))
 
 
+def test_a_few_long_sequences_in_a_large_batch(kernel_device):
+    """There are more sequences than programs that join pieces, so those must find the long ones."""
+    count, long = (7, 70) if kernel_device.type == "cpu" else (300, 3000)
+    lengths = [
+        long * (1 + number % 3) if number in (1, 2, count - 1) else 2 for number in range(count)
+    ]
+    with kernel_device:
+        cache = te.InferenceParams(
+            count,
+            3 * long,
+            1,
+            64,
+            torch.bfloat16,
+            is_paged=True,
+            page_size=16,
+            total_num_pages=count + long,
+        )
+        cache.allocate_memory(1)
+        for pages in cache.cache_manager.cache[1]:
+            pages.normal_()
+        q, k, v = (torch.randn(count, 1, heads, 64).bfloat16() for heads in (2, 1, 1))
+    cache.pre_step({number: length - 1 for number, length in enumerate(lengths)})
+    cache.pre_step(dict.fromkeys(range(count), 1))
+    module = te.DotProductAttention(2, 64, 1, qkv_format="bshd", attn_mask_type="padding_causal")
+    out = module(q, k, v, inference_params=cache).cpu()
+    q, (k, v) = q.cpu(), (t.cpu() for t in cache.convert_paged_to_nonpaged(1))
+    for number, length in enumerate(lengths):
+        qkv = (t[number, :length].double() for t in (q, k, v))
+        expected = oracle.attend(*qkv, torch.ones(1, length, dtype=torch.bool))[0].flatten(1)
+        assert error(out[number], expected) < TOLERANCE[torch.bfloat16]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["paged", "unpaged_sbhd", "packed_small_pool"])
 @pytest.mark.parametrize("length", [1, 70])

@@ -39,6 +39,7 @@ class Call(NamedTuple):
     v_strides: Ints
     bias_shape: Ints = (0, 0, 0, 0)
     bias_strides: Ints = (0, 0, 0, 0)
+    mask_shape: Ints = (0, 0, 0, 0)
     mask_strides: Ints = (0, 0, 0, 0)
     slope_rows: int = 0
     pages: int = 0
@@ -195,9 +196,8 @@ def shared_scalars(call: Call, every_option: bool) -> dict[str, Any]:
         problem.heads if call.slope_rows > 1 else 0,
         dropout_threshold(problem.dropout),
     )
-    mask_shape = (sizes.batch, problem.heads, sizes.q_rows, sizes.kv_rows * problem.mask)
     bias = _table(call, call.bias_shape, call.bias_strides, every_option)
-    mask = _table(call, mask_shape, call.mask_strides, every_option)
+    mask = _table(call, call.mask_shape, call.mask_strides, every_option)
     strides = (
         sealed_strides(problem.q_format, call.q_strides),
         sealed_strides(problem.kv_format, call.k_strides),

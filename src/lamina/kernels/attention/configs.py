@@ -136,6 +136,9 @@ class Decoding(NamedTuple):
     v_columns: int
     programs: int
     overlap: bool
+    prefetch: int = 32
+    together: int = 32
+    join_warps: int = 4
 
 
 @cached_spec
@@ -156,7 +159,7 @@ def choose_decoding(
         return None
     # Each warp has rows of its own, so that a softmax needs no barrier. Only wide heads share.
     warps = rows // 16 * (2 if widest == 256 else 1)
-    return Decoding(rows, 16, warps, 4, qk, v, 4 * processors, can_overlap(capability))
+    return Decoding(rows, 16, warps, 3, qk, v, 4 * processors, can_overlap(capability))
 
 
 def _columns(problem: AttentionProblem) -> tuple[int, int]:

@@ -19,11 +19,9 @@ from lamina.kernels.attention.arguments import VECTOR, Call, Shape, Switches, co
 from lamina.kernels.attention.configs import Decoding
 from lamina.kernels.attention.scores import HIDDEN, LOG2_E
 from lamina.kernels.overlap import await_previous_kernel, release_next_kernel
-from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
+from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
-_JOINED_TOGETHER = tl.constexpr(64)
-_JOINING_SEQUENCES = 16
 
 
 class Plan(NamedTuple):
@@ -82,6 +80,14 @@ def _store_rows(
 
 
 @triton.jit
+def _prefetch(rows: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    """Bring rows of half-precision values into L2, which stays coherent with later writes."""
+    for column in tl.static_range(0, COLUMNS, 64):
+        line = rows + tl.minimum(column, width - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [line], tl.int32, False, 1)
+
+
+@triton.jit
 def _row_offsets(
     strides: tl.tensor, sequence: tl.tensor, tokens: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
@@ -112,6 +118,7 @@ def attention_decode(
     KEYS: tl.constexpr,
     QK: tl.constexpr,
     IN_ONE_PAGE: tl.constexpr,
+    PREFETCH: tl.constexpr,
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -130,6 +137,13 @@ def attention_decode(
     row_count = tl.where(item == first, sequence.q.slot, sequence.q.length) * shape.group
 
     first_slots = pages.start_walk(page_table, pool, number, low, high, KEYS, IN_ONE_PAGE)
+    if OVERLAP and PREFETCH > 0:  # the memory need not idle while the append runs
+        ahead = low + tl.arange(0, PREFETCH)
+        found = pages.find_slots(page_table, pool, number, ahead, high)
+        k_ahead = pages.tile_pointers(k, strides[1], pool, found, kv_head, PREFETCH, False)
+        v_ahead = pages.tile_pointers(v, strides[2], pool, found, kv_head, PREFETCH, False)
+        _prefetch(k_ahead, shape.qk_vectors * VECTOR, QK)
+        _prefetch(v_ahead, shape.v_vectors * VECTOR, V)
     await_previous_kernel(OVERLAP)
 
     for first_row in range(0, row_count, ROWS):
@@ -168,14 +182,15 @@ def attention_decode(
             weights, shrink, top, total = scores.softmax_step(logits, top, total, LOG2_E)
             weighted = tiles.dot(weights, v_tile, weighted * shrink[:, None])
 
-        is_partial = real & (pieces > 1)
-        partial = _partial_rows(partials, tl.program_id(0), rows, ROWS, V)
-        tl.store(partial[:, None] + tl.arange(0, V)[None, :], weighted, is_partial[:, None])
-        tl.store(partial + V, top, is_partial)
-        tl.store(partial + V + 1, total, is_partial)
-        whole = (tokens, heads, (rows < row_count) & ~is_partial)
-        state = (weighted, top, total)
-        _store_rows((out, lse, sinks), strides[3], sequence, whole, state, shape, plan)
+        if (pieces > 1) & (first_row == 0):
+            partial = _partial_rows(partials, tl.program_id(0), rows, ROWS, V)
+            tl.store(partial[:, None] + tl.arange(0, V)[None, :], weighted, real[:, None])
+            tl.store(partial + V, top, real)
+            tl.store(partial + V + 1, total, real)
+        if (pieces == 1) | (row_count > sequence.q.length * shape.group):
+            whole = (tokens, heads, (rows < row_count) & ((pieces == 1) | ~real))
+            state = (weighted, top, total)
+            _store_rows((out, lse, sinks), strides[3], sequence, whole, state, shape, plan)
 
 
 @triton.jit
@@ -200,33 +215,43 @@ def attention_join(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     V: tl.constexpr,
+    TOGETHER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_next_kernel(OVERLAP)
     shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
-    head, share = tl.program_id(0), _share(cu_kv, shape, plan)
-    for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
-        sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
-        first, pieces, _, _ = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
-        end = tl.minimum(first + pieces, plan.shares + shape.batch)
+    head, number, share = tl.program_id(0), tl.program_id(1), _share(cu_kv, shape, plan)
+    is_mine = number < shape.batch
+    if tl.num_programs(1) < shape.batch:
+        # A sequence that was cut holds a multiple of two shares, and the first such stands for it.
+        mark = 2 * number * share
+        number = pages.find_owner(cu_kv, shape.batch, mark, 1, 0)
+        is_mine = mark - tl.load(cu_kv + number) < 2 * share
+    sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
+    first, pieces, _, _ = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
+    end = tl.minimum(first + pieces, plan.shares + shape.batch)
+    tokens = tl.where(is_mine & (pieces > 1), sequence.q.length, 0)
+    if (tokens > 0) | (head + tl.program_id(1) == 0):  # idle programs make way at once
         await_previous_kernel(OVERLAP)
-        for token in range(tl.where(pieces > 1, sequence.q.length, 0)):
-            weighted = tl.zeros((1, V), tl.float32)
-            top, total = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
-            for item in range(first, end, _JOINED_TOGETHER):
-                items = item + tl.arange(0, _JOINED_TOGETHER)
-                programs = items * (shape.heads // shape.group) + head // shape.group
-                row = token * shape.group + head % shape.group
-                partial = _partial_rows(partials, programs, row, ROWS, V)
-                values = pages.load_slots(partial, items < end, 0, V, V)
-                tops = tl.load(partial + V, items < end, HIDDEN)[None, :]
-                totals = tl.load(partial + V + 1, items < end, 0.0)[None, :]
-                weights, shrink, top, _unweighted = scores.softmax_step(tops, top, total, LOG2_E)
-                total = total * shrink + tl.sum(weights * totals, 1)
-                weighted = weighted * shrink[:, None] + tl.sum(weights.T * values, 0)[None, :]
-            one = tl.zeros((1,), tl.int32)
-            rows, state = (one + token, one + head, one == 0), (weighted, top, total)
-            _store_rows((out, lse, sinks), out_strides, sequence, rows, state, shape, plan)
+    for token in range(tokens):
+        row = token * shape.group + head % shape.group
+        weighted = tl.zeros((1, V), tl.float32)
+        top, total = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
+        for item in range(first, end, TOGETHER):
+            items = item + tl.arange(0, TOGETHER)
+            programs = items * (shape.heads // shape.group) + head // shape.group
+            partial = _partial_rows(partials, programs, row, ROWS, V)
+            values = pages.load_slots(partial, items < end, 0, V, V)
+            tops = tl.load(partial + V, items < end, HIDDEN)
+            totals = tl.load(partial + V + 1, items < end, 0.0)
+            new_top = tl.maximum(top, tl.max(tops))
+            shift = tl.where(new_top == HIDDEN, 0.0, new_top)
+            weights, shrink, top = tl.exp(tops - shift), tl.exp(top - shift), new_top
+            total = total * shrink + tl.sum(weights * totals)
+            weighted = weighted * shrink[:, None] + tl.sum(weights[:, None] * values, 0)[None, :]
+        one = tl.zeros((1,), tl.int32)
+        rows, state = (one + token, one + head, one == 0), (weighted, top, total)
+        _store_rows((out, lse, sinks), out_strides, sequence, rows, state, shape, plan)
 
 
 @cached_spec
@@ -259,14 +284,15 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
             "pool": pages.sealed_pool(call),
             "QK": config.qk_columns,
             "IN_ONE_PAGE": in_one_page,
+            "PREFETCH": config.prefetch,
         },
         {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": config.overlap},
     )
     join = KernelSpec(
         attention_join,
-        (problem.heads, min(batch, _JOINING_SEQUENCES), 1),
+        (problem.heads, min(batch, ceil_div(shares, 2)), 1),
         (),
-        {**both, "out_strides": shared["strides"][3]},
-        {"num_warps": 4, "num_stages": 1, "launch_pdl": config.overlap},
+        {**both, "out_strides": shared["strides"][3], "TOGETHER": config.together},
+        {"num_warps": config.join_warps, "num_stages": 1, "launch_pdl": config.overlap},
     )
     return decode, join

@@ -89,7 +89,7 @@ def _describe(problem: AttentionProblem, sizes: Sizes, inputs: Any) -> Call:
     if inputs.bias is not None:
         call = call._replace(bias_shape=tuple(inputs.bias.shape), bias_strides=inputs.bias.stride())
     if inputs.mask is not None:
-        call = call._replace(mask_strides=inputs.mask.stride())
+        call = call._replace(mask_shape=tuple(inputs.mask.shape), mask_strides=inputs.mask.stride())
     if inputs.slopes is not None:
         call = call._replace(slope_rows=inputs.slopes.shape[0])
     if inputs.page_table is not None:

@@ -144,6 +144,18 @@ def rich_scores(
 
 
 @triton.jit
+def _philox(seed: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    """``tl.philox``, with one wide multiplication where that has two narrow ones."""
+    c0, c1, c2, c3 = [counter.to(tl.uint32) for counter in counters]
+    k0, k1 = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        a, b = c0.to(tl.uint64) * 0xD2511F53, c2.to(tl.uint64) * 0xCD9E8D57
+        c0, c2 = (b >> 32).to(tl.uint32) ^ c1 ^ k0, (a >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1, c3, k0, k1 = b.to(tl.uint32), a.to(tl.uint32), k0 + 0x9E3779B9, k1 + 0xBB67AE85
+    return c0, c1, c2, c3
+
+
+@triton.jit
 def _kept(
     like: tl.tensor,
     place: tl.tensor,
@@ -158,12 +170,15 @@ def _kept(
     down, across = zero + tl.arange(0, DOWN)[:, None], zero + tl.arange(0, ACROSS)[None, :]
     quads = place.key // 4 + (down if TRANSPOSED else across)
     queries = place.query + (across if TRANSPOSED else down)
-    words = tl.philox(
-        tl.load(seed), quads, queries, zero + place.head, zero + place.sequence.number
-    )
-    bits = zero
-    for word in tl.static_range(4):
-        bits |= tl.where((words[word] >> 8).to(tl.int32) >= threshold, 1 << word, 0)
+    counters = (quads, queries, zero + place.head, zero + place.sequence.number)
+    # Triton would run Philox in the layout of the scores, where two or four threads repeat each
+    # call. It carries no layout back through a while loop, so this one runs once.
+    bits, turn = zero, 0
+    while turn < 1:
+        words = _philox(tl.load(seed), counters)
+        for word in tl.static_range(4):
+            bits |= tl.where((words[word] >> 8).to(tl.int32) >= threshold, 1 << word, 0)
+        turn += 1
     if TRANSPOSED:
         bits = bits[:, None, :] >> tl.arange(0, 4)[None, :, None]
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.kernels.attention.arguments import VECTOR
+from lamina.kernels.attention.arguments import RUN, VECTOR
 from lamina.kernels.attention.configs import choose_decoding
 from lamina.kernels.attention.launches import Launches
 from lamina.kernels.spec import round_up
@@ -23,6 +23,8 @@ FEATURES = frozenset(
     }
 )
 _VECTOR: int = VECTOR.value
+_RUN: int = RUN.value
+_SMALL_TABLE_BYTES = 32 << 20
 
 
 def unavailable(device: torch.device) -> str:
@@ -60,7 +62,7 @@ def backward(
         _vectorised(out), lse, _vectorised(dout), "" if bias is None else DTYPE_NAMES[bias.dtype]
     )
     if bias is not None:
-        dbias = dbias.sum_to_size(bias.shape).to(bias.dtype)
+        dbias = _narrowed(dbias, bias.shape[3]).sum_to_size(bias.shape).to(bias.dtype)
     qk_size, v_size = problem.qk_size, problem.v_size
     return Gradients(_narrowed(dq, qk_size), _narrowed(dk, qk_size), _narrowed(dv, v_size), dbias)
 
@@ -71,10 +73,11 @@ def _launches(problem: AttentionProblem, inputs: AttentionInputs) -> Launches:
         q, k, v = map(_vectorised, inputs[:3])
         inputs = inputs._replace(q=q, k=k, v=v)
         problem = problem._replace(qk_size=q.shape[-1], v_size=v.shape[-1])
-    if inputs.bias is not None and inputs.bias.dtype is torch.float64:  # too big for shared memory
-        inputs = inputs._replace(bias=inputs.bias.float())
+    if (bias := inputs.bias) is not None:  # float64 tiles would not fit shared memory
+        bias = bias.float() if bias.dtype is torch.float64 else bias
+        inputs = inputs._replace(bias=_in_runs(bias, inputs.q))
     if inputs.mask is not None:
-        inputs = inputs._replace(mask=inputs.mask.view(torch.uint8))
+        inputs = inputs._replace(mask=_in_runs(inputs.mask.view(torch.uint8), inputs.q))
     absent = partial(_absent, device)
     return Launches(launch, absent, problem, sizes, capabilities(device).capability, inputs)
 
@@ -92,6 +95,21 @@ def _vectorised(tensor: Tensor) -> Tensor:
     if tensor.dtype is torch.float32 and any(step % _VECTOR for step in tensor.stride()[:-1]):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
+
+
+def _in_runs(table: Tensor, q: Tensor) -> Tensor:
+    """A bias or a mask with its rows padded to whole runs, which the kernels read twice as fast.
+
+    One that is large beside q stays as it is, so that memory stays linear in the length.
+    """
+    *outer, keys = table.shape
+    steps = table.stride()
+    if steps[3] == 1 and not (keys | steps[0] | steps[1] | steps[2] | table.data_ptr()) % _RUN:
+        return table
+    distinct = table[tuple(slice(None if step else 1) for step in steps[:3])]
+    if distinct.nbytes > max(_SMALL_TABLE_BYTES, 2 * q.nbytes):
+        return table
+    return pad(distinct, (0, -keys % _RUN)).contiguous().expand(*outer, -1)
 
 
 def _narrowed(tensor: Tensor, size: int) -> Tensor:
