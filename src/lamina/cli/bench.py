@@ -1,5 +1,6 @@
 """``lamina bench``: Lamina beside its peers, on the user's GPU."""
 
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
@@ -30,7 +31,7 @@ def gemm(
         list[str] | None,
         typer.Option(help="int8, fp8, bf16 or fp16. Repeatable.", show_default="all but fp16"),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=0.001, help="The length of one turn.")] = 0.05,
+    seconds: Annotated[float, typer.Option(min=0.001, help="The length of one turn.")] = 0.004,
     json: JsonPath = None,
 ) -> None:
     """Llama-3.1-8B's GEMMs as `lamina tune` left them, beside PyTorch's."""
@@ -119,3 +120,52 @@ def generate(
     from lamina.bench.generate import contenders, measure
 
     measure(contenders(), rounds, json)
+
+
+@app.command()
+def jax(
+    json: JsonPath = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.4,
+) -> None:
+    """Attention and one Transformer layer in JAX, beside cuDNN and plain Flax."""
+    require_gpu(json)
+    if find_spec("flax") is None or import_module("jax").default_backend() != "gpu":
+        typer.echo("This benchmark needs Flax, and JAX with CUDA: see docs/jax.md.", err=True)
+        raise typer.Exit(1)
+    from lamina.bench.jax import run
+
+    run(seconds, json)
+
+
+@app.command()
+def overlap(
+    ranks: Annotated[
+        int | None,
+        typer.Option(help="1, 2, 4 or 8. With 1, a GPU plays one of 8.", show_default="the GPUs"),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=32, help="A multiple of 32.")] = 16384,
+    seconds: Annotated[float, typer.Option(min=0.001, help="The length of one turn.")] = 0.05,
+    trace: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="With one rank, save the profiler's trace.")
+    ] = None,
+    json: JsonPath = None,
+) -> None:
+    """Tensor parallelism with its communication hidden behind the GEMMs, and without."""
+    if ranks not in (None, 1, 2, 4, 8):
+        raise typer.BadParameter(f"{ranks} is not 1, 2, 4 or 8", param_hint="--ranks")
+    if tokens % 32:
+        raise typer.BadParameter(f"{tokens} is not a multiple of 32", param_hint="--tokens")
+    if trace is not None and not trace.parent.is_dir():
+        raise typer.BadParameter(f"the folder {trace.parent} does not exist", param_hint="--trace")
+    require_gpu(json)
+    import torch
+
+    from lamina.bench import overlap, overlap_ranks
+
+    ranks = ranks or max(count for count in (1, 2, 4, 8) if count <= torch.cuda.device_count())
+    if ranks == 1:
+        overlap.run(tokens, seconds, json, trace)
+    elif trace is not None:
+        raise typer.BadParameter("a trace needs --ranks 1", param_hint="--trace")
+    else:
+        overlap_ranks.run(ranks, tokens, json)

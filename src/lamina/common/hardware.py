@@ -1,0 +1,29 @@
+"""What keeps a GPU from running Lamina's kernels, or FP8, in any framework."""
+
+import shutil
+from importlib.util import find_spec
+
+from lamina.common import env
+
+
+def triton_obstacle() -> str:
+    """Why this installation cannot launch Triton kernels; empty if it can."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not (env.text("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler: install gcc or clang, or set CC"
+    return ""
+
+
+def kernel_obstacle(capability: tuple[int, int]) -> str:
+    """Why Triton kernels cannot run on such a GPU; empty if they can."""
+    if capability < (8, 0):
+        return "Triton needs a GPU of compute capability 8.0 or later"
+    return triton_obstacle()
+
+
+def fp8_obstacle(capability: tuple[int, int]) -> str:
+    """Why FP8 is emulated on such a GPU; empty if the hardware does it."""
+    if capability < (8, 9):
+        return "FP8 needs a GPU of compute capability 8.9 or later"
+    return "LAMINA_EMULATE_FP8 is set" if env.flag("LAMINA_EMULATE_FP8", False) else ""

@@ -1,0 +1,199 @@
+"""Check one attention call's arrays, and bring its lengths and masks into the back ends' form."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lamina.common import env
+from lamina.common.attention_masks import aligns_bottom_right, fit_window
+from lamina.common.attention_problem import AttentionProblem
+from lamina.common.errors import check_count, check_range
+from lamina.jax.functional.attention import attention
+from lamina.jax.placement import Placement
+from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
+from lamina.jax.primitives.sequences import Tokens, hidden_pairs
+from lamina.jax.sequence_descriptor import SequenceDescriptor, read_spans
+from lamina.planning.attention_choice import switched_off
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+class Options(NamedTuple):
+    """The settings of a call, spelt as the Flax modules spell them."""
+
+    mask_type: str
+    layout: str
+    bias_type: str
+    softmax_type: str
+    scale: float
+    dropout: float
+    segments: int
+    window: Sequence[int] | None
+    checkpoint_name: str
+
+
+def attend(
+    options: Options, qkv: Sequence[Any], lengths: Any, bias: Any, offset: Any, seed: Any
+) -> Array:
+    """Attend. ``lengths`` is a descriptor, a mask or ``None``, and counts only with padding."""
+    qkv = _checked_qkv(qkv, options.layout)
+    q, k, v = jax.eval_shape(unpacked, qkv)
+    scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    problem = _problem(options, q, k, v)
+    inputs = AttentionInputs(
+        qkv,
+        _checked_bias(bias, options.bias_type, scores),
+        _sinks(offset, options.softmax_type, problem.heads),
+        seed=_seed_words(seed) if problem.dropout else None,
+    )
+    place, mask = Placement.around(qkv[0]), None
+    if lengths is None or not (options.layout.startswith("t") or "padding" in options.mask_type):
+        return attention(problem, place, options.checkpoint_name, inputs)
+    if isinstance(lengths, SequenceDescriptor):
+        queries, keys, spoilt = read_spans(lengths, scores[0], scores[2:], options.segments)
+        inputs = inputs._replace(q_spans=queries, kv_spans=keys, spoilt=spoilt)
+        layout = "bshd" if queries.starts is None else "thd"
+        if layout == "bshd" or inputs.bias is None:  # kernels index a bias from a sequence's start
+            problem = problem._replace(padded=True, q_format=layout, kv_format=layout)
+            return attention(problem, place, options.checkpoint_name, inputs)
+    else:
+        mask = _checked_mask(lengths, scores)
+        if "causal" not in options.mask_type and scores[2] == scores[3]:
+            problem = problem._replace(bottom_right=False)  # the mask may mark only the keys
+    problem, inputs, tokens = _masked(problem, inputs, mask)
+    return _cleared(attention(problem, place, options.checkpoint_name, inputs), tokens)
+
+
+def check_float(name: str, value: Any) -> Array:
+    """``value``, which must be an array of floats, as JAX's."""
+    if not isinstance(value, Array | np.ndarray) or value.dtype.name not in _FLOATS:
+        found = getattr(value, "dtype", type(value).__name__)
+        raise TypeError(f"{name} is {found}; it must be an array of {' or '.join(_FLOATS)}")
+    return jnp.asarray(value)
+
+
+def _masked(
+    problem: AttentionProblem, inputs: AttentionInputs, mask: Array | None
+) -> tuple[AttentionProblem, AttentionInputs, Tokens]:
+    """The call under a ``mask``, or one made from its spans; and its queries."""
+    (batch, q_rows), kv_rows = inputs.qkv[0].shape[:2], inputs.qkv[-1].shape[1]
+    if mask is None:
+        queries = Tokens.within(inputs.q_spans, batch, q_rows)
+        keys = Tokens.within(inputs.kv_spans, batch, kv_rows)
+    else:
+        queries, keys = Tokens.among(~mask.all((1, 3))), Tokens.among(~mask.all((1, 2)))
+    if mask is None or problem.bottom_right:  # the diagonal depends on the lengths
+        hidden = hidden_pairs(problem, queries, keys)
+        mask = hidden if mask is None else hidden | mask
+        problem = problem._replace(left=-1, right=-1, bottom_right=False)
+    # Padding may hold NaN, which a mask alone would not keep out.
+    qkv = tuple(map(_cleared, unpacked(inputs.qkv), (queries, keys, keys)))
+    inputs = inputs._replace(qkv=qkv, mask=mask, q_spans=None, kv_spans=None)
+    return problem._replace(mask=True), inputs, queries
+
+
+def _cleared(x: Array, tokens: Tokens) -> Array:
+    return jnp.where(tokens.real[..., None, None], x, 0)
+
+
+def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
+    check_range("the scale factor", options.scale, -3e38, 3e38)
+    check_range("the dropout probability", options.dropout, 0, 1)
+    check_count("max_segments_per_seq", options.segments)
+    left, right = window = fit_window(options.mask_type, options.window)
+    if window != tuple(options.window or window):
+        message = f"window_size {options.window} does not suit attn_mask_type {options.mask_type!r}"
+        warnings.warn(f"{message}; using {window}", stacklevel=4)
+    return AttentionProblem(
+        q.dtype.name,
+        heads=q.shape[2],
+        kv_heads=k.shape[2],
+        qk_size=q.shape[3],
+        v_size=v.shape[3],
+        scale=float(options.scale),
+        left=left,
+        right=right,
+        bottom_right=window != (-1, -1) and aligns_bottom_right(options.mask_type, None),
+        bias="" if options.bias_type == "no_bias" else options.bias_type,
+        dropout=float(options.dropout),
+        deterministic=not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True),
+        switched_off=switched_off(),
+    )
+
+
+def _checked_qkv(given: Sequence[Any], layout: str) -> tuple[Array, ...]:
+    forms = [["b", "s", *part.lstrip("bst")] for part in layout.split("_")]
+    names = [["qkv"], ["query", "kv"], ["query", "key", "value"]][len(forms) - 1]
+    if not isinstance(given, tuple | list) or len(given) != len(forms):
+        raise ValueError(f"qkv_layout {layout!r} needs qkv to be a tuple ({', '.join(names)},)")
+    qkv = tuple(map(check_float, names, given))
+    for name, x, form in zip(names, qkv, forms, strict=True):
+        if x.dtype != qkv[0].dtype:
+            raise TypeError(f"{name} is {x.dtype}; it must be {qkv[0].dtype}, like query")
+        if x.ndim != len(form) or (x.ndim == 5 and x.shape[2] != int(form[2])) or 0 in x.shape[-2:]:
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}; qkv_layout {layout!r} asks for "
+                f"[{', '.join(form)}]"
+            )
+    q, k, v = (x.shape for x in jax.eval_shape(unpacked, qkv))
+    if (k[0], k[3]) != (q[0], q[3]) or q[2] % k[2]:
+        raise ValueError(
+            f"key has shape {list(k)}; it must have the batch and the head size of query, whose "
+            f"shape is {list(q)}, and a number of heads that divides {q[2]}"
+        )
+    if v[:3] != k[:3]:
+        raise ValueError(f"value has shape {list(v)}; it must start with {list(k[:3])}, like key")
+    return qkv
+
+
+def _checked_bias(bias: Any, kind: str, scores: tuple[int, ...]) -> Array | None:
+    if kind == "no_bias":
+        if bias is not None:
+            raise ValueError("bias needs attn_bias_type 'pre_scale_bias' or 'post_scale_bias'")
+        return None
+    bias = check_float("bias", bias)
+    if not _broadcasts(bias.shape, scores) or bias.shape[3] != scores[3]:
+        raise ValueError(
+            f"bias has shape {list(bias.shape)}; it must be [b, h, s_q, s_kv], here "
+            f"{list(scores)}, and any of the first three may be 1"
+        )
+    return jnp.asarray(bias)
+
+
+def _checked_mask(mask: Any, scores: tuple[int, ...]) -> Array:
+    if not isinstance(mask, Array | np.ndarray):
+        raise TypeError(f"mask is {type(mask).__name__}; pass an array or a SequenceDescriptor")
+    if not _broadcasts(mask.shape, scores):
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}; it must be [b, 1, s_q, s_kv], which broadcasts "
+            f"to {list(scores)}"
+        )
+    return jnp.broadcast_to(mask != 0, (scores[0], mask.shape[1], *scores[2:]))
+
+
+def _broadcasts(shape: tuple[int, ...], scores: tuple[int, ...]) -> bool:
+    return len(shape) == 4 and all(n in (1, m) for n, m in zip(shape, scores, strict=True))
+
+
+def _sinks(offset: Any, kind: str, heads: int) -> Array | None:
+    if kind != "learnable":
+        return None if kind == "vanilla" else jnp.zeros(heads, jnp.float32)
+    offset = check_float("softmax_offset", offset)
+    if math.prod(offset.shape) != heads:
+        shape = list(offset.shape)
+        raise ValueError(f"softmax_offset has shape {shape}; it must be {[1, heads, 1, 1]}")
+    return jnp.ravel(offset)
+
+
+def _seed_words(seed: Any) -> Array:
+    if isinstance(seed, Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    if not isinstance(seed, Array | np.ndarray) or seed.dtype != jnp.uint32 or seed.size < 2:
+        raise TypeError(f"seed is {seed!r}; dropout needs a key, such as jax.random.key(0)")
+    return jnp.ravel(seed)[:2]

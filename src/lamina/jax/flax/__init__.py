@@ -1,0 +1,20 @@
+"""Flax modules, with the names, fields and parameters of ``transformer_engine.jax.flax``."""
+
+from lamina.jax.flax.attention import DotProductAttention, MultiHeadAttention
+from lamina.jax.flax.axes import extend_logical_axis_rules
+from lamina.jax.flax.module import DenseGeneral, LayerNorm, LayerNormDenseGeneral, LayerNormMLP
+from lamina.jax.flax.positions import RelativePositionBiases
+from lamina.jax.flax.transformer import TransformerLayer, TransformerLayerType
+
+__all__ = [
+    "DenseGeneral",
+    "DotProductAttention",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "MultiHeadAttention",
+    "RelativePositionBiases",
+    "TransformerLayer",
+    "TransformerLayerType",
+    "extend_logical_axis_rules",
+]

@@ -1,0 +1,340 @@
+"""Attention as Flax modules."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+
+from lamina.common.attention_masks import canonical_mask_type
+from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, QKVLayout
+from lamina.jax.attention_call import Options, attend, check_float
+from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP
+from lamina.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
+from lamina.jax.flax.parameters import Initializer
+from lamina.jax.flax.positions import rotated
+from lamina.jax.primitives.attention_inputs import unpacked
+from lamina.jax.sequence_descriptor import SequenceDescriptor
+
+_ATTENTION_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+
+
+def _spelt(name: str, value: Any, kind: Any) -> str:
+    """The value of the member of ``kind`` that ``value`` is, or names in any case."""
+    text = value.value if isinstance(value, kind) else str(value).lower().replace("-", "_")
+    text = canonical_mask_type(text) if kind is AttnMaskType and text != "arbitrary" else text
+    check_choice(name, text, [member.value for member in kind])
+    return str(text)
+
+
+def _groups(module: Any) -> int:
+    """The module's number of key heads, checked together with its other extents."""
+    heads = module.num_attention_heads
+    groups = heads if module.num_gqa_groups is None else module.num_gqa_groups
+    check_count("head_dim", module.head_dim)
+    check_count("num_attention_heads", heads)
+    check_count("num_gqa_groups", groups)
+    if heads % groups:
+        raise ValueError(f"num_gqa_groups is {groups}; it must divide num_attention_heads, {heads}")
+    return int(groups)
+
+
+class DotProductAttention(nn.Module):
+    """Attention on queries, keys and values ``[batch, length, heads, head_dim]``.
+
+    The scale is ``1 / sqrt(head_dim)`` unless ``scale_factor`` is given. Scores are always float32.
+    """
+
+    head_dim: int
+    num_attention_heads: int
+    num_gqa_groups: int | None = None
+    attention_dropout: float = 0.0
+    attn_mask_type: Any = "causal"
+    attn_bias_type: Any = None
+    dtype: Any = None
+    dropout_rng_name: str = "dropout"
+    float32_logits: bool = False
+    qkv_layout: Any = "bshd_bshd_bshd"
+    scale_factor: float | None = None
+    transpose_batch_sequence: bool | None = None
+    window_size: Sequence[int] | None = None
+    max_segments_per_seq: int = 1
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_axis: str = ""
+    context_parallel_strategy: str = "DEFAULT"
+    context_checkpoint_name: str = "context"
+    softmax_type: Any = "vanilla"
+
+    @nn.compact
+    def __call__(
+        self,
+        query: Array,
+        key: Array | None,
+        value: Array | None,
+        sequence_descriptor: SequenceDescriptor | Array | None = None,
+        bias: Array | None = None,
+        *,
+        deterministic: bool = False,
+        mask: SequenceDescriptor | Array | None = None,
+    ) -> Array:
+        """The output, shaped like an unpacked query.
+
+        A packed ``qkv_layout`` takes its arrays from the front and ignores the others. The lengths,
+        or a mask ``[b, 1, s_q, s_kv]`` in which True hides, count only with a padding mask type.
+        """
+        if mask is not None and sequence_descriptor is not None:
+            raise ValueError("mask and sequence_descriptor are both given; pass only one of them")
+        options = self._options(bias is not None, deterministic)
+        arrays = (query, key, value)[: options.layout.count("_") + 1]
+        qkv = list(map(check_float, ("query", "key", "value"), arrays))
+        tails = (self.num_attention_heads, self.head_dim), (_groups(self), self.head_dim)
+        for name, x, tail in zip(("query", "key"), qkv, tails, strict=False):
+            if x.ndim < 4 or x.shape[-2:] != tail:
+                raise ValueError(
+                    f"{name} has shape {list(x.shape)}; head_dim and the numbers of heads ask for "
+                    f"[b, s, ..., {tail[0]}, {tail[1]}]"
+                )
+        if self.transpose_batch_sequence:
+            qkv = [x.swapaxes(0, 1) for x in qkv]
+        seed, offset = self.make_rng(self.dropout_rng_name) if options.dropout else None, None
+        if options.softmax_type == "learnable":
+            init = nn.with_logical_partitioning(nn.initializers.zeros, (None, W_TP, None, None))
+            offset = self.param("softmax_offset", init, (1, tails[0][0], 1, 1), jnp.float32)
+        lengths = mask if sequence_descriptor is None else sequence_descriptor
+        out = attend(options, qkv, lengths, bias, offset, seed)
+        return out.swapaxes(0, 1) if self.transpose_batch_sequence else out
+
+    def _options(self, biased: bool, deterministic: bool) -> Options:
+        refuse_unbuilt(
+            context_parallel_axis=self.context_parallel_axis,
+            context_parallel_causal_load_balanced=self.context_parallel_causal_load_balanced,
+        )
+        check_count("head_dim", self.head_dim)
+        check_range("attention_dropout", self.attention_dropout, 0, 1)
+        bias_type = self.attn_bias_type or ("post_scale_bias" if biased else "no_bias")
+        return Options(
+            _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType),
+            _spelt("qkv_layout", self.qkv_layout, QKVLayout),
+            _spelt("attn_bias_type", bias_type, AttnBiasType),
+            _spelt("softmax_type", self.softmax_type, AttnSoftmaxType),
+            self.head_dim**-0.5 if self.scale_factor is None else self.scale_factor,
+            0.0 if deterministic else self.attention_dropout,
+            self.max_segments_per_seq,
+            self.window_size,
+            self.context_checkpoint_name,
+        )
+
+
+class MultiHeadAttention(nn.Module):
+    """A norm, the projections to queries, keys and values, attention, and the projection ``out``.
+
+    As in T5, the scores are not scaled unless ``scale_attn_logits`` is set; the query's kernel
+    starts smaller instead.
+    """
+
+    head_dim: int
+    num_attention_heads: int
+    num_gqa_groups: int | None = None
+    attention_dropout: float = 0.0
+    dropout_rng_name: str = "dropout"
+    input_layernorm: bool = True
+    layernorm_type: str = "layernorm"
+    layernorm_epsilon: float = 1e-6
+    return_layernorm_output: bool = False
+    zero_centered_gamma: bool = False
+    kernel_init: Initializer | None = None
+    use_bias: bool = False
+    bias_init: Initializer = nn.initializers.zeros
+    attn_mask_type: Any = "causal"
+    attn_bias_type: Any = None
+    enable_rotary_pos_emb: bool = False
+    rotary_pos_emb_windows: tuple[int, int] = (1, 10000)
+    rotary_pos_emb_group_method: str = "consecutive"
+    low_rank_adaptation_scope: str = "none"
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    dtype: Any = jnp.float32
+    fuse_qkv_params: bool = True
+    transpose_batch_sequence: bool | None = None
+    enable_sequence_parallel: bool = False
+    scale_attn_logits: bool = False
+    scaled_query_init: bool = True
+    float32_logits: bool = False
+    window_size: Sequence[int] | None = None
+    softmax_type: Any = "vanilla"
+
+    def __call__(
+        self,
+        inputs_q: Array,
+        inputs_kv: Array,
+        mask: SequenceDescriptor | Array | None = None,
+        bias: Array | None = None,
+        *,
+        decode: bool = False,
+        deterministic: bool = False,
+    ) -> tuple[Array, Array | None]:
+        """The output, and the norm's if ``return_layernorm_output`` is set.
+
+        It is self-attention if ``inputs_kv`` is the very array ``inputs_q``. With ``decode``, the
+        first call sizes the collection ``cache``, and later ones append their tokens to it.
+        """
+        x = batch_first("inputs_q", inputs_q, self.transpose_batch_sequence)
+        memory = None
+        if inputs_kv is not inputs_q:
+            memory = batch_first("inputs_kv", inputs_kv, self.transpose_batch_sequence)
+        results = self._attend(x, memory, mask, bias, decode, deterministic, False)
+        if self.transpose_batch_sequence:
+            return jax.tree.map(lambda y: y.swapaxes(0, 1), results)
+        return results
+
+    @nn.compact
+    def _attend(
+        self,
+        x: Array,
+        memory: Array | None,
+        mask: Any,
+        bias: Any,
+        decode: bool,
+        deterministic: bool,
+        add_input: bool,
+    ) -> tuple[Array, Array | None]:
+        """On batch-first arrays. With ``add_input``, the last GEMM adds ``x``."""
+        refuse_unbuilt(low_rank_adaptation_scope=self.low_rank_adaptation_scope.lower() != "none")
+        qkv, normed, residual = self._projections(x, memory, add_input)
+        mask_type = _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
+        decoding = decode and self.has_variable("cache", "cached_key")
+        first = self.get_variable("cache", "cache_index") if decoding else 0
+        if decode or self.enable_rotary_pos_emb:
+            qkv = list(unpacked(qkv))
+        if self.enable_rotary_pos_emb:
+            settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method.lower()
+            qkv[:2] = (rotated(part, first, *settings) for part in qkv[:2])
+        if decode:
+            cached = self._cache(qkv[1], qkv[2], decoding)
+        if decoding:
+            qkv[1:], mask = cached, mask if "padding" in mask_type else None
+            mask, bias = _decoding_view(first, qkv[0].shape[:2], cached[0].shape[1], mask, bias)
+            mask_type = "padding_causal_bottom_right"
+        out = DotProductAttention(
+            self.head_dim,
+            self.num_attention_heads,
+            self.num_gqa_groups,
+            self.attention_dropout,
+            mask_type,
+            self.attn_bias_type,
+            dropout_rng_name=self.dropout_rng_name,
+            qkv_layout=("bs3hd", "bshd_bs2hd", "bshd_bshd_bshd")[len(qkv) - 1],
+            scale_factor=None if self.scale_attn_logits else 1.0,
+            window_size=self.window_size,
+            softmax_type=self.softmax_type,
+        )(*(*qkv, None, None)[:3], mask, bias, deterministic=deterministic)
+        if decoding:  # nothing can be raised once the index is on the device
+            out = jnp.where(first + x.shape[1] <= cached[0].shape[1], out, jnp.nan)
+        dense = self._dense(DenseGeneral, "out", x.shape[2], (W_TP, W_FSDP), (W_NO_SHARD,))
+        y = dense._project(jax.lax.collapse(out, 2), residual)
+        return y, normed if self.return_layernorm_output else None
+
+    def _projections(
+        self, x: Array, memory: Array | None, add_input: bool
+    ) -> tuple[list[Array], Any, Any]:
+        """q, k and v in one, two or three arrays; the norm's output; and the residual."""
+        q_width, kv_width = self.num_attention_heads * self.head_dim, _groups(self) * self.head_dim
+        single, joined = ((W_FSDP, W_TP), (W_TP,)), ((W_FSDP, W_JOINED, W_TP), (W_JOINED, W_TP))
+        whole = self.fuse_qkv_params and memory is None and q_width == kv_width
+        normed_dense = partial(
+            LayerNormDenseGeneral,
+            enable_layernorm=self.input_layernorm,
+            layernorm_type=self.layernorm_type,
+            epsilon=self.layernorm_epsilon,
+            zero_centered_gamma=self.zero_centered_gamma,
+            scale_axes=(W_NO_SHARD,),
+            ln_bias_axes=(W_NO_SHARD,),
+            return_layernorm_output=self.return_layernorm_output or (memory is None and not whole),
+        )
+        description = ("qkv", (3, q_width), *joined) if whole else ("query", q_width, *single)
+        first, normed, residual = self._dense(normed_dense, *description)._project(x, add_input)
+        if memory is None:
+            memory = x if normed is None else normed
+        rest = [("key", kv_width, *single), ("value", kv_width, *single)]
+        if self.fuse_qkv_params:
+            rest = [] if whole else [("kv", (2, kv_width), *joined)]
+        parts = [first, *(self._dense(DenseGeneral, *description)(memory) for description in rest)]
+        size = self.head_dim
+        return (
+            [y.reshape(*y.shape[:-1], y.shape[-1] // size, size) for y in parts],
+            normed,
+            residual,
+        )
+
+    def _dense(self, kind: Any, name: str, features: Any, axes: Any, bias_axes: Any) -> Any:
+        def init(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+            count = features[0] if isinstance(features, tuple) else 1
+            draw = self.kernel_init or _ATTENTION_INIT
+            parts = [
+                draw(k, (shape[0], shape[1] // count), dtype) for k in jax.random.split(key, count)
+            ]
+            if self.scaled_query_init and name in ("qkv", "query"):
+                parts[0] /= math.sqrt(self.head_dim)
+            return jnp.concatenate(parts, 1)
+
+        return kind(
+            features,
+            kernel_init=init,
+            kernel_axes=axes,
+            use_bias=self.use_bias,
+            bias_init=self.bias_init,
+            bias_axes=bias_axes,
+            dtype=self.dtype,
+            name=name,
+        )
+
+    def _cache(self, key: Array, value: Array, append: bool) -> list[Array]:
+        """All keys and values so far. The first call only makes room for as many as it is given."""
+        index = self.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
+        cached = []
+        for name, new in (("cached_key", key), ("cached_value", value)):
+            store = self.variable("cache", name, jnp.zeros_like, new)
+            (batch, capacity, *heads), rows = store.value.shape, new.shape[1]
+            if new.shape != (batch, rows, *heads) or rows > capacity:
+                raise ValueError(
+                    f"this step's keys have shape {list(new.shape)}; they must fit in {name}, whose "
+                    f"shape is {list(store.value.shape)}"
+                )
+            if append:
+                store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
+            cached.append(store.value)
+        if append:
+            index.value += key.shape[1]
+        return cached
+
+
+def batch_first(name: str, x: Any, transposed: bool | None) -> Array:
+    """A layer's input, checked, as ``[batch, length, hidden]``."""
+    x = check_float(name, x)
+    if x.ndim != 3:
+        raise ValueError(f"{name} has shape {list(x.shape)}; it must be [batch, length, hidden]")
+    return x.swapaxes(0, 1) if transposed else x
+
+
+def _decoding_view(
+    first: Array, queries: tuple[int, ...], capacity: int, mask: Any, bias: Any
+) -> tuple[Any, Any]:
+    """The lengths or the mask, and the bias, of ``[batch, rows]`` queries from position ``first``."""
+    batch, rows = queries
+
+    def own_rows(x: Array) -> Array:
+        return x if x.shape[2] in (1, rows) else jax.lax.dynamic_slice_in_dim(x, first, rows, 2)
+
+    if isinstance(mask, SequenceDescriptor):
+        raise TypeError("mask is a SequenceDescriptor; with decode it must be an array or None")
+    if mask is None:
+        lengths = jnp.full(batch, rows), jnp.full(batch, jnp.minimum(first + rows, capacity))
+        mask = SequenceDescriptor.from_seqlens(lengths)
+    else:
+        mask = (own_rows(mask) != 0) | (jnp.arange(capacity) >= first + rows)
+    return mask, None if bias is None else own_rows(bias)

@@ -1,0 +1,71 @@
+"""Create a module's parameters and FP8 state, in the form that the linear path takes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from flax import linen as nn
+from jax import Array
+
+from lamina.common.errors import check_choice, check_count, check_range
+from lamina.common.prologue import Norm
+from lamina.jax.flax.axes import Names
+from lamina.jax.functional.scaling import new_state, scales_from
+from lamina.jax.quantize import NVTE_FP8_COLLECTION_NAME, SETTINGS
+
+Initializer = Callable[..., Array]
+DENSE_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+
+
+def parameter(
+    module: Any, name: str, init: Initializer, shape: tuple[int, ...], axes: Names
+) -> Array:
+    """A parameter of the module's ``dtype``, whose axes have logical names."""
+    if axes and len(axes) != len(shape):
+        raise ValueError(f"{name} has shape {list(shape)}; its axes {axes} need one name for each")
+    value: Array = module.param(
+        name, nn.with_logical_partitioning(init, tuple(axes)), shape, module.dtype
+    )
+    return value
+
+
+def as_matrix(init: Initializer | None, inputs: int) -> Initializer:
+    """Initialise a kernel whose first ``inputs`` axes are contracted, with a matrix's fan-in."""
+
+    def flat_init(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        matrix = math.prod(shape[:inputs]), math.prod(shape[inputs:])
+        return (init or DENSE_INIT)(key, matrix, dtype).reshape(shape)
+
+    return flat_init
+
+
+def norm_parameters(
+    module: Any, width: int, shift_init: Initializer, shift_axes: Names
+) -> tuple[Norm, Array, Array | None]:
+    """The norm that the module's fields describe, its gain and its shift."""
+    check_choice("layernorm_type", module.layernorm_type, ("layernorm", "rmsnorm"))
+    check_range("epsilon", module.epsilon, 0)
+    check_count("the input's last extent", width)
+    centered, offset = module.layernorm_type == "layernorm", float(module.zero_centered_gamma)
+    init = module.scale_init or nn.initializers.constant(1 - offset)
+    gain = parameter(module, "scale", init, (width,), module.scale_axes)
+    shift = parameter(module, "ln_bias", shift_init, (width,), shift_axes) if centered else None
+    return Norm(centered, float(module.epsilon), offset), gain, shift
+
+
+def scales(module: nn.Module, kernel: str) -> Array | None:
+    """Under delayed scaling, this step's scales for the GEMM with that kernel."""
+    rule, name = SETTINGS.value.precision.rule, f"{kernel}_scaling"
+    if rule is None:
+        return None
+    if not (module.has_variable(NVTE_FP8_COLLECTION_NAME, name) or module.is_initializing()):
+        raise ValueError(
+            f"the variables have no {NVTE_FP8_COLLECTION_NAME!r} for {'/'.join(module.path)}/{name}; "
+            "call init under the same autocast, and pass that collection to apply"
+        )
+    state = module.variable(NVTE_FP8_COLLECTION_NAME, name, new_state, rule).value
+    if (length := len(state["amax_history"])) != rule.length:
+        raise ValueError(
+            f"amax_history_len is {rule.length}; it must be {length}, as when {name} was made"
+        )
+    return scales_from(state, rule, SETTINGS.value.recipe)

@@ -1,0 +1,1 @@
+"""Differentiable operations on whole arrays, which may be sharded."""

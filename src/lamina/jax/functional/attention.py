@@ -1,0 +1,134 @@
+"""Differentiable attention. Each device attends to its own sequences and heads, and to no others."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.sharding import PartitionSpec as Spec
+
+from lamina.common.attention_problem import AttentionProblem
+from lamina.jax.placement import Placement, total
+from lamina.jax.primitives.attention_choice import attend
+from lamina.jax.primitives.attention_inputs import AttentionInputs, packed, unpacked
+from lamina.jax.primitives.twins import widen
+from lamina.kernels.spec import round_up
+
+_VECTOR = 8
+"""Kernels read heads in pieces of this many elements."""
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def attention(
+    problem: AttentionProblem, place: Placement, name: str, inputs: AttentionInputs
+) -> Array:
+    """The output, ``[b, s_q, h, d_v]``. ``name`` is what ``jax.checkpoint``'s policies call it."""
+    qkv, v_size = inputs.qkv, problem.v_size
+    if problem.heads % place.size(place.tensor):
+        place = place._replace(tensor=())
+    if (copies := math.lcm(problem.kv_heads, place.size(place.tensor)) // problem.kv_heads) > 1:
+        qkv = (qkv[0], *(x.repeat(copies, -2) for x in qkv[1:]))  # so that each shard has its keys
+    if problem.qk_size % _VECTOR or v_size % _VECTOR:
+        qkv = tuple(map(_in_whole_vectors, qkv))
+    inputs = inputs._replace(qkv=qkv)
+    out: Array = _attention(problem, place, name, place.admit(inputs, _specs(place, inputs)))
+    return out[..., :v_size]
+
+
+def _in_whole_vectors(x: Array) -> Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, round_up(x.shape[-1], _VECTOR) - x.shape[-1])])
+
+
+def _specs(place: Placement, inputs: AttentionInputs) -> AttentionInputs:
+    def of_scores(x: Array | None) -> Spec:
+        extents = (1, 1) if x is None else x.shape
+        return Spec(*(axes if n > 1 else () for axes, n in zip(place[1:], extents, strict=False)))
+
+    qkv = tuple(Spec(place.data, *[None] * (x.ndim - 3), place.tensor) for x in inputs.qkv)
+    bias, mask, rows = of_scores(inputs.bias), of_scores(inputs.mask), Spec(place.data)
+    return AttentionInputs(qkv, bias, Spec(place.tensor), mask, rows, rows, Spec(), rows)
+
+
+def _result_specs(place: Placement) -> tuple[Spec, Spec]:
+    return Spec(place.data, None, place.tensor), Spec(place.data, place.tensor)
+
+
+def _local(
+    problem: AttentionProblem, place: Placement, inputs: AttentionInputs
+) -> tuple[AttentionProblem, AttentionInputs]:
+    """One shard's problem and inputs. Each shard drops other probabilities."""
+    q, k, v = unpacked(inputs.qkv)
+    problem = problem._replace(
+        heads=q.shape[2], kv_heads=k.shape[2], qk_size=q.shape[3], v_size=v.shape[3]
+    )
+    if inputs.seed is not None and place.axes:
+        shard = jax.lax.axis_index(place.axes).astype(jnp.uint32)
+        inputs = inputs._replace(seed=inputs.seed.at[1].add(shard))
+    return problem, inputs._replace(sinks=None, spoilt=None)
+
+
+def _forward(
+    problem: AttentionProblem, place: Placement, inputs: AttentionInputs
+) -> tuple[Array, Array]:
+    out, lse = attend("forward", *_local(problem, place, inputs))
+    if inputs.sinks is not None:
+        sinks = jnp.maximum(inputs.sinks.astype(lse.dtype), jnp.finfo(lse.dtype).min)[:, None]
+        out = (out * jax.nn.sigmoid(lse - sinks).swapaxes(1, 2)[..., None]).astype(out.dtype)
+        lse = jnp.logaddexp(lse, sinks)
+    if inputs.spoilt is not None:
+        out = out.at[:, 0, 0, 0].set(jnp.where(inputs.spoilt, jnp.nan, out[:, 0, 0, 0]))
+    return out, lse
+
+
+def _sink_grad(place: Placement, inputs: AttentionInputs, *saved: Array) -> Array | None:
+    if inputs.sinks is None:
+        return None
+    out, lse, dout = saved
+    terms = jnp.exp(inputs.sinks[:, None] - lse).swapaxes(1, 2) * (widen(out) * dout).sum(-1)
+    # Rows of zeros add nothing. They include the padding, where the other factors may be NaN.
+    grad: Array = total(-jnp.where(out.any(-1), terms, 0).sum((0, 1)), place.data)
+    return grad.astype(inputs.sinks.dtype)
+
+
+def _sharded_forward(problem: AttentionProblem, place: Placement, inputs: AttentionInputs) -> Any:
+    takes = (_specs(place, inputs),)
+    return place.on_shards(partial(_forward, problem, place), takes, _result_specs(place))(inputs)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _attention(problem: AttentionProblem, place: Placement, name: str, inputs: Any) -> Any:
+    return _sharded_forward(problem, place, inputs)[0]
+
+
+def _attention_forward(
+    problem: AttentionProblem, place: Placement, name: str, primals: Any
+) -> tuple[Array, Any]:
+    inputs = custom_vjp_primal_tree_values(primals)
+    out, lse = checkpoint_name(_sharded_forward(problem, place, inputs), name)
+    # Residuals can only be arrays, so the bias stands a second time to say that it is trained.
+    trained = inputs.bias if primals.bias is not None and primals.bias.perturbed else None
+    return out, (inputs, out, lse, trained)
+
+
+def _attention_backward(
+    problem: AttentionProblem, place: Placement, name: str, residuals: Any, dout: Array
+) -> tuple[AttentionInputs]:
+    inputs, out, lse, trained = residuals
+    problem = problem._replace(needs_grad=True, needs_bias_grad=trained is not None)
+    specs, (out_spec, lse_spec) = _specs(place, inputs), _result_specs(place)
+
+    def backward(inputs: AttentionInputs, *saved: Array) -> AttentionInputs:
+        *grads, dbias = attend("backward", *_local(problem, place, inputs), *saved)
+        shared = [axes for axes, cut in zip(place[1:], specs.bias, strict=True) if not cut]
+        dbias, dsinks = total(dbias, sum(shared, ())), _sink_grad(place, inputs, *saved)
+        return AttentionInputs(packed(grads, len(inputs.qkv)), dbias, dsinks)
+
+    takes = specs, out_spec, lse_spec, out_spec
+    return (place.on_shards(backward, takes, specs)(inputs, out, lse, dout),)
+
+
+_attention.defvjp(_attention_forward, _attention_backward, symbolic_zeros=True)

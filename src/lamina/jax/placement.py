@@ -1,0 +1,129 @@
+"""Run a function on each device's shard, so that XLA never gathers the operands of a kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax._src import mesh as mesh_contexts
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as Spec
+
+from lamina.common.errors import refuse_unbuilt
+from lamina.jax.sharding import global_mesh_resource
+
+Axes = tuple[str, ...]
+
+
+class Placement(NamedTuple):
+    """A mesh, and its axes that split the batch and that split heads or features.
+
+    Specs come in pytrees shaped like their arrays. A spec may stand where the array is ``None``.
+    """
+
+    mesh: Any = None
+    data: Axes = ()
+    tensor: Axes = ()
+
+    @classmethod
+    def around(cls, x: Array) -> "Placement":
+        """The placement in force for ``x``, whose first axis is the batch."""
+        resource, mesh = global_mesh_resource(), _mesh_around(x)
+        if mesh is None:
+            return cls()
+
+        def axes(*fields: str) -> Axes:
+            named = {getattr(resource, field): field for field in fields}
+            for name, field in named.items():
+                if name is not None and name not in mesh.axis_names:
+                    raise ValueError(f"{field} is {name!r}; the mesh's axes are {mesh.axis_names}")
+            free = (name for name in named if name is not None and name not in mesh.manual_axes)
+            return tuple(name for name in free if mesh.shape[name] > 1)
+
+        refuse_unbuilt(cp_resource=axes("cp_resource"))
+        data, tensor = axes("dp_resource", "fsdp_resource"), axes("tp_resource", "tpsp_resource")
+        place = cls(mesh, data, tuple(name for name in tensor if name not in data))
+        if x.shape[0] % place.size(data):
+            place = place._replace(data=())
+        return place if place.axes or AxisType.Explicit in mesh.axis_types else cls()
+
+    @property
+    def axes(self) -> Axes:
+        """All the axes along which shards differ."""
+        return self.data + self.tensor
+
+    @property
+    def private(self) -> Spec:
+        """The spec of what :func:`keep` returns."""
+        return Spec(self.axes)
+
+    def size(self, axes: Axes) -> int:
+        """The number of shards along ``axes``."""
+        return math.prod(self.mesh.shape[name] for name in axes)
+
+    def admit(self, arrays: Any, specs: Any) -> Any:
+        """Give ``arrays`` the types that their gradients will have. Call it outside a custom VJP."""
+        varying = {name for x in jax.tree.leaves(arrays) for name in _varies_along(x)}
+
+        def retype(spec: Spec, x: Array) -> Array:
+            if missing := varying - _varies_along(x):  # inside the caller's own shard_map
+                x = jax.lax.pcast(x, tuple(missing), to="varying")
+            if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
+                return x
+            return jax.sharding.reshard(x, NamedSharding(self.mesh, self._explicit(spec)))
+
+        return jax.tree.map(lambda s, x: jax.tree.map(lambda y: retype(s, y), x), specs, arrays)
+
+    def on_shards(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
+        """``function``, applied to each device's part of its arguments."""
+        if self.mesh is None:
+            return function
+        names = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=takes,
+            out_specs=gives,
+            axis_names=names,
+            check_vma=False,
+        )
+
+    def _explicit(self, spec: Spec) -> Spec:
+        wanted = self.mesh.explicit_axes
+        entries = ((entry,) if isinstance(entry, str) else entry or () for entry in spec)
+        return Spec(*(tuple(name for name in entry if name in wanted) for entry in entries))
+
+
+def keep(saved: Any) -> Any:
+    """What one shard's forward pass saves, as its slice of arrays that have a row for each shard."""
+    return jax.tree.map(lambda x: x[None], saved)
+
+
+def kept(saved: Any) -> Any:
+    """The inverse of :func:`keep`."""
+    return jax.tree.map(lambda x: x[0], saved)
+
+
+def total(x: Any, axes: Axes) -> Any:
+    """The sum over the shards along ``axes``."""
+    return jax.lax.psum(x, axes) if axes else x
+
+
+def largest(x: Array, axes: Axes) -> Array:
+    """The maximum over the shards along ``axes``."""
+    return jax.lax.pmax(x, axes) if axes else x
+
+
+def _mesh_around(x: Array) -> Any:
+    meshes = (
+        jax.sharding.get_abstract_mesh(),
+        mesh_contexts.thread_resources.env.physical_mesh,  # "with mesh:" has no public reader
+        jax.typeof(x).sharding.mesh,
+    )
+    return next((mesh for mesh in meshes if not mesh.empty), None)
+
+
+def _varies_along(x: Array) -> frozenset[str]:
+    kind = jax.typeof(x)
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)

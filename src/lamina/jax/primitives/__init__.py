@@ -1,0 +1,1 @@
+"""Operations on one device's arrays: kernels on a GPU, and their jax.numpy twins elsewhere."""

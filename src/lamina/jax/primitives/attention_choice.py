@@ -1,0 +1,101 @@
+"""Run attention on the fastest back end that takes it."""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lamina.common.attention_problem import AttentionProblem, Sizes
+from lamina.jax import bridge
+from lamina.jax.primitives import attention_twin
+from lamina.jax.primitives.attention_inputs import AttentionInputs
+from lamina.jax.primitives.sequences import Spans
+from lamina.planning.attention_choice import choose
+
+_BACK_ENDS = ("hopper", "triton", "reference")
+
+
+def attend(
+    direction: str, problem: AttentionProblem, inputs: AttentionInputs, *saved: Array
+) -> Any:
+    """``forward`` or ``backward`` of :mod:`~lamina.jax.primitives.attention_twin`."""
+    sizes, twin = _sizes(problem, inputs), partial(getattr(attention_twin, direction), problem)
+    name = choose(problem, sizes, _BACK_ENDS, partial(_objections, problem, sizes, inputs))
+    if name == "reference":
+        return twin(inputs, *saved)
+    return bridge.either(_kernels(direction, name, problem, sizes), twin, inputs, *saved)
+
+
+def _kernels(direction: str, *description: Any) -> Any:
+    from lamina.jax.primitives import attention_kernels  # imports Triton
+
+    return partial(getattr(attention_kernels, direction), *description)
+
+
+def _sizes(problem: AttentionProblem, inputs: AttentionInputs) -> Sizes:
+    (batch, q_rows), kv_rows = inputs.qkv[0].shape[:2], inputs.qkv[-1].shape[1]
+    if problem.q_format == "thd":
+        return Sizes(inputs.q_spans.lengths.size, batch * q_rows, batch * kv_rows)
+    return Sizes(batch, q_rows, kv_rows)
+
+
+def _objections(
+    problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs, name: str
+) -> list[str]:
+    if name == "reference":
+        return []
+    if (facts := bridge.gpu()) is None or not bridge.takes(inputs):
+        return ["it needs a CUDA GPU, and arrays that are neither empty nor float64"]
+    if name == "triton":
+        return []
+    if facts.capability != (9, 0) or facts.platform != "cuda":
+        return ["it needs a GPU of compute capability 9.0"]
+    import triton
+
+    from lamina.jax.primitives.attention_kernels import hopper
+
+    try:
+        calls = hopper()
+    except (ImportError, AttributeError) as error:  # Gluon is experimental, and moves its names
+        return [f"it could not be imported: {error}"]
+    if lacking := sorted(set(problem.features()) - calls.FEATURES):
+        return [f"it does not support {', '.join(lacking)}"]
+    reasons = calls.declines(problem, sizes)
+    if reasons or triton.__version__ in calls.TRIED_TRITONS:
+        return reasons
+    return _self_check(problem.dtype, problem.qk_size, problem.padded)
+
+
+@cache
+def _self_check(dtype: str, size: int, padded: bool) -> list[str]:
+    """Try the binaries that such a call would use: they rest on details of Gluon's compiler."""
+    layout = "thd" if padded else "bshd"
+    problem = AttentionProblem(dtype, 4, 2, size, size, size**-0.5, layout, layout, 100, 0)
+    try:
+        with ThreadPoolExecutor(1) as untraced:  # a new thread is outside the caller's jit
+            untraced.submit(_compare_with_twin, problem._replace(padded=padded)).result()
+    except Exception as error:  # a compiler can fail in any way
+        warnings.warn(f"The hopper attention back end failed its self-check: {error}", stacklevel=1)
+        return ["it failed its self-check on this Triton"]
+    return []
+
+
+def _compare_with_twin(problem: AttentionProblem) -> None:
+    noise = np.random.default_rng(0).standard_normal((2, 300, 12, problem.qk_size))
+    *qkv, dout = jnp.split(jnp.asarray(noise, problem.dtype), (4, 6, 8), 2)
+    spans = Spans(*jnp.array([[[70, 200]] * 2, [[0, 90]] * 2], jnp.int32))
+    inputs = AttentionInputs(tuple(qkv))
+    if problem.padded:
+        inputs = inputs._replace(q_spans=spans, kv_spans=spans)
+    description = "hopper", problem, _sizes(problem, inputs)
+    saved = jax.jit(_kernels("forward", *description))(inputs)
+    found = saved[0], *jax.jit(_kernels("backward", *description))(inputs, *saved, dout)[:3]
+    saved = attention_twin.forward(problem, inputs)
+    wanted = saved[0], *attention_twin.backward(problem, inputs, *saved, dout)[:3]
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours.astype("f"), theirs.astype("f"), rtol=0.03, atol=0.03)

@@ -1,0 +1,102 @@
+"""The Hopper and the general attention kernels, on JAX arrays. The contracts are the twin's."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from lamina.common.attention_problem import AttentionProblem, Sizes
+from lamina.jax import bridge
+from lamina.jax.bridge import Recorder, Ref
+from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
+from lamina.jax.primitives.attention_twin import summed_like
+from lamina.kernels.attention.launches import Launches
+
+
+class _Pointers(NamedTuple):
+    """The inputs as the launch descriptions name them."""
+
+    q: Any
+    k: Any
+    v: Any
+    bias: Any
+    mask: Any
+    seed: Any
+    cu_q: Any = None
+    starts_q: Any = None
+    cu_kv: Any = None
+    starts_kv: Any = None
+    sinks: None = None
+    slopes: None = None
+    page_table: None = None
+
+
+def hopper() -> Any:
+    """The Hopper kernels' launches. They import Gluon, which may fail."""
+    from lamina.kernels.attention.hopper import calls
+
+    return calls
+
+
+def forward(
+    name: str, problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs
+) -> tuple[Array, Array]:
+    """See :func:`lamina.jax.primitives.attention_twin.forward`."""
+
+    def program(gpu: Recorder, *refs: Any) -> Any:
+        pointers = _pointers(problem, sizes, *refs)
+        if name == "hopper":
+            return hopper().forward(gpu.launch, problem, sizes, gpu.facts.processors, pointers)
+        return _general(gpu, problem, sizes, pointers).forward()[:2]
+
+    out, lse = bridge.run(program, *_operands(problem, inputs))
+    tokens = inputs.qkv[0].shape[:2]
+    if problem.q_format == "thd":
+        return out.reshape(*tokens, *out.shape[1:]), lse.reshape(-1, *tokens).swapaxes(0, 1)
+    return out, lse
+
+
+def backward(
+    name: str, problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs, *saved: Array
+) -> tuple[Any, ...]:
+    """See :func:`lamina.jax.primitives.attention_twin.backward`."""
+    out, lse, dout = saved
+    bias_type = inputs.bias.dtype.name if problem.needs_bias_grad else ""
+
+    def program(gpu: Recorder, results: Any, *refs: Any) -> Any:
+        pointers = _pointers(problem, sizes, *refs)
+        if name == "hopper":
+            call = gpu.launch, problem, sizes, gpu.facts.processors, pointers
+            return *hopper().backward(*call, *results), None
+        return _general(gpu, problem, sizes, pointers).backward(*results, bias_type)
+
+    if problem.q_format == "thd":
+        out, lse, dout = _joined(out), lse.swapaxes(0, 1).reshape(problem.heads, -1), _joined(dout)
+    *grads, dbias = bridge.run(program, [out, lse, dout], *_operands(problem, inputs))
+    grads = [grad.reshape(x.shape) for grad, x in zip(grads, unpacked(inputs.qkv), strict=True)]
+    return *grads, None if dbias is None else summed_like(dbias, inputs.bias)
+
+
+def _joined(x: Array) -> Array:
+    return jax.lax.collapse(x, 0, 2)
+
+
+def _operands(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Any, ...]:
+    qkv, offsets = inputs.qkv, []
+    if problem.padded:
+        for spans, x in ((inputs.q_spans, qkv[0]), (inputs.kv_spans, qkv[-1])):
+            offsets += [spans.totals(), spans.flat_starts(x.shape[1])]
+    if problem.q_format == "thd":
+        qkv = tuple(map(_joined, qkv))
+    return qkv, inputs.bias, inputs.mask, inputs.seed, offsets
+
+
+def _pointers(problem: AttentionProblem, sizes: Sizes, *refs: Any) -> _Pointers:
+    qkv, bias, mask, seed, offsets = refs
+    q, k, v = unpacked(qkv, Ref.unbind)  # packed q, k and v are read in place
+    mask = mask and mask.view("uint8").broadcast((sizes.batch, problem.heads, *sizes[1:]))
+    return _Pointers(q, k, v, bias, mask, seed and seed.view("int64"), *offsets)
+
+
+def _general(gpu: Recorder, problem: AttentionProblem, sizes: Sizes, pointers: _Pointers) -> Any:
+    return Launches(gpu.launch, bridge.absent, problem, sizes, gpu.facts.capability, pointers)

@@ -1,0 +1,109 @@
+"""Attention in jax.numpy. It holds all scores at once."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lamina.common.attention_problem import AttentionProblem, dropout_gain, dropout_threshold
+from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
+from lamina.jax.primitives.sequences import Tokens, hidden_pairs
+from lamina.jax.primitives.twins import widen
+
+
+class _Dense:
+    """One call's q, k and v, widened and with zeros for padding, and its scores."""
+
+    def __init__(self, problem: AttentionProblem, inputs: AttentionInputs) -> None:
+        q, k, v = unpacked(inputs.qkv)
+        self.queries = Tokens.within(inputs.q_spans, *q.shape[:2])
+        keys = Tokens.within(inputs.kv_spans, *k.shape[:2])
+        self.q, group = _cleared(q, self.queries), problem.heads // problem.kv_heads
+        self.k, self.v = (_cleared(x, keys).repeat(group, 2) for x in (k, v))
+        self.hidden = hidden_pairs(problem, self.queries, keys)
+        if inputs.mask is not None:
+            self.hidden |= inputs.mask
+        self.bias_factor = problem.scale if problem.bias == "pre_scale_bias" else 1.0
+        scores = jnp.einsum("bqhd,bkhd->bhqk", self.q, self.k) * problem.scale
+        if inputs.bias is not None:
+            scores += inputs.bias.astype(scores.dtype) * self.bias_factor
+        self.scores = jnp.where(self.hidden, -jnp.inf, scores)
+        self.kept = _kept(problem, inputs, self.queries, keys) if problem.dropout else 1
+
+    def probabilities(self, lse: Array) -> Array:
+        return jnp.exp(self.scores - jnp.where(lse == -jnp.inf, 0, lse)[..., None])
+
+
+def forward(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Array, Array]:
+    """The output, and each row's log-sum-exp as ``[b, h, s_q]``."""
+    dense = _Dense(problem, inputs)
+    lse = jax.nn.logsumexp(dense.scores, -1)
+    out = jnp.einsum("bhqk,bkhd->bqhd", dense.probabilities(lse) * dense.kept, dense.v)
+    return out.astype(problem.dtype), lse
+
+
+def backward(
+    problem: AttentionProblem, inputs: AttentionInputs, out: Array, lse: Array, dout: Array
+) -> tuple[Array, Array, Array, Array | None]:
+    """The gradients of q, k, v and, if the problem wants it, the bias."""
+    dense = _Dense(problem, inputs)
+    weights, dout = dense.probabilities(lse), _cleared(dout, dense.queries)
+    dweights = jnp.einsum("bqhd,bkhd->bhqk", dout, dense.v) * dense.kept
+    row_sums = (widen(out) * dout).sum(-1).swapaxes(1, 2)[..., None]
+    dscores = jnp.where(dense.hidden, 0, weights * (dweights - row_sums))
+    dq = jnp.einsum("bhqk,bkhd->bqhd", dscores, dense.k) * problem.scale
+    dk = jnp.einsum("bhqk,bqhd->bkhd", dscores, dense.q) * problem.scale
+    dv = jnp.einsum("bhqk,bqhd->bkhd", weights * dense.kept, dout)
+    groups = (problem.kv_heads, problem.heads // problem.kv_heads)
+    dk, dv = (x.reshape(*x.shape[:2], *groups, x.shape[3]).sum(3) for x in (dk, dv))
+    dbias = None
+    if problem.needs_bias_grad:
+        dbias = summed_like(dscores * dense.bias_factor, inputs.bias)
+    return dq.astype(problem.dtype), dk.astype(problem.dtype), dv.astype(problem.dtype), dbias
+
+
+def summed_like(grad: Array, bias: Array) -> Array:
+    """``grad``, summed along the axes that ``bias`` is broadcast along."""
+    axes = [axis for axis, extent in enumerate(bias.shape) if extent != grad.shape[axis]]
+    return grad.sum(axes, keepdims=True).astype(bias.dtype)
+
+
+def _cleared(x: Array, tokens: Tokens) -> Array:
+    return jnp.where(tokens.real[..., None, None], widen(x), 0)
+
+
+def _kept(
+    problem: AttentionProblem, inputs: AttentionInputs, queries: Tokens, keys: Tokens
+) -> Array:
+    """What dropout multiplies each probability by. The kernels draw the same numbers."""
+    segments = 1 if inputs.q_spans is None else inputs.q_spans.lengths.shape[1]
+    sequence = jnp.arange(len(queries.segment))[:, None] * segments + queries.segment
+    i, j = queries.position[:, None, :, None], keys.position[:, None, None, :]
+    head = jnp.arange(problem.heads)[:, None, None]
+    words = _philox(inputs.seed, j // 4, i, head, sequence[:, None, :, None])
+    word = jnp.select([j % 4 == n for n in range(4)], words)
+    return (word >> 8 >= dropout_threshold(problem.dropout)) * dropout_gain(problem.dropout)
+
+
+def _philox(seed: Array, *counters: Array) -> list[Array]:
+    """Philox 4x32-10, equal bit for bit to ``triton.language.philox``."""
+
+    def one_round(words: Any, key: Array) -> tuple[list[Array], None]:
+        high_a, low_a = _wide_product(words[0], 0xD2511F53)
+        high_b, low_b = _wide_product(words[2], 0xCD9E8D57)
+        return [high_b ^ words[1] ^ key[0], low_b, high_a ^ words[3] ^ key[1], low_a], None
+
+    steps = jnp.array([0x9E3779B9, 0xBB67AE85], jnp.uint32)
+    keys = seed + jnp.arange(10, dtype=jnp.uint32)[:, None] * steps
+    words = [counter.astype(jnp.uint32) for counter in jnp.broadcast_arrays(*counters)]
+    return jax.lax.scan(one_round, words, keys)[0]
+
+
+def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:
+    """The two halves of a 64-bit product, without 64-bit types."""
+    x_high, x_low = x >> 16, x & 0xFFFF
+    high, low = jnp.uint32(factor >> 16), jnp.uint32(factor & 0xFFFF)
+    first = x_high * low + (x_low * low >> 16)
+    second = x_low * high + (first & 0xFFFF)
+    return x_high * high + (first >> 16) + (second >> 16), x * jnp.uint32(factor)

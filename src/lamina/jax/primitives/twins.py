@@ -1,0 +1,145 @@
+"""The layers' kernels in jax.numpy, with the rounding of the hardware.
+
+A producer computes a matrix in float32 and writes it to a target. Its ``scale`` is float32 ``[1]``:
+the scale under delayed scaling, the matrix's amax under current scaling, and otherwise ``None``.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lamina.common.formats import FLOAT32_MAX, FP8_MAX, Encoding
+from lamina.common.prologue import Activation, Norm
+from lamina.jax.primitives.produced import Operand, Produced, Target
+
+Statistics = tuple[Array | None, Array]
+"""Each row's mean (``None`` for RMSNorm) and inverse standard deviation."""
+
+_CURVES: dict[str, Any] = {
+    "gelu": jax.nn.gelu,
+    "qgelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": jax.nn.relu,
+    "srelu": lambda x: jnp.square(jax.nn.relu(x)),
+    "silu": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
+}
+
+
+def widen(x: Array) -> Array:
+    """``x`` in the type that kernels compute in: float32, or float64 if it is that already."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def cast(through: str, target: Target, scale: Any, x: Array) -> Produced:
+    """Write ``x``, rounded to the type ``through`` first."""
+    return _emit(widen(x.astype(through)), target, scale)
+
+
+def activate(activation: Activation, target: Target, scale: Any, x: Array) -> Produced:
+    """Write the activation of ``x``."""
+    return _emit(activated(activation, widen(x)), target, scale)
+
+
+def activate_backward(
+    activation: Activation, target: Target, scale: Any, grad: Array, x: Array
+) -> Produced:
+    """Write the gradient of ``x``."""
+    (values,) = jax.vjp(partial(activated, activation), widen(x))[1](widen(grad))
+    return _emit(values + 0 * _tiled(widen(grad), activation), target, scale)  # keeps a NaN
+
+
+def measure_rows(
+    norm: Norm, target: Target, x: Array, gain: Array, shift: Array | None
+) -> tuple[Produced, Statistics]:
+    """The norm's statistics. ``target`` may ask for its output in high precision, and its amax."""
+    values = widen(x)
+    mean = values.mean(1) if norm.centered else None
+    centered = values if mean is None else values - mean[:, None]
+    statistics = mean, jax.lax.rsqrt(jnp.square(centered).mean(1) + norm.eps)
+    return normalize(norm, target, None, x, gain, shift, *statistics), statistics
+
+
+def normalize(
+    norm: Norm, target: Target, scale: Any, x: Array, gain: Array, shift: Any, *statistics: Any
+) -> Produced:
+    """Write the norm's output, from statistics that are already known."""
+    values = _unit(x, *statistics) * (widen(gain) + norm.gain_offset)
+    return _emit(values if shift is None else values + shift, target, scale)
+
+
+def normalize_backward(
+    norm: Norm, grad: Array, x: Array, gain: Array, mean: Any, rstd: Array, addend: Any
+) -> tuple[Array, Array, Array | None]:
+    """The gradients of the input (plus ``addend``), the gain and, for LayerNorm, the shift."""
+    grad, unit = widen(grad), _unit(x, mean, rstd)
+    scaled = grad * (widen(gain) + norm.gain_offset)
+    level = scaled.mean(1, keepdims=True) if norm.centered else 0
+    x_grad = (scaled - level - unit * (scaled * unit).mean(1, keepdims=True)) * rstd[:, None]
+    return (
+        (x_grad if addend is None else x_grad + addend).astype(x.dtype),
+        (grad * unit).sum(0).astype(gain.dtype),
+        grad.sum(0).astype(gain.dtype) if norm.centered else None,
+    )
+
+
+def multiply(dtype: str, fast: bool, a: Operand, b: Operand, bias: Any, addend: Any) -> Array:
+    """``a @ b.T + bias + addend`` for FP8 operands, padding included."""
+    product = a.data.astype(jnp.float32) @ b.data.astype(jnp.float32).T * a.scale * b.scale
+    return sum((term for term in (bias, addend) if term is not None), product).astype(dtype)
+
+
+def activated(activation: Activation, x: Array) -> Array:
+    """The activation along the last axis, whose two halves a gated one multiplies."""
+    if not activation.gated:
+        result: Array = _CURVES[activation.function](x)
+        return result
+    first, second = jnp.split(x, 2, -1)
+    if activation.function != "clamped":
+        return activated(activation._replace(gated=False), first) * second
+    # Unlike clip, where gives a value that lies on the limit its whole gradient.
+    limit = activation.limit
+    first = jnp.where(first > limit, limit, first)
+    second = jnp.where(abs(second) > limit, jnp.copysign(limit, second), second)
+    return first * jax.nn.sigmoid(activation.alpha * first) * (second + activation.offset)
+
+
+def _tiled(grad: Array, activation: Activation) -> Array:
+    return jnp.tile(grad, (1, 1 + activation.gated))
+
+
+def _unit(x: Array, mean: Array | None, rstd: Array) -> Array:
+    return (widen(x) if mean is None else widen(x) - mean[:, None]) * rstd[:, None]
+
+
+def _emit(values: Array, target: Target, scale: Any) -> Produced:
+    sink, encoding = target.sink, target.sink.encoding
+    produced = Produced(
+        plain=values.astype(sink.plain) if sink.plain else None,
+        sums=values.sum(0).astype(sink.sums) if sink.sums else None,
+        amax=abs(values).max(initial=0).astype(jnp.float32)[None] if target.measure else None,
+    )
+    if encoding is None:
+        return produced
+    if encoding.scaling == "current":
+        scale = _scale_for(scale, encoding)
+    top, (rows, columns) = FP8_MAX[encoding.dtype], encoding.data_shape(*values.shape)
+    values = values.astype(jnp.float32)
+    data = jnp.where(jnp.isinf(values), jnp.nan, jnp.clip(values * scale, -top, top))
+    data = jnp.pad(data, ((0, rows - data.shape[0]), (0, columns - data.shape[1])))
+    # Without the barrier XLA may skip a conversion that the GEMM undoes, and its rounding with it.
+    data = jax.lax.optimization_barrier(data.astype(encoding.dtype))
+    return produced._replace(
+        rowwise=Operand(data, 1 / scale) if sink.rowwise else None,
+        columnwise=Operand(data.T, 1 / scale) if sink.columnwise else None,
+    )
+
+
+def _scale_for(amax: Array, encoding: Encoding) -> Array:
+    top = FP8_MAX[encoding.dtype]
+    scale = jnp.minimum(top / jnp.where((amax > 0) & jnp.isfinite(amax), amax, top), FLOAT32_MAX)
+    if encoding.power_of_two:
+        return (scale.view(jnp.int32) & 0x7F800000).view(jnp.float32)
+    return scale

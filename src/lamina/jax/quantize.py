@@ -1,0 +1,73 @@
+"""The region in which layers use FP8, and the Flax collection that holds their scales."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from flax.core import FrozenDict
+
+from lamina.common.errors import refuse_unbuilt
+from lamina.common.precision import Precision, precision_of
+from lamina.common.recipe import DelayedScaling, Recipe
+from lamina.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
+
+__all__ = ["NVTE_FP8_COLLECTION_NAME", "autocast", "fp8_autocast", "update_collections"]
+
+NVTE_FP8_COLLECTION_NAME = "fp8_metas"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a region asks of the layers. The recipe is only handed to the user's own functions."""
+
+    precision: Precision = field(default_factory=Precision)
+    recipe: Recipe | None = field(default=None, compare=False)
+
+
+SETTINGS = jax.make_user_context(Settings())  # part of the key of jax.jit's cache
+
+
+@contextmanager
+def autocast(
+    enabled: bool = False, recipe: Recipe | None = None, mesh_resource: MeshResource | None = None
+) -> Iterator[None]:
+    """Run the GEMMs of the layers traced inside in FP8, if ``enabled``.
+
+    ``recipe`` is ``DelayedScaling()``, the default, or ``Float8CurrentScaling()``. Without a
+    ``mesh_resource``, that of the enclosing region stays in force.
+    """
+    recipe = DelayedScaling() if recipe is None else recipe
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe is {recipe!r}; it must be a recipe, such as DelayedScaling()")
+    settings = Settings()
+    if enabled:
+        refuse_unbuilt(
+            **{"Float8BlockScaling in JAX": recipe.float8_block_scaling()},
+            **{"backward_override in JAX": recipe.backward_override},
+        )
+        settings = Settings(precision_of(recipe, True), recipe)
+    resource = global_mesh_resource() if mesh_resource is None else mesh_resource
+    with global_shard_guard(resource), SETTINGS(settings):
+        yield
+
+
+def fp8_autocast(
+    enabled: bool = False,
+    fp8_recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+) -> AbstractContextManager[None]:
+    """The older spelling of :func:`autocast`."""
+    return autocast(enabled, fp8_recipe, mesh_resource)
+
+
+def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Mapping[str, Any]:
+    """``original`` with each collection of ``new`` in place of its own, frozen if it was."""
+    for name, value in (("new", new), ("original", original)):
+        if not isinstance(value, Mapping):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}; it must be a dict or a FrozenDict"
+            )
+    merged = {**original, **new}
+    return FrozenDict(merged) if isinstance(original, FrozenDict) else merged

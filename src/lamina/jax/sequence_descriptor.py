@@ -1,0 +1,137 @@
+"""The lengths of a padded or packed batch, as users give them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lamina.jax.primitives.sequences import Spans, ordered, runs
+
+Sides = tuple[Array, ...]
+"""One array for both queries and keys, or one for each."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SequenceDescriptor:
+    """Which tokens of each row belong to which sequence. It is a pytree, so it may be traced.
+
+    Each argument of the constructors is one integer array, or a pair for the queries and the keys.
+    """
+
+    seqlens: Sides | None = None
+    seq_offsets: Sides | None = None
+    segment_ids: Sides | None = None
+
+    @classmethod
+    def from_seqlens(cls, seqlens: Any) -> "SequenceDescriptor":
+        """Lengths ``[batch]``, or ``[batch, segments]`` for sequences packed without gaps."""
+        return cls(_sides("seqlens", seqlens))
+
+    @classmethod
+    def from_seqlens_and_offsets(cls, seqlens: Any, seq_offsets: Any) -> "SequenceDescriptor":
+        """Lengths ``[batch, segments]``, and where in its row each sequence starts.
+
+        ``seq_offsets`` may have one more column. Unused entries are -1.
+        """
+        return cls(_sides("seqlens", seqlens), _sides("seq_offsets", seq_offsets))
+
+    @classmethod
+    def from_segment_ids_and_pos(
+        cls, segment_ids: Any, segment_pos: Any = None
+    ) -> "SequenceDescriptor":
+        """Ids ``[batch, length]``, where each run of one id is a sequence and 0 is padding.
+
+        ``segment_pos`` must count from 0 within each run.
+        """
+        if segment_pos is None:
+            raise ValueError("segment_pos is None; pass each token's position in its segment")
+        ids, positions = _sides("segment_ids", segment_ids), _sides("segment_pos", segment_pos)
+        for side in (0, -1):
+            if positions[side].shape != ids[side].shape:
+                raise ValueError(
+                    f"segment_pos has shape {list(positions[side].shape)}; it must be "
+                    f"{list(ids[side].shape)}, like segment_ids"
+                )
+        return cls(segment_ids=ids)
+
+
+def read_spans(
+    descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
+) -> tuple[Spans, Spans, Array | None]:
+    """The spans of the queries and of the keys, and which rows have more than ``segments``."""
+    if descriptor.segment_ids is not None:
+        return _from_ids(descriptor.segment_ids, batch, rows, segments)
+    if descriptor.seqlens is None:
+        raise ValueError("sequence_descriptor is empty; build it with one of its from_ methods")
+    offsets = descriptor.seq_offsets or (None,)
+    queries, keys = (
+        _from_lengths(descriptor.seqlens[side], offsets[side], batch, rows[side])
+        for side in (0, -1)
+    )
+    if queries.lengths.shape != keys.lengths.shape:
+        shapes = [list(side.shape) for side in descriptor.seqlens]
+        raise ValueError(f"seqlens has shapes {shapes}; queries and keys need as many sequences")
+    return queries, keys, None
+
+
+def _sides(name: str, value: Any) -> Sides:
+    sides = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(sides) not in (1, 2) or not all(isinstance(x, Array | np.ndarray) for x in sides):
+        raise TypeError(f"{name} is {value!r}; it must be an array, or a pair (q, kv) of arrays")
+    for side in sides:
+        if not jnp.issubdtype(side.dtype, jnp.integer):
+            raise TypeError(f"{name} is {side.dtype}; it must hold integers")
+    if sides[0] is sides[-1]:
+        sides = sides[:1]
+    return tuple(jnp.asarray(side, jnp.int32) for side in sides)
+
+
+def _from_lengths(lengths: Array, starts: Array | None, batch: int, rows: int) -> Spans:
+    if lengths.ndim not in (1, 2) or len(lengths) != batch or lengths.shape[1:] == (0,):
+        raise ValueError(
+            f"seqlens has shape {list(lengths.shape)}; it must be [{batch}] or [{batch}, segments]"
+        )
+    lengths = lengths[:, None] if lengths.ndim == 1 else lengths
+    segments, sound = lengths.shape[1], jnp.maximum(lengths, 0)
+    if starts is not None and starts.shape not in ((batch, segments), (batch, segments + 1)):
+        raise ValueError(
+            f"seq_offsets has shape {list(starts.shape)}; it must be {[batch, segments + 1]}"
+        )
+    firsts = sound.cumsum(1) - sound if starts is None else starts[:, :segments]
+    if (ends := _known(jnp.where(sound > 0, firsts + sound, 0).max(initial=0))) > rows:
+        raise ValueError(f"seqlens reaches token {ends} of a row, which has only {rows}")
+    spans = ordered(lengths, firsts, rows)
+    return Spans(spans.lengths) if starts is None and segments == 1 else spans
+
+
+def _from_ids(
+    ids: Sides, batch: int, rows: tuple[int, int], segments: int
+) -> tuple[Spans, Spans, Array]:
+    for side in (0, -1):
+        if ids[side].shape != (batch, rows[side]):
+            shape = list(ids[side].shape)
+            raise ValueError(f"segment_ids has shape {shape}; it must be {[batch, rows[side]]}")
+    queries, names, count = runs(ids[0], segments)
+    keys = queries
+    if len(ids) == 2:
+        keys, key_names, key_count = runs(ids[1], segments)
+        # An id that comes again is another sequence, so the n-th run of it meets the n-th.
+        turn, key_turn = (jnp.tril(n[:, :, None] == n[:, None]).sum(2) for n in (names, key_names))
+        match = (names[:, :, None] == key_names[:, None]) & (turn[:, :, None] == key_turn[:, None])
+        lengths, starts = ((match * part[:, None]).sum(2) for part in keys)
+        keys, count = ordered(lengths, starts, rows[1]), jnp.maximum(count, key_count)
+        count = jnp.where((keys.lengths == lengths).all(1), count, -1)  # else their order differs
+    if _known(count.min(initial=0)) < 0:
+        raise ValueError("segment_ids has the keys' segments in another order than the queries'")
+    if (most := _known(count.max(initial=0))) > segments:
+        raise ValueError(f"max_segments_per_seq is {segments}; a row of segment_ids has {most}")
+    return queries, keys, (count > segments) | (count < 0)
+
+
+def _known(number: Array) -> int:
+    """The value of ``number``; 0 if it is traced."""
+    return 0 if isinstance(number, jax.core.Tracer) else int(number)

@@ -1,0 +1,45 @@
+"""Which mesh axes split the batch and the heads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+
+__all__ = ["MeshResource", "global_mesh_resource", "global_shard_guard"]
+
+
+@dataclass(frozen=True)
+class MeshResource:
+    """Names of mesh axes.
+
+    The batch is split over ``dp_resource`` and ``fsdp_resource``. Heads and the MLP's width are
+    split over ``tp_resource`` or ``tpsp_resource``. Lamina's layers do not use the pipeline and
+    expert axes, and context parallelism is not supported.
+    """
+
+    dp_resource: str | None = None
+    tp_resource: str | None = None
+    tpsp_resource: str | None = None
+    fsdp_resource: str | None = None
+    pp_resource: str | None = None
+    cp_resource: str | None = None
+    ep_resource: str | None = None
+
+
+_RESOURCE = jax.make_user_context(MeshResource())  # part of the key of jax.jit's cache
+
+
+def global_mesh_resource() -> MeshResource:
+    """The resource of the innermost ``global_shard_guard`` or ``autocast``."""
+    resource: MeshResource = _RESOURCE.value
+    return resource
+
+
+@contextmanager
+def global_shard_guard(resource: MeshResource) -> Iterator[None]:
+    """Make the layers traced inside follow ``resource``."""
+    if not isinstance(resource, MeshResource):
+        raise TypeError(f"mesh_resource is {resource!r}; it must be a MeshResource")
+    with _RESOURCE(resource):
+        yield

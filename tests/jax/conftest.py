@@ -1,0 +1,45 @@
+"""Where the JAX tests run: the twins, the kernels in Triton's interpreter, and a GPU."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+from tests.conftest import INTERPRETING
+
+if find_spec("flax") is None:
+    collect_ignore_glob = ["test_*.py"]
+else:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
+    import jax
+
+    from lamina.jax import bridge
+
+    jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _platform(request, monkeypatch):
+    """Tests run the twins on a CPU, unless they are marked or parametrised for another place."""
+    place = request.getfixturevalue("place") if "place" in request.fixturenames else "cpu"
+    if request.node.get_closest_marker("gpu"):
+        if bridge.gpu() is None:
+            pytest.skip("needs JAX with CUDA")
+        jax.clear_caches()  # of traces that hold the twins
+        yield
+        return
+    if place == "interpreter":
+        if not INTERPRETING:
+            pytest.skip("needs Triton with TRITON_INTERPRET=1")
+        from tests.jax.interpreted import interpret
+
+        interpret(monkeypatch)
+        jax.clear_caches()
+    else:
+        monkeypatch.setattr(bridge, "gpu", lambda: None)
+    jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    if place == "interpreter":
+        jax.clear_caches()

@@ -1,0 +1,116 @@
+"""Bad input is refused while tracing, with a message that names it."""
+
+import jax
+import numpy as np
+import pytest
+
+import lamina.jax as te
+from lamina.common.recipe import DelayedScaling, Float8BlockScaling
+from lamina.jax import attention
+from lamina.jax.attention import SequenceDescriptor
+from lamina.jax.flax import DenseGeneral, DotProductAttention, LayerNormMLP, TransformerLayer
+from tests.jax.helpers import random_variables
+
+X, Q = np.zeros((2, 5, 16), np.float32), np.zeros((2, 5, 2, 8), np.float32)
+IDS = np.array([[1, 1, 2, 2, 0]] * 2)
+
+
+def trace(module, *arguments):
+    return lambda: jax.eval_shape(lambda: module.init(jax.random.key(0), *arguments))
+
+
+def layer(x=X, **options):
+    return trace(TransformerLayer(**{"hidden_size": 16, "num_attention_heads": 2} | options), x)
+
+
+def attend(*arguments, **options):
+    return trace(DotProductAttention(8, 2, **{"attn_mask_type": "padding"} | options), *arguments)
+
+
+def fused(**changes):
+    arguments = {
+        "qkv": (Q, Q, Q),
+        **dict.fromkeys(("bias", "sequence_descriptor", "seed")),
+        "attn_bias_type": attention.AttnBiasType.NO_BIAS,
+        "attn_mask_type": attention.AttnMaskType.NO_MASK,
+        "qkv_layout": attention.QKVLayout.BSHD_BSHD_BSHD,
+        "softmax_type": attention.AttnSoftmaxType.VANILLA_SOFTMAX,
+        "scaling_factor": 1.0, "dropout_probability": 0.0, "is_training": True,
+    }
+    return lambda: attention.fused_attn(**arguments | changes)
+
+
+def lengths(*values):
+    return SequenceDescriptor.from_seqlens(np.array(values))
+
+
+def swapped_segments():
+    ids = IDS, IDS[:, ::-1]
+    descriptor = SequenceDescriptor.from_segment_ids_and_pos(ids, ids)
+    thd = {"qkv_layout": attention.QKVLayout.THD_THD_THD, "max_segments_per_seq": 2}
+    fused(sequence_descriptor=descriptor, **thd)()
+
+
+BAD = {
+    ValueError: {
+        "num_attention_heads is 3; it must divide": layer(num_attention_heads=3),
+        "num_gqa_groups is 3; it must divide": layer(num_gqa_groups=3),
+        "inputs has 8 features": layer(X[..., :8]),
+        r"inputs has shape \[5, 16\]": layer(X[0]),
+        "layernorm_type is 'RMSNorm'; it must be one of": layer(layernorm_type="RMSNorm"),
+        "hidden_dropout is 1.5": layer(hidden_dropout=1.5),
+        "attn_mask_type is 'casual'": layer(self_attn_mask_type="casual"),
+        "activations holds 'swiglu'": layer(mlp_activations=("swiglu",)),
+        r"window_size is \(-2, 0\)": layer(window_size=(-2, 0)),
+        "axis is 3": trace(DenseGeneral(4, axis=3), X),
+        "features is 0": trace(DenseGeneral(0), X),
+        r"key has shape \[2, 5, 1, 8\]": attend(Q, Q[:, :, :1], Q),
+        r"value has shape \[2, 4, 2, 8\]": attend(Q, Q, Q[:, :4]),
+        r"bias has shape \[2, 5, 2, 8\]": attend(Q, Q, Q, None, Q),
+        r"mask has shape \[2, 5\]": attend(Q, Q, Q, IDS),
+        r"seqlens has shape \[3\]": attend(Q, Q, Q, lengths(1, 2, 3)),
+        "seqlens reaches token 6": fused(
+            attn_mask_type=attention.AttnMaskType.PADDING_MASK, sequence_descriptor=lengths(6, 1)
+        ),
+        "another order": swapped_segments,
+        "segment_pos is None": lambda: SequenceDescriptor.from_segment_ids_and_pos(IDS),
+        "sequence_descriptor is None": fused(attn_mask_type=attention.AttnMaskType.PADDING_MASK),
+        "needs qkv to be a tuple": fused(qkv=(Q,)),
+        "bias needs attn_bias_type": fused(bias=Q),
+        "attn_mask_type is 'causal'": fused(attn_mask_type="causal"),
+    },
+    TypeError: {
+        "inputs is int64": layer(X.astype(np.int64)),
+        "encoded is NoneType": layer(layer_type=te.flax.TransformerLayerType.DECODER),
+        "activations is 'gelu'": trace(LayerNormMLP(activations="gelu"), X),
+        "key is float16": attend(Q, Q.astype(np.float16), Q),
+        "seqlens is float64": lambda: lengths(1.0, 2.0),
+        "seed is None": fused(dropout_probability=0.1),
+        "recipe is 'delayed'": te.autocast(True, "delayed").__enter__,
+    },
+    NotImplementedError: {
+        "enable_low_rank_adaptation": trace(DenseGeneral(4, enable_low_rank_adaptation=True), X),
+        "low_rank_adaptation_scope": layer(low_rank_adaptation_scope="all"),
+        "context_parallel_axis": fused(context_parallel_axis="cp"),
+        "Float8BlockScaling": te.autocast(True, Float8BlockScaling()).__enter__,
+    },
+}
+
+
+@pytest.mark.parametrize(("kind", "message"), [(k, m) for k, calls in BAD.items() for m in calls])
+def test_bad_input_is_named(kind, message):
+    with pytest.raises(kind, match=message):
+        BAD[kind][message]()
+
+
+def test_missing_or_misfitting_fp8_state_is_named():
+    dense = DenseGeneral(4)
+    with te.autocast(True, DelayedScaling(amax_history_len=4)):
+        variables = random_variables(dense, X)
+        with pytest.raises(ValueError, match="call init under the same autocast"):
+            dense.apply({"params": variables["params"]}, X)
+    with (
+        te.autocast(True),
+        pytest.raises(ValueError, match="amax_history_len is 1024; it must be 4"),
+    ):
+        dense.apply(variables, X)

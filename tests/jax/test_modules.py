@@ -1,0 +1,141 @@
+"""The Flax modules' parameters, and the options that PyTorch's layers cannot vouch for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax.traverse_util import flatten_dict
+
+import lamina.jax as te
+from lamina.common.recipe import Float8CurrentScaling
+from lamina.jax import flax as modules
+from tests.jax.helpers import assert_near, both_passes, noise, random_variables
+
+KEY = jax.random.key(0)
+
+
+def shapes_of(module, *arguments):
+    params = nn.unbox(jax.eval_shape(module.init, KEY, *arguments))["params"]
+    return {name: x.shape for name, x in flatten_dict(params, sep="/").items()}
+
+
+def test_the_default_layer_has_transformer_engines_parameters():
+    assert shapes_of(modules.TransformerLayer(), noise(0, 1, 3, 512)) == {
+        "relpos_bias/rel_embedding": (8, 32),
+        "attention/qkv/scale": (512,),
+        "attention/qkv/ln_bias": (512,),
+        "attention/qkv/kernel": (512, 3, 512),
+        "attention/out/kernel": (512, 512),
+        "mlp/scale": (512,),
+        "mlp/ln_bias": (512,),
+        "mlp/wi_kernel": (512, 1, 2048),
+        "mlp/wo_kernel": (2048, 512),
+    }
+
+
+def test_unfused_projections_equal_fused_ones_and_the_query_starts_smaller():
+    x = noise(0, 5, 2, 64)
+    fused, apart = (
+        modules.MultiHeadAttention(16, 4, fuse_qkv_params=fuse, transpose_batch_sequence=not fuse)
+        for fuse in (True, False)
+    )
+    params = nn.unbox(jax.jit(lambda x: fused.init(KEY, x, x))(x))["params"]
+    q, k, v = np.moveaxis(params["qkv"]["kernel"], 1, 0)
+    np.testing.assert_allclose([q.std(), k.std(), v.std()], [1 / 32, 1 / 8, 1 / 8], rtol=0.05)
+    split = {"query": {**params["qkv"], "kernel": q}, "key": {"kernel": k}, "value": {"kernel": v}}
+    found, _ = jax.jit(lambda p, x: apart.apply({"params": p}, x, x))({**params, **split}, x)
+    wanted, _ = jax.jit(lambda p, x: fused.apply({"params": p}, x, x))(params, x.swapaxes(0, 1))
+    assert_near(found, wanted.swapaxes(0, 1), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 0])
+@pytest.mark.parametrize("recipe", [None, Float8CurrentScaling()])
+def test_dense_contracts_any_axes(recipe, rows):
+    ours, theirs = (kind((2, 5), axis=(1, 3)) for kind in (modules.DenseGeneral, nn.DenseGeneral))
+    x, grad = noise(0, rows, 4, 6, 7), noise(1, rows, 6, 2, 5)
+    variables = random_variables(ours, x)
+    with te.autocast(recipe is not None, recipe):
+        found = both_passes(ours.apply)(grad, variables, x)
+    assert_near(found, both_passes(theirs.apply)(grad, variables, x), 0.1 if recipe else 1e-5)
+
+
+def clamped(a, b):
+    a = jnp.minimum(a, 0.5)
+    return a * jax.nn.sigmoid(1.702 * a) * (jnp.clip(b, -0.5, 0.5) + 1)
+
+
+@pytest.mark.parametrize(
+    ("activations", "function"),
+    [
+        (("quick_gelu", "linear"), lambda a, b: a * jax.nn.sigmoid(1.702 * a) * b),
+        (("clamped_silu", "clamped_linear"), clamped),
+        (("relu", "tanh", jnp.sin), lambda a, b, c: jax.nn.relu(a) * jnp.tanh(b) * jnp.sin(c)),
+    ],
+)
+def test_activations_multiply(activations, function):
+    options = {"activations": activations, "activation_params": {"limit": 0.5}}
+    mlp = modules.LayerNormMLP(10, return_layernorm_output=True, **options)
+    x, *grads = noise(0, 3, 2, 5, 8)
+
+    def plain(variables, x):
+        p = variables["params"]
+        normed = jax.nn.standardize(x, epsilon=1e-6) * p["scale"] + p["ln_bias"]
+        return function(*jnp.einsum("bsh,hnf->nbsf", normed, p["wi_kernel"])) @ p[
+            "wo_kernel"
+        ], normed
+
+    arguments = tuple(grads), random_variables(mlp, x), x
+    assert_near(both_passes(mlp.apply)(*arguments), both_passes(plain)(*arguments), 1e-5)
+
+
+def test_relative_positions_fall_in_t5s_buckets():
+    module, table = modules.RelativePositionBiases(32, 128, 1), np.arange(32.0)[None]
+    ahead, behind = (
+        np.asarray(module.apply({"params": {"rel_embedding": table}}, 200, 200, both)[0, 0])
+        for both in (True, False)
+    )
+    distances = [0, 1, 7, 8, 11, 12, 16, 32, 64, 127, 199]
+    assert ahead[distances, 0].tolist() == [0, 1, 7, 8, 8, 9, 10, 12, 14, 15, 15]
+    assert ahead[0, distances].tolist() == [0, 17, 23, 24, 24, 25, 26, 28, 30, 31, 31]
+    assert behind[distances, 0].tolist() == [0, 1, 7, 8, 11, 12, 16, 21, 26, 31, 31]
+    assert not behind[0].any()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_decoding_equals_the_whole_sequence(padded):
+    options = {"enable_rotary_pos_emb": True, "window_size": (3, 0), "num_gqa_groups": 1}
+    layer = modules.TransformerLayer(16, 16, 2, self_attn_mask_type="padding_causal", **options)
+    x = noise(0, 2, 6, 16)
+    mask = (np.arange(6) < np.array([[0], [1]]))[:, None, None] if padded else None
+    variables = random_variables(layer, x, deterministic=True, decode=True)
+    wanted = jax.jit(lambda x: layer.apply(variables, x, None, mask, deterministic=True))(x)
+
+    @jax.jit
+    def step(variables, x):
+        options = {"deterministic": True, "decode": True, "mutable": ["cache"]}
+        out, cache = layer.apply(variables, x, None, mask, **options)
+        return out, te.update_collections(cache, variables)
+
+    outs = []
+    for first in range(0, 8, 2):
+        out, variables = step(variables, x[:, first % 6 :][:, :2])
+        outs.append(out)
+    assert_near(np.concatenate(outs[:3], 1), wanted, 1e-5)
+    assert np.isnan(outs[3]).all()  # the cache was full
+
+
+@pytest.mark.parametrize("rate", ["hidden_dropout", "intermediate_dropout", "drop_path"])
+def test_dropout_is_unbiased_and_follows_its_key(rate):
+    rates = {"hidden_dropout": 0.0, "attention_dropout": 0.0, rate: 0.3}
+    layer = modules.TransformerLayer(8, 8, 1, enable_relative_embedding=False, **rates)
+    x = np.broadcast_to(noise(0, 1, 2, 8), (4000, 2, 8))
+    variables = random_variables(layer, x, deterministic=True)
+    variables["params"]["attention"]["out"]["kernel"] *= (
+        0  # so that the layer is linear in the draw
+    )
+    dropped = jax.jit(lambda n: layer.apply(variables, x, rngs={"dropout": jax.random.key(n)}))
+    whole = jax.jit(lambda x: layer.apply(variables, x, deterministic=True))(x[:1])
+    assert_near(np.mean(dropped(0), 0) - x[0], whole[0] - x[0], 0.05)
+    assert np.array_equal(dropped(0), dropped(0))
+    assert not np.array_equal(dropped(0), dropped(1))

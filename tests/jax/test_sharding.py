@@ -1,0 +1,112 @@
+"""On 8 simulated devices, a sharded layer equals the unsharded one and gathers nothing."""
+
+import re
+from contextlib import nullcontext
+
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as Spec
+
+import lamina.jax as te
+from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
+from lamina.jax.attention import SequenceDescriptor
+from tests.jax.helpers import assert_near, both_passes, noise, random_variables
+
+RESOURCE = te.MeshResource(dp_resource="dp", tp_resource="tp")
+OTHER_RULES = (("heads", "tp"),)
+GPT = {"use_bias": True, "softmax_type": "learnable", "self_attn_mask_type": "padding_causal"}
+LLAMA = {"num_gqa_groups": 4, "mlp_activations": ("silu", "linear"), "layernorm_type": "rmsnorm"}
+LLAMA |= {"enable_rotary_pos_emb": True, "enable_relative_embedding": False}
+
+
+def mesh_of(kind=AxisType.Auto):
+    return jax.make_mesh((2, 4), ("dp", "tp"), (kind, kind), devices=jax.devices("cpu"))
+
+
+def collectives(compiled):
+    pattern = r" (all-gather|all-to-all|all-reduce|collective-permute|reduce-scatter)(?:-start)?\("
+    return set(re.findall(pattern, compiled.as_text()))
+
+
+@pytest.mark.parametrize(
+    ("options", "recipe", "kind", "context"),
+    [
+        (GPT, None, AxisType.Auto, jax.set_mesh),
+        (GPT, DelayedScaling(amax_history_len=2), AxisType.Explicit, jax.set_mesh),
+        (LLAMA, Float8CurrentScaling(), AxisType.Auto, nullcontext),
+        (LLAMA, None, AxisType.Explicit, jax.set_mesh),
+    ],
+)
+def test_a_sharded_layer_equals_the_whole_one(options, recipe, kind, context):
+    layer = te.flax.TransformerLayer(
+        64, 64, 8, hidden_dropout=0.0, attention_dropout=0.0, **options
+    )
+    arrays = *noise(0, 2, 4, 8, 64), SequenceDescriptor.from_seqlens(np.array([8, 3, 5, 1]))
+
+    @jax.jit
+    def step(variables, grad, x, lengths):
+        return both_passes(lambda v, x: layer.apply(v, x, None, lengths))(grad, variables, x)
+
+    with te.autocast(recipe is not None, recipe):
+        variables = random_variables(layer, arrays[1])
+        wanted = step(variables, *arrays)
+    mesh = mesh_of(kind)
+    with te.autocast(recipe is not None, recipe, RESOURCE):
+        boxed = jax.eval_shape(layer.init, jax.random.key(0), arrays[1])
+        rules = te.flax.extend_logical_axis_rules(OTHER_RULES)
+        shardings = nn.logical_to_mesh_sharding(nn.get_partition_spec(boxed), mesh, rules)
+        variables = jax.device_put(variables, shardings)
+        arrays = jax.device_put(arrays, NamedSharding(mesh, Spec("dp")))
+        with context(mesh):
+            compiled = step.lower(variables, *arrays).compile()
+    found = compiled(variables, *arrays)
+    assert_near(found, wanted, 2e-3 if recipe else 1e-5)
+    assert collectives(compiled) == {"all-reduce"}
+    assert found[1][0]["params"]["mlp"]["wi_kernel"].addressable_shards[0].data.shape[2] == 16
+
+
+@pytest.mark.filterwarnings("ignore:.*with mesh:DeprecationWarning")
+@pytest.mark.parametrize("groups", [8, 2])
+def test_attention_sends_nothing_between_devices(groups):
+    module = te.flax.DotProductAttention(8, 8, groups, qkv_layout="thd_thd_thd")
+    lengths = SequenceDescriptor.from_seqlens(np.array([[3, 4], [8, 0], [1, 1], [2, 6]]))
+    arrays = [noise(n, 4, 8, heads, 8) for n, heads in enumerate((8, 8, groups, groups))]
+    step = both_passes(lambda *qkv: module.apply({}, *qkv, lengths))
+    mesh = mesh_of()
+    specs = [Spec("dp", None, "tp" if x.shape[2] == 8 else None) for x in arrays]
+    sharded = jax.jit(step, in_shardings=[NamedSharding(mesh, spec) for spec in specs])
+    with mesh, te.sharding.global_shard_guard(RESOURCE):
+        lowered = sharded.lower(*arrays)
+    assert "manual_computation" in lowered.as_text()  # so a kernel would see one shard too
+    compiled = lowered.compile()
+    assert_near(compiled(*arrays), step(*arrays), 1e-5)
+    # Devices that share a key head add up its gradient.
+    assert collectives(compiled) == (set() if groups == 8 else {"all-reduce"})
+
+
+def test_each_shard_draws_its_own_dropout():
+    module = te.flax.DotProductAttention(8, 4, attention_dropout=0.5, attn_mask_type="no_mask")
+    x = np.broadcast_to(noise(0, 1, 8, 1, 8), (2, 8, 4, 8))
+    with jax.set_mesh(mesh_of()), te.sharding.global_shard_guard(RESOURCE):
+        out = jax.jit(lambda x: module.apply({}, x, x, x, rngs={"dropout": jax.random.key(0)}))(x)
+    assert len(np.unique(np.asarray(out).swapaxes(1, 2).reshape(8, -1), axis=0)) == 8
+
+
+def test_a_layer_runs_inside_the_callers_shard_map():
+    layer = te.flax.TransformerLayer(16, 16, 2, hidden_dropout=0.0, attention_dropout=0.0)
+    grad, x = noise(0, 2, 4, 6, 16)
+    variables = random_variables(layer, x)
+    specs = {"in_specs": (Spec(), Spec("dp")), "out_specs": Spec("dp")}
+    mapped = jax.shard_map(layer.apply, mesh=mesh_of(), **specs)
+    wanted = both_passes(layer.apply)(grad, variables, x)
+    assert_near(both_passes(mapped)(grad, variables, x), wanted, 1e-5)
+
+
+def test_an_axis_that_the_mesh_lacks_is_named():
+    resource = te.MeshResource(tp_resource="model")
+    with jax.set_mesh(mesh_of()), te.autocast(mesh_resource=resource):  # noqa: SIM117
+        with pytest.raises(ValueError, match=r"tp_resource is 'model'.*\('dp', 'tp'\)"):
+            jax.eval_shape(te.flax.LayerNorm().init, jax.random.key(0), noise(0, 2, 4))
