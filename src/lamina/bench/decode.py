@@ -98,7 +98,7 @@ class _PagedCudnn:
 def run(path: Path | None, seconds: float) -> None:
     """Time each workload, after checking that both sides agree on it."""
     contests = {
-        shape: Contest(*shape, 32 if shape == SHORT else 2) for shape in (*WORKLOADS, SHORT)
+        shape: Contest(*shape, 32 if shape == SHORT else 1) for shape in (*WORKLOADS, SHORT)
     }
     graphs = {}
     for shape, contest in contests.items():

@@ -13,7 +13,7 @@ from lamina.common.attention_problem import row_strides
 from lamina.kernels.attention import pages
 from lamina.kernels.attention.arguments import counts, seal
 from lamina.kernels.attention.tiles import clamp
-from lamina.kernels.overlap import can_overlap, follow_previous_kernel
+from lamina.kernels.overlap import can_overlap, follow_previous_kernel, overlap_options
 from lamina.kernels.rope import pair_turns, rotate_pairs
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
@@ -160,5 +160,5 @@ def append_spec(
             "INTERLEAVED": problem.interleaved,
             "OVERLAP": overlap,
         },
-        {"num_warps": 2, "launch_pdl": overlap},
+        {"num_warps": 2, **overlap_options(overlap)},
     )

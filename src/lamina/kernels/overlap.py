@@ -13,6 +13,11 @@ def can_overlap(capability: tuple[int, int]) -> bool:
     return capability >= (9, 0) and not triton.knobs.runtime.interpret
 
 
+def overlap_options(overlap: bool) -> dict[str, bool]:
+    """Triton's options for a kernel whose ``OVERLAP`` is ``overlap``."""
+    return {"launch_pdl": overlap, "enable_fp_fusion": True}
+
+
 @triton.jit
 def release_next_kernel(OVERLAP: tl.constexpr) -> None:
     """Let the next kernel start, once every program has come here or ended."""

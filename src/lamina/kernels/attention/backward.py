@@ -105,8 +105,9 @@ def attention_dq(
     tl.store(deltas + stored, delta, in_block)
 
     total = tl.zeros((QUERIES, QK), tl.float32)
-    low, high = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
-    for key in range(low, high, KEYS):
+    low, turns = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
+    for turn in range(turns):
+        key = low + turn * KEYS
         k_tile = tiles.load_tile(k_rows, key, column, KEYS, QK)
         if CHUNK:
             logits = tiles.streamed_products(q_rows, query, k_rows, key, QUERIES, KEYS, CHUNK)

@@ -18,7 +18,7 @@ from lamina.kernels.attention import arguments, pages, scores, tiles
 from lamina.kernels.attention.arguments import VECTOR, Call, Shape, Switches, counts, seal, unseal
 from lamina.kernels.attention.configs import Decoding
 from lamina.kernels.attention.scores import HIDDEN, LOG2_E
-from lamina.kernels.overlap import await_previous_kernel, release_next_kernel
+from lamina.kernels.overlap import await_previous_kernel, overlap_options, release_next_kernel
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
@@ -286,13 +286,13 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
             "IN_ONE_PAGE": in_one_page,
             "PREFETCH": config.prefetch,
         },
-        {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": config.overlap},
+        {"num_warps": config.warps, "num_stages": config.stages, **overlap_options(config.overlap)},
     )
     join = KernelSpec(
         attention_join,
         (problem.heads, min(batch, ceil_div(shares, 2)), 1),
         (),
         {**both, "out_strides": shared["strides"][3], "TOGETHER": config.together},
-        {"num_warps": config.join_warps, "num_stages": 1, "launch_pdl": config.overlap},
+        {"num_warps": config.join_warps, "num_stages": 1, **overlap_options(config.overlap)},
     )
     return decode, join

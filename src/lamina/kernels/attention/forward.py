@@ -61,15 +61,16 @@ def attention_forward(
 
     weighted = tl.zeros((QUERIES, V), tl.float32)
     top, total = tl.full((QUERIES,), HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    low, high = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
+    low, turns = tiles.visible_keys(sequence, query, shape, QUERIES, KEYS)
     if page_table is not None:
         slots = pages.start_walk(page_table, pool, number, low, length, KEYS, IN_ONE_PAGE)
-    for key in range(low, high, KEYS):
+    for turn in range(turns):
+        key = low + turn * KEYS
         place, extras = Place(sequence, head, query, key), (bias, mask, slopes, seed, settings)
         # Read after the product, these would drag the softmax into their own slow layout.
         tables = scores.load_tables(place, extras, tl.zeros((QUERIES, KEYS), tl.float32), False)
         if page_table is not None:
-            real, turn = tl.arange(0, KEYS) < length - key, (key - low) // KEYS
+            real = tl.arange(0, KEYS) < length - key
             here, slots = pages.walk(
                 page_table, pool, number, slots, turn, key, length, KEYS, IN_ONE_PAGE
             )

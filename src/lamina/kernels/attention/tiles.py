@@ -111,16 +111,14 @@ def visible_keys(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The range of keys that a tile of queries can see, starting at a multiple of ``KEYS``.
+    """The keys that a tile of queries can see: a multiple of ``KEYS``, and how many tiles follow.
 
-    It is never empty: if a loop might not run, ptxas makes all its matrix products wait in turn.
+    There is always one: if a loop might not run, ptxas makes all its matrix products wait in turn.
     """
     end = tl.minimum(first + QUERIES, sequence.q.length)
     low = tl.maximum(first + sequence.diagonal - shape.left, 0) // KEYS * KEYS
     high = tl.minimum(end + sequence.diagonal + shape.right, sequence.kv.length)
-    high = tl.maximum(tl.where(first < end, high, 0), low + 1)
-    tl.assume(low < high)
-    return low, high
+    return low, tl.maximum(tl.cdiv(tl.where(first < end, high, 0) - low, KEYS), 1)
 
 
 @triton.jit
