@@ -178,6 +178,7 @@ def test_first_values_and_reset():
 def test_moves_and_copies(device):
     layer = held()
     values = layer.weight.detach().dequantize()
+    assert layer.share_memory().weight.tolist() == values.tolist()
     assert type(layer.weight.bfloat16()) is torch.Tensor
     twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
     twins += [copy.deepcopy(layer).to(device), copy.deepcopy(layer).to(device, torch.half).float()]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -128,7 +129,7 @@ def _read_prompts(model: Any, prompts: Any) -> list[list[int]]:
 
 def _read_stop_tokens(model: Any, given: Any) -> set[int]:
     tokens = model.generation_config.eos_token_id if given is None else given
-    tokens = [tokens] if isinstance(tokens, int) else tokens
+    tokens = [tokens] if isinstance(tokens, Integral) else tokens
     return set(tokens or ()) if given is None else set(_read_ids(model, "stop_tokens", tokens))
 
 

@@ -30,6 +30,19 @@ class _Encoded(Tensor):
         """This tensor's part of the decoded ``_weight``."""
         return whole
 
+    def tolist(self) -> Any:
+        """The decoded values."""
+        return self._decoded().tolist()
+
+    def share_memory_(self) -> Any:
+        """Share the weight's bytes; this tensor's own storage has no memory behind it."""
+        self._weight._fp8.share_memory_()
+        self._weight._scale.share_memory_()
+        return self
+
+    def _decoded(self) -> Tensor:
+        return self._select(_decode(self._weight, self._weight.dtype))
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
@@ -117,7 +130,7 @@ class _View(_Encoded):
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.detach().clone())
+        return repr(self._decoded())
 
 
 def quantize(values: Tensor, encoding: Encoding) -> QuantizedTensor:
@@ -173,7 +186,7 @@ def _store(weight: QuantizedTensor, source: Any) -> None:
     alike = isinstance(source, QuantizedTensor) and source._encoding == weight._encoding
     if not (alike and source.shape == weight.shape):
         if isinstance(source, _Encoded):
-            source = source._select(_decode(source._weight, source._weight.dtype))
+            source = source._decoded()
         values = source.to(weight.device, weight.dtype).expand(weight.shape)
         source = quantize(values, weight._encoding)
     weight._fp8.copy_(source._fp8)
