@@ -259,3 +259,15 @@ def test_threads_do_not_see_each_others_scales():
             error(torch.stack(results[factor]), (factor * x @ weight.t()).expand(200, -1, -1))
             < FP8_UNITS
         )
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("n", [4096, 6144])
+def test_big_fp8_gemms_with_the_tiles_that_replace_the_first_suggestion(n):
+    one = torch.ones(1, device="cuda")
+    x, weight = (torch.randn(rows, 4096, device="cuda").to(E4) for rows in (16384, n))
+    addend = torch.randn(16384, n, device="cuda", dtype=torch.bfloat16) * 64
+    a, b = Operand(x, one, "delayed"), Operand(weight, one, "delayed")
+    result = matmul(a, b, (16384, n), addend.dtype, addend=addend, fast_accumulation=True)
+    rows = slice(60, None, 63)
+    assert error(result[rows], x[rows].double() @ weight.double().t() + addend[rows]) < 4e-3
