@@ -1,5 +1,7 @@
 """The tuner on a GPU."""
 
+import itertools
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -9,8 +11,11 @@ import lamina.pytorch as te
 from lamina.cli import app
 from lamina.common.gemm_problem import DEFAULT
 from lamina.planning import gemm_paddle, gemm_store
+from lamina.planning.gemm_candidates import explore
 from lamina.planning.gemm_shapes import Shape
 from lamina.pytorch.primitives import gemm_routes
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.runtime.device import DTYPES
 from lamina.pytorch.tuning import rig, sweep
 
 pytestmark = pytest.mark.gpu
@@ -26,6 +31,8 @@ def test_tunes_every_type_and_skips_what_does_not_fit(table, tmp_path):
     assert result.exit_code == 0, result.output
     assert "Skipped 99999 8192 8192 int8: it needs" in result.output
     assert len(gemm_store.read(table)[gemm_routes.platform(0)]) == 7
+    stored = table.read_bytes()
+    assert CliRunner().invoke(app, arguments).exit_code == 0 and table.read_bytes() == stored
     a, weight = (torch.randint(-128, 128, (rows, 1000), device="cuda").char() for rows in (2, 1030))
     assert torch.equal(te.gemm(a, weight).double(), a.double() @ weight.double().t())
 
@@ -87,3 +94,33 @@ def test_paddles_interface_searches_appends_and_replays(tmp_path, dtype):
     assert gemm_paddle.read(path) == found
     with pytest.warns(UserWarning, match="no line"):
         assert len(lamina.tune_cublaslt_gemm([1024], [2048], 64, 64, dtype, False, True, path)) == 1
+
+
+@pytest.mark.parametrize("dtype", ["int8", "fp8", "bf16"])
+def test_whatever_is_enumerated_is_right_or_refused_at_fewer_rows_and_with_terms(dtype):
+    tuned = Shape(512, 2048, 1040, dtype).problem()
+    plan = gemm_routes.Router(tuned, 0).plan
+    times = {algorithm.config(): 1.0 for algorithm in plan.suggestions(8)}
+    for config in itertools.islice(explore(plan.spaces(), times), 300):
+        times[config] = 1.0 if plan.algorithm(config) else None
+    configs = [config for config, time in times.items() if time][:48]
+    scale = (torch.ones(1, device="cuda"), "current") if dtype == "fp8" else ()
+    x, weight = (
+        torch.randn(rows, 2048, device="cuda").mul(8).to(DTYPES[tuned.a.dtype])
+        for rows in (512, 1040)
+    )
+    terms, errors = dtype != "int8", []
+    for m in (1, 387):
+        router = gemm_routes.Router(tuned._replace(m=m, bias=terms, addend=terms), 0)
+        expected, bias, addend = x[:m].double() @ weight.double().t(), None, None
+        if terms:
+            bias, addend = (
+                torch.randn(size, device="cuda").bfloat16() * 2048 for size in (1040, (m, 1040))
+            )
+            expected += bias.double() + addend.double()
+        for route in filter(None, map(router.route, configs)):
+            out = torch.zeros(m, 1040, dtype=DTYPES[tuned.out], device="cuda")
+            route(Operand(x[:m], *scale), Operand(weight, *scale), out, bias, addend)
+            errors.append((out - expected).norm() / expected.norm())
+    assert len(errors) > 16
+    assert torch.stack(errors).max() <= (4e-3 if terms else 0)
