@@ -21,11 +21,13 @@ _MIB = 2**20
 
 def speed(path: Path | None, seconds: float) -> None:
     """Forward and backward through the public module, beside cuDNN and FlashAttention-2."""
-    contests = {name: Contest(workload) for name, workload in WORKLOADS.items()}
-    steps = {name: _contenders(name, contest) for name, contest in contests.items()}
+    for name, workload in WORKLOADS.items():
+        _check_agreement(name, _contenders(Contest(workload)))
+        torch.cuda.empty_cache()
     rows: list[Row] = []
-    for name, contest in contests.items():
-        times = timing.interleaved(steps[name], seconds=seconds)
+    for name, workload in WORKLOADS.items():
+        contest = Contest(workload)
+        times = timing.interleaved(_contenders(contest), seconds=seconds)
         default = contest.chosen()
         best_cudnn = min(times["cuDNN"], times.get("cudnn", times["cuDNN"]))
         rows.append(
@@ -43,11 +45,14 @@ def speed(path: Path | None, seconds: float) -> None:
     publish("Attention in bfloat16, forward and backward", rows, path, summary)
 
 
-def _contenders(name: str, contest: Contest) -> dict[str, Step]:
-    """The warmed-up steps, once each has been seen to agree with FlashAttention-2."""
+def _contenders(contest: Contest) -> dict[str, Step]:
     steps = {"FA2": contest.flash(), "cuDNN": contest.cudnn()}
     steps |= {backend: contest.lamina(backend) for backend in _takers(contest)}
-    steps[contest.chosen()] = contest.lamina()
+    return steps | {contest.chosen(): contest.lamina()}
+
+
+def _check_agreement(name: str, steps: dict[str, Step]) -> None:
+    """Compile every step, and make sure that all compute the same thing."""
     expected: Any = steps["FA2"]()
     for who, step in steps.items():
         results: Any = step()
@@ -55,7 +60,6 @@ def _contenders(name: str, contest: Contest) -> dict[str, Step]:
             error = (actual.reshape(wanted.shape) - wanted).float().norm() / wanted.float().norm()
             if not error < 0.02:
                 raise RuntimeError(f"on {name}, {who} is {error:.1%} from FlashAttention-2")
-    return steps
 
 
 def _takers(contest: Contest) -> list[str]:
