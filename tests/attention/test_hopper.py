@@ -172,6 +172,20 @@ def test_a_group_is_split_only_when_the_gpu_would_idle(batch, kv_heads, is_split
     assert (main.outputs[0].shape[-2] > kv_heads) == is_split
 
 
+@pytest.mark.parametrize(
+    ("changes", "sizes", "reason"),
+    [
+        ({"dtype": "float32"}, Sizes(1, 9, 9), "not float32"),
+        ({"qk_size": 256, "v_size": 256}, Sizes(1, 9, 9), "not 256"),
+        ({}, Sizes(1, 9, 2**30), "at most"),
+        ({}, Sizes(0, 9, 9), "at least one sequence"),
+    ],
+)
+def test_what_is_declined(changes, sizes, reason):
+    (given,) = calls.declines(PACKED._replace(**changes), sizes)
+    assert reason in given
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize("size", [64, 128])
 def test_one_binary_a_direction_serves_every_length_and_mask(monkeypatch, size):

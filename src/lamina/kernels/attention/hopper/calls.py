@@ -32,6 +32,8 @@ def declines(problem: AttentionProblem, sizes: Sizes) -> list[str]:
         reasons.append(f"it takes head sizes 64 and 128, not {problem.qk_size}")
     if max(sizes.q_rows, sizes.kv_rows) > _MOST_ROWS:
         reasons.append(f"it takes at most {_MOST_ROWS} rows")
+    if sizes.batch == 0:
+        reasons.append("it needs at least one sequence")
     return reasons
 
 

@@ -43,6 +43,8 @@ def _self_check(
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             torch.testing.assert_close(*compare("hopper", problem, device), rtol=0.03, atol=0.03)
+    except torch.OutOfMemoryError:
+        raise  # which says nothing about the kernels
     except Exception as error:  # a compiler can fail in any way
         reason = f"it failed its self-check on Triton {triton.__version__}"
         warnings.warn(f"The hopper attention back end steps aside: {reason}: {error}", stacklevel=1)
