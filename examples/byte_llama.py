@@ -59,9 +59,12 @@ class ByteLlama(torch.nn.Module):
         # PyTorch's own Linear ignores te.autocast, which keeps the logits out of FP8.
         self.head = torch.nn.Linear(size.hidden, VOCABULARY, bias=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits ``[batch, length, 256]`` of the byte after each of ``tokens [batch, length]``."""
-        x, angles = self.embedding(tokens), self.rope(tokens.shape[1])
+    def forward(self, tokens: Tensor, shards: int = 1) -> Tensor:
+        """Logits ``[batch, length, 256]`` of the byte after each of ``tokens [batch, length]``.
+
+        Under context parallelism ``tokens`` is one of so many ``shards`` of each sequence.
+        """
+        x, angles = self.embedding(tokens), self.rope(tokens.shape[1] * shards)
         for layer in self.layers:
             x = layer(x, rotary_pos_emb=angles)
         with torch.autocast(x.device.type, enabled=False):  # many CPUs are slow in bfloat16

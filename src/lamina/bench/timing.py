@@ -9,15 +9,18 @@ Step = Callable[[], object]
 
 
 def interleaved(
-    steps: Mapping[str, Step], rounds: int = 3, seconds: float = 0.4
+    steps: Mapping[str, Step], rounds: int = 3, seconds: float = 0.4, count: int = 0
 ) -> dict[str, float]:
     """Milliseconds per call of each step: the median over ``rounds`` turns of about ``seconds``.
 
     The order reverses every round, so that a drift in clocks or temperature favours nobody.
+    ``count`` fixes the calls in a turn, which ranks that talk to each other must agree on.
     """
     for step in steps.values():
         step()
-    calls = {name: max(2, round(seconds * 1e3 / _turn(step, 2))) for name, step in steps.items()}
+    calls = {
+        name: count or max(2, round(seconds * 1e3 / _turn(step, 2))) for name, step in steps.items()
+    }
     times: dict[str, list[float]] = {name: [] for name in steps}
     for number in range(rounds):
         for name in reversed(list(steps)) if number % 2 else steps:

@@ -45,8 +45,9 @@ class Side:
 
     def __init__(self, axis: int, rows: int, size: int, cu: Any, starts: Tensor | None) -> None:
         self._axis, self._packed, self._known = axis, starts is not None, dict[Span, Any]()
-        self._before: Any = None if starts is None else starts // (2 * size)
-        self._chunk: Any = rows // 2 if starts is None else self._before.diff()
+        before: Any = None if starts is None else starts // (2 * size)
+        self._before = before
+        self._chunk: Any = rows // 2 if starts is None else before.diff()
         self._totals: Any = None
         if cu is not None:
             ends = torch.arange(2 * size + 1, device=cu.device)[:, None] * self._chunk

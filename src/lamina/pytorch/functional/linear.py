@@ -59,10 +59,13 @@ def _run(
             normed = operand.plain if chain.return_norm else None
         else:
             operand, source = engine.cast(x, dtype, target), None
-        weight = _weight(engine, quantizers, index, stage, dgrad)
+        weight = _weight(engine, quantizers, index, stage, dgrad and not chain.recast)
         kept.append(source)
         kept += place.keep(quantizers, operand) if wgrad else (None, None)
-        kept += quantizers.keep(weight) if dgrad else (None, None)
+        if dgrad and chain.recast:
+            kept += (stage.weight, head.scales)
+        else:
+            kept += quantizers.keep(weight) if dgrad else (None, None)
         if finish or not last:
             shape = (x.shape[0], stage.weight.shape[0])
             addend = (head.x if chain.add_input else head.residual) if last else None

@@ -68,11 +68,10 @@ def _through_stages(
             outputs = source.shape[1]
         grad = wgrad = None
         if dgrads[index]:
-            encoding, addend = quantizers.precision.weight, None if index else normed_grad
-            weight = quantizers.transposed(
-                kept.weight, kept.weight_scale, encoding, (outputs, inputs)
-            )
+            weight = _transposed_weight(chain, quantizers, kept, (outputs, inputs), index)
+            addend = None if index else normed_grad
             grad = place.dgrad(quantizers, incoming, weight, (tokens, inputs), addend)
+            del weight
         if wgrads[index]:
             operands = place.wgrad_operands(quantizers, incoming, kept, (tokens, inputs))
             wgrad = _wgrad(chain, quantizers, operands, (outputs, inputs), main, index)
@@ -83,6 +82,18 @@ def _through_stages(
             break
         grad = place.finish(grad)
     return grad, stage_grads
+
+
+def _transposed_weight(
+    chain: Chain, quantizers: Quantizers, kept: Kept, shape: tuple[int, int], index: int
+) -> Operand:
+    data, scale = kept.weight, kept.weight_scale
+    if chain.recast:
+        target = quantizers._replace(scales=scale, amax=None).weight(index, for_backward=True)
+        if quantizers.precision.gradient is not None:
+            target = target._replace(sink=target.sink._replace(rowwise=False))
+        data, scale = quantizers.keep(engine_for(data).cast(data, quantizers.dtype, target))
+    return quantizers.transposed(data, scale, quantizers.precision.weight, shape)
 
 
 def _wgrad(

@@ -28,6 +28,8 @@ class Chain(NamedTuple):
     return_input: bool = False
     """Return the input too, so that the norm's backward adds the gradient of a residual branch."""
     recompute: bool = False
+    recast: bool = False
+    """Keep the weights themselves, which FSDP frees until backward, and cast them again there."""
     splits: str = ""
     """How the stages are split among tensor-parallel ranks, if they are."""
     function: str = ""
@@ -82,6 +84,7 @@ class Kept(NamedTuple):
     input_scale: Any
     weight: Any
     weight_scale: Any
+    """With ``recast``, the delayed scales that forward saw, if any."""
 
 
 class Local(NamedTuple):

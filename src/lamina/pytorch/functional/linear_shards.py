@@ -31,7 +31,9 @@ class Shards:
         self.team, self.rows, self.dtype = team, rows, dtype
         self.encoding: Encoding = encoding
         self.blocked = encoding is not None and encoding.blocked
-        self.cast_late = self.blocked and (encoding.scaling != "rows" or rows % BLOCK != 0)
+        self.cast_late = self.blocked and not (
+            encoding.scaling == "rows" and rows > 0 and rows % BLOCK == 0
+        )
 
     def target(self, whole: Target) -> Target:
         """How a rank writes its rows, given how one device would write them all."""

@@ -89,6 +89,8 @@ class GemmModule(WeightHolder):
 
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
+    _is_fsdp_managed_module = False
+    """``fully_shard`` sets this on every module whose parameters it holds."""
 
     def __init__(
         self,
@@ -159,7 +161,7 @@ class GemmModule(WeightHolder):
         if (snapshot := storage.decode(state, 5 * self._scale_state.gemms)) is not None:
             self._scale_state.restore(*snapshot)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         name = prefix + "_extra_state"
         storage.check(state_dict.get(name), 5 * self._scale_state.gemms, name)  # before any change
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -186,7 +188,7 @@ class GemmModule(WeightHolder):
         sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         weight_marks = {**sharded, "partition_dim": int(mode == "row")}
         summed = {"sequence_parallel": self.sequence_parallel}
-        bias_marks = {"column": sharded, "row": summed}.get(mode or "", {})
+        bias_marks: Any = {"column": sharded, "row": summed}.get(mode or "", {})
         for prefix, rows in gemm.pieces:
             shape, name = (rows, gemm.in_features), prefix + "weight"
             self._add_parameter(name, shape, init_method or default_weight, **weight_marks)
@@ -258,6 +260,7 @@ class GemmModule(WeightHolder):
             add_input,
             return_input and not traced,
             self.checkpoint,
+            self._is_fsdp_managed_module and all(fp8[0] is None for fp8 in cached),
             parallel.splits,
             *self._activation,
         )

@@ -50,7 +50,7 @@ class ParameterModule(BaseModule):
                 setattr(self, name, parameter)
             vars(parameter).update(attributes)
             with torch.no_grad(), self._random_stream():
-                initialize(parameter)
+                _fill(parameter, initialize)
 
     def _add_parameter(
         self, name: str, shape: tuple[int, ...], initialize: Initializer, **attributes: Any
@@ -90,6 +90,19 @@ class ParameterModule(BaseModule):
             return nullcontext()
         names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
         return self.get_rng_state_tracker().fork(*names)
+
+
+def _fill(parameter: Any, initialize: Initializer) -> None:
+    """A shard of FSDP2's is cut from the whole, so any initializer gives one device's values."""
+    if not hasattr(parameter, "device_mesh"):
+        initialize(parameter)
+        return
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    initialize(whole)
+    layout = parameter.device_mesh, parameter.placements
+    parameter.copy_(distribute_tensor(whole, *layout, src_data_rank=None))
 
 
 def check_input(name: str, x: Any, features: tuple[int, ...]) -> None:

@@ -1,0 +1,151 @@
+"""DDP and FSDP2, alone and over tensor parallelism, train as one device does on the whole batch."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import lamina.pytorch as te
+from tests.layers.oracle import randomize
+from tests.parallel.sharding import assert_close, cut, precision, region
+from tests.parallel.world import pairs
+
+
+def blocks(dtype, device, hidden=32, **parallel):
+    options = {"hidden_dropout": 0, "attention_dropout": 0, "attn_input_format": "bshd"}
+    options |= {"fuse_qkv_params": True, "params_dtype": dtype, "device": device, **parallel}
+    return torch.nn.Sequential(
+        *(te.TransformerLayer(hidden, 2 * hidden, 2, **options) for _ in "ab")
+    )
+
+
+def shard_fully(model, group, device, compiled=False):
+    """Shard a model that is on the meta device, then give it memory and values."""
+    mesh = DeviceMesh.from_group(group, device.type)
+    torch.compiler.reset()
+    for block in model:
+        if compiled:
+            block.compile(backend="aot_eager", fullgraph=True)
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh).to_empty(device=device)
+    for module in model.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    return model
+
+
+def local(whole, like):
+    """The part of ``whole`` that this rank holds of the parameter ``like``."""
+    if not isinstance(like, DTensor):
+        return whole
+    return whole.chunk(like.device_mesh.size())[like.device_mesh.get_local_rank()]
+
+
+def values(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def train_beside(ranks, whole, model, recipe, tolerance, data_group, tp_group=None):
+    """Two SGD steps. Ranks average their gradients, so one device's loss is scaled to match."""
+    tp_rank, batch = tp_group.rank() if tp_group else 0, partial(torch.randn, 2 * ranks.size, 16)
+    named = list(zip(whole.named_parameters(), model.parameters(), strict=True))
+    with torch.no_grad():
+        for (name, theirs), ours in named:
+            values(ours).copy_(local(cut(name, theirs, ours, tp_rank), ours))
+    optimizer, like = (
+        torch.optim.SGD([*whole.parameters(), *model.parameters()], 0.01),
+        named[0][0][1],
+    )
+    for step in range(2):
+        x, grad = (batch(like.shape[-1]).to(like) * (1 + step) for _ in "xg")
+        with region(recipe):
+            expected, actual = whole(x), model(ranks.own(x))
+        assert_close(actual, ranks.own(expected), tolerance, "output")
+        torch.autograd.backward([expected, actual], [grad, ranks.own(grad)])
+        for (name, theirs), ours in named:
+            theirs.grad /= data_group.size()
+            if getattr(ours, "sequence_parallel", False):
+                torch.distributed.all_reduce(values(ours.grad), group=tp_group)
+            wanted = local(cut(name, theirs.grad, ours, tp_rank), ours)
+            assert_close(values(ours.grad), wanted, tolerance, name)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_alone(ranks, wrapper, recipe):
+    dtype, tolerance = precision(ranks, recipe, gemms=8)
+    build = partial(blocks, dtype, hidden=128 if ranks.device.type == "cuda" else 32)
+    if wrapper == "ddp":
+        model = DistributedDataParallel(build(ranks.device))
+    else:
+        model = shard_fully(build("meta"), ranks.group, ranks.device)
+    train_beside(ranks, randomize(build(ranks.device)), model, recipe, tolerance, ranks.group)
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed", "block"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_over_tensor_parallelism(four, wrapper, recipe):
+    (tp_group, data_group), (dtype, tolerance) = pairs(), precision(four, recipe, gemms=8)
+    te.initialize_ub([64, 32], 2)
+    flags = dict.fromkeys(("set_parallel_mode", "sequence_parallel", "ub_tp_comm_overlap"), True)
+    build = partial(blocks, dtype, tp_group=tp_group, **flags)
+    if wrapper == "ddp":
+        model = DistributedDataParallel(build("cpu"), process_group=data_group)
+    else:
+        model = shard_fully(build("meta"), data_group, four.device)
+    whole = randomize(blocks(dtype, "cpu"))
+    train_beside(four, whole, model, recipe, tolerance, data_group, tp_group)
+
+
+def test_fsdp_with_compiled_blocks(two):
+    dtype, tolerance = precision(two, "delayed", gemms=8)
+    model = shard_fully(blocks(dtype, "meta"), two.group, two.device, compiled=True)
+    train_beside(two, randomize(blocks(dtype, "cpu")), model, "delayed", tolerance, two.group)
+
+
+def test_fsdp_starts_from_one_devices_values(two):
+    options = {"dtype": torch.float32, "init_method": torch.nn.init.orthogonal_}
+    whole = blocks(device="cpu", **options)
+    torch.manual_seed(0)
+    model = shard_fully(blocks(device="meta", **options), two.group, two.device)
+    for (name, theirs), ours in zip(whole.named_parameters(), model.parameters(), strict=True):
+        assert torch.equal(ours.full_tensor(), theirs), name
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current", "block"])
+def test_fsdp_keeps_no_whole_weight_for_backward(two, recipe):
+    plain = te.Linear(256, 512, device="cpu")
+    linear = copy.deepcopy(plain)
+    fully_shard(linear, mesh=DeviceMesh.from_group(two.group, "cpu"), reshard_after_forward=True)
+    saved = []
+    for _ in range(2):
+        x = torch.randn(16, 256, requires_grad=True)
+        saved.clear()
+        with region(recipe):
+            expected = plain(x)
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda t: saved.append(t) or t, lambda t: t
+            ):
+                actual = linear(x)
+        assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 512 / 2
+        grads = [torch.autograd.grad(y, x, expected.detach())[0] for y in (expected, actual)]
+        assert torch.equal(*grads)
+
+
+def test_one_rank_may_save_alone(two):
+    linear = te.Linear(16, 16, device="cpu")
+    for _ in range(2):
+        with region("delayed"):
+            y = linear(torch.randn(4, 16) * (1 + two.rank))
+        y.sum().backward()
+        if two.rank == 0:
+            linear.state_dict()
+    scale = linear.fp8_meta["scaling_fwd"].scale
+    assert torch.equal(two.summed(scale), 2 * scale) and scale[0] != 1
