@@ -101,7 +101,7 @@ def rope_append(
     number = tl.where(step.sequence_first != 0, flat % step.inner, flat // step.inner)
     row = tl.where(step.sequence_first != 0, flat // step.inner, flat % step.inner)
     if step.packed != 0:
-        number = pages.find_owner(cu_q, step.batch, flat, 1, 0)
+        number = pages.find_owner(cu_q, step.batch, flat)
     start, end = tl.load(cu_q + number), tl.load(cu_q + number + 1)
     index = tl.where(step.packed != 0, flat - start, row)
     length = tl.load(cu_kv + number + 1) - tl.load(cu_kv + number)

@@ -136,9 +136,8 @@ class Decoding(NamedTuple):
     v_columns: int
     programs: int
     overlap: bool
-    prefetch: int = 32
-    together: int = 32
-    join_warps: int = 4
+    together: int = 64
+    join_warps: int = 8
 
 
 @cached_spec

@@ -25,7 +25,8 @@ _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
 
 
 class Plan(NamedTuple):
-    """All the keys make ``shares`` equal shares, and each sequence has one spare piece."""
+    """All the keys make ``shares`` equal shares. The grid has that many places, and one more
+    for each sequence."""
 
     shares: Any
     has_sinks: Any
@@ -37,22 +38,43 @@ def _share(cu_kv: tl.tensor, shape: tl.tensor, plan: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _places(length: tl.tensor, share: tl.tensor) -> tl.tensor:
+    """The places in the grid that a sequence gets: one for each whole share, and at least one."""
+    return tl.maximum((tl.maximum(length, 0).to(tl.uint32) // share.to(tl.uint32)).to(tl.int32), 1)
+
+
+@triton.jit
+def _count_places(
+    cu_kv: tl.tensor, share: tl.tensor, sequences: tl.tensor, most: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """How many of the first ``sequences`` fit wholly in ``most`` places, and the places they take.
+
+    Places leave no gaps, because idle programs among busy ones would load the processors unevenly.
+    """
+    fitting, taken, seen = 0, 0, 0
+    for block in tl.range(0, sequences, 128, num_stages=1):
+        numbers = block + tl.arange(0, 128)
+        real = numbers < sequences
+        lengths = tl.load(cu_kv + numbers + 1, real, 0) - tl.load(cu_kv + numbers, real, 0)
+        places = _places(lengths, share)
+        fits = real & (seen + tl.cumsum(places) <= most)
+        fitting += tl.sum(fits.to(tl.int32))
+        taken += tl.sum(tl.where(fits, places, 0))
+        seen += tl.sum(places)
+    return fitting, taken
+
+
+@triton.jit
 def _cut(
-    cu_kv: tl.tensor,
-    sequence: tl.tensor,
-    share: tl.tensor,
-    shape: tl.tensor,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence's first piece among all, how many it has, its first key, and a piece's keys."""
-    first = tl.maximum(tl.load(cu_kv + sequence.number), 0) // share + sequence.number
+    sequence: tl.tensor, share: tl.tensor, shape: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence's number of pieces, its first visible key, and the keys in a piece."""
     low = tl.maximum(sequence.diagonal - shape.left, 0) // KEYS * KEYS
     steps = tl.maximum(tl.cdiv(sequence.kv.length - low, KEYS), 1)
     # Only one tile of rows has room for partial results. More is unexpected, and is left uncut.
     fits = (sequence.q.length > 0) & (sequence.q.length * shape.group <= ROWS)
-    each = tl.cdiv(steps, tl.where(fits, tl.maximum(sequence.kv.length // share, 1), 1))
-    return first, tl.cdiv(steps, each), low, each * KEYS
+    each = tl.cdiv(steps, tl.where(fits, _places(sequence.kv.length, share), 1))
+    return tl.cdiv(steps, each), low, each * KEYS
 
 
 @triton.jit
@@ -77,14 +99,6 @@ def _store_rows(
     pointers = out + _row_offsets(strides, sequence, tokens, heads)[:, None] + columns
     inside = wanted[:, None] & (columns < shape.v_vectors * VECTOR)
     tl.store(pointers, tl.where(real[:, None], weighted * factor[:, None], 0.0), inside)
-
-
-@triton.jit
-def _prefetch(rows: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    """Bring rows of half-precision values into L2, which stays coherent with later writes."""
-    for column in tl.static_range(0, COLUMNS, 64):
-        line = rows + tl.minimum(column, width - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [line], tl.int32, False, 1)
 
 
 @triton.jit
@@ -118,39 +132,36 @@ def attention_decode(
     KEYS: tl.constexpr,
     QK: tl.constexpr,
     IN_ONE_PAGE: tl.constexpr,
-    PREFETCH: tl.constexpr,
+    GROUP: tl.constexpr,
     V: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_next_kernel(OVERLAP)
     shape, plan = Shape(*counts(sealed_shape)), Plan(*counts(sealed_plan))
-    switches, kv_heads = Switches(*counts(settings[0])), shape.heads // shape.group
+    switches, kv_heads = Switches(*counts(settings[0])), shape.heads // GROUP
     item, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     share = _share(cu_kv, shape, plan)
-    number = pages.find_owner(cu_kv, shape.batch, item, share, 1)
+    number, first = _count_places(cu_kv, share, shape.batch, item)
+    if number >= shape.batch:
+        return
     sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
-    first, pieces, low, span = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
-    if (item < first) | (item >= first + pieces):
+    pieces, low, span = _cut(sequence, share, shape, ROWS, KEYS)
+    if (item < first) | (item - first >= pieces):
         return
     low += (item - first) * span
     high = tl.minimum(low + span, sequence.kv.length)
     row_count = tl.where(item == first, sequence.q.slot, sequence.q.length) * shape.group
 
     first_slots = pages.start_walk(page_table, pool, number, low, high, KEYS, IN_ONE_PAGE)
-    if OVERLAP and PREFETCH > 0:  # the memory need not idle while the append runs
-        ahead = low + tl.arange(0, PREFETCH)
-        found = pages.find_slots(page_table, pool, number, ahead, high)
-        k_ahead = pages.tile_pointers(k, strides[1], pool, found, kv_head, PREFETCH, False)
-        v_ahead = pages.tile_pointers(v, strides[2], pool, found, kv_head, PREFETCH, False)
-        _prefetch(k_ahead, shape.qk_vectors * VECTOR, QK)
-        _prefetch(v_ahead, shape.v_vectors * VECTOR, V)
-    await_previous_kernel(OVERLAP)
+    if row_count == 0:
+        await_previous_kernel(OVERLAP)
 
-    for first_row in range(0, row_count, ROWS):
+    for first_row in tl.range(0, row_count, ROWS, disable_licm=True):
         rows = first_row + tl.arange(0, ROWS)
-        tokens, heads = rows // shape.group, kv_head * shape.group + rows % shape.group
+        tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
         real = tokens < sequence.q.length
         q_rows = q + _row_offsets(strides[0], sequence, tokens, heads)
+        await_previous_kernel(OVERLAP)
         q_tile = pages.load_slots(q_rows, real, 0, shape.qk_vectors * VECTOR, QK)
         if slopes is not None:
             slope = tl.load(slopes + number * switches.slope_stride + heads)
@@ -225,14 +236,17 @@ def attention_join(
     if tl.num_programs(1) < shape.batch:
         # A sequence that was cut holds a multiple of two shares, and the first such stands for it.
         mark = 2 * number * share
-        number = pages.find_owner(cu_kv, shape.batch, mark, 1, 0)
+        number = pages.find_owner(cu_kv, shape.batch, mark)
         is_mine = mark - tl.load(cu_kv + number) < 2 * share
     sequence = tiles.find_sequence((cu_q, cu_kv, cu_q, cu_kv), number, shape)
-    first, pieces, _, _ = _cut(cu_kv, sequence, share, shape, ROWS, KEYS)
-    end = tl.minimum(first + pieces, plan.shares + shape.batch)
+    pieces, _, _ = _cut(sequence, share, shape, ROWS, KEYS)
     tokens = tl.where(is_mine & (pieces > 1), sequence.q.length, 0)
-    if (tokens > 0) | (head + tl.program_id(1) == 0):  # idle programs make way at once
-        await_previous_kernel(OVERLAP)
+    if (tokens == 0) & (head + tl.program_id(1) > 0):  # one stays, to wait
+        return
+    places = plan.shares + shape.batch
+    first = tl.maximum(_count_places(cu_kv, share, number, places)[1], 0)
+    end = tl.minimum(first + pieces, places)
+    await_previous_kernel(OVERLAP)
     for token in range(tokens):
         row = token * shape.group + head % shape.group
         weighted = tl.zeros((1, V), tl.float32)
@@ -259,6 +273,8 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
     """The first kernel gives ``out``, ``lse`` and partial results; the second completes them."""
     problem, batch = call.problem, call.sizes.batch
     shares = max(1, config.programs // problem.kv_heads)
+    if shares > config.together:  # a few pieces over would cost the join another pass
+        shares -= shares % config.together
     programs = (shares + batch) * problem.kv_heads
     in_one_page = pages.tiles_stay_in_one_page(call, config.keys)
     shared = arguments.shared_scalars(call, every_option=False)
@@ -284,7 +300,7 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
             "pool": pages.sealed_pool(call),
             "QK": config.qk_columns,
             "IN_ONE_PAGE": in_one_page,
-            "PREFETCH": config.prefetch,
+            "GROUP": problem.heads // problem.kv_heads,
         },
         {"num_warps": config.warps, "num_stages": config.stages, **overlap_options(config.overlap)},
     )

@@ -115,16 +115,14 @@ def load_slots(
 
 
 @triton.jit
-def find_owner(
-    cu: tl.tensor, batch: tl.tensor, item: tl.tensor, unit: tl.tensor, SPARE: tl.constexpr
-) -> tl.tensor:
-    """The last sequence ``n`` whose first item, ``cu[n] // unit + SPARE * n``, is ``item`` or less.
+def find_owner(cu: tl.tensor, batch: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before ``token``.
 
     Counting takes one trip to memory where a bisection takes several, which a short kernel feels.
     """
     owner = 0
     for first in tl.range(1, batch, 256, num_stages=1):
         numbers = first + tl.arange(0, 256)
-        starts = tl.load(cu + numbers, numbers < batch, 0) // unit + SPARE * numbers
-        owner += tl.sum(((numbers < batch) & (starts <= item)).to(tl.int32))
+        starts = tl.load(cu + numbers, numbers < batch, 0)
+        owner += tl.sum(((numbers < batch) & (starts <= token)).to(tl.int32))
     return owner
