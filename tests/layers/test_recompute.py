@@ -121,3 +121,14 @@ def test_the_tracker_refuses_repeats_and_leaves_the_default_stream_alone():
         weights.append(te.Linear(4, 4).weight)
     assert torch.equal(weights[1], weights[2])
     assert not torch.equal(weights[0], weights[1])
+
+
+def test_checkpoint_mlp_keeps_less_and_changes_nothing():
+    layer, twin = small_layer(), small_layer(checkpoint_mlp=True)
+    twin.load_state_dict(layer.state_dict())
+    assert_same(*(train(m, m, "delayed", (6, 2, 32)) for m in (twin, layer)))
+    for module, keeps in ((layer, True), (twin, False)):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, s=shapes: s.append(t.shape), id):
+            module(torch.randn(7, 1, 32))
+        assert ((7, 2 * 48) in shapes) == keeps

@@ -113,7 +113,7 @@ def _tolerant(cls: _R) -> _R:
                 warnings.warn(f"{cls.__name__} ignores the keyword {name}={value!r}", stacklevel=2)
         strict(self, *args, **{name: value for name, value in keywords.items() if name in names})
 
-    cls.__init__ = __init__  # type: ignore[method-assign]
+    cls.__init__ = __init__  # type: ignore[assignment,method-assign]
     return cls
 
 

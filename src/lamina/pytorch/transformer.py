@@ -24,7 +24,8 @@ class TransformerLayer(torch.nn.Module):
 
     Each block gives ``residual + drop_path(dropout(output + bias))``. A GPT or Llama block is the
     default ``layer_type="encoder"``, which is causal. Where nothing is dropped, the bias and the
-    residual are added inside the block's last GEMM.
+    residual are added inside the block's last GEMM. ``checkpoint_mlp`` makes backward compute the
+    MLP's activations again, which are most of what a layer keeps.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class TransformerLayer(torch.nn.Module):
         qk_norm_eps: float = 1e-6,
         qk_norm_before_rope: bool = False,
         softmax_type: str = "vanilla",
+        *,
+        checkpoint_mlp: bool = False,
     ) -> None:
         super().__init__()
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
@@ -163,6 +166,7 @@ class TransformerLayer(torch.nn.Module):
             layernorm_epsilon,
             activation=activation,
             activation_params=activation_params,
+            checkpoint=checkpoint_mlp,
             **shared,
         )
         if output_layernorm:

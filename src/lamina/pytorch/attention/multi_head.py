@@ -177,10 +177,10 @@ class MultiheadAttention(torch.nn.Module):
         key_value = dict.fromkeys(("key", "value"), self.num_gqa_groups * size)
 
         def projection(rows: dict[str, int], normed: bool, named: bool) -> torch.nn.Module:
-            sizes, split = (self.hidden_size, sum(rows.values())), rows if named else None
+            options = {**shared, "parameters_split": rows if named else None}
             if normed:
-                return LayerNormLinear(*sizes, parameters_split=split, **norm, **shared)
-            return Linear(*sizes, parameters_split=split, **shared)
+                return LayerNormLinear(self.hidden_size, sum(rows.values()), **norm, **options)
+            return Linear(self.hidden_size, sum(rows.values()), **options)
 
         normed = self.input_layernorm
         if self.attention_type == "self":

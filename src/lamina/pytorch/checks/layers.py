@@ -56,7 +56,7 @@ def _producer(kind: str, scaling: str, engine: Any, random: Random) -> Results:
         run = partial(engine.activate_backward, x) if backward else engine.activate
         result = run(source, activation, target)
     decoded = [operand and operand.values() for operand in (result.rowwise, result.columnwise)]
-    return [result.plain, *decoded, result.sums, target.amax]  # type: ignore[list-item]
+    return [result.plain, *decoded, result.sums, target.amax]
 
 
 def _norm_backward(centered: bool, engine: Any, random: Random) -> Results:

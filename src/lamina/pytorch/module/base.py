@@ -15,7 +15,7 @@ class BaseModule(torch.nn.Module):
     def set_extra_state(self, state: Any) -> None:
         """Restore what :meth:`get_extra_state` gave."""
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: Any,
         prefix: str,

@@ -143,7 +143,7 @@ class GemmModule(WeightHolder):
     def fp8_meta(self) -> dict[str, Any]:
         """The last recipe, and copies of the delayed scales that the next step will use."""
         state = self._scale_state
-        meta = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
+        meta: dict[str, Any] = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
         if (snapshot := state.snapshot()) is not None:
             for name, (scale, history, _) in zip(
                 ("fwd", "bwd"), state.slots(*snapshot), strict=True
@@ -226,9 +226,8 @@ class GemmModule(WeightHolder):
         if in_fp8:
             refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
         if forced is not None:  # the weights are converted by the kernel that casts them
-            inp, gain, shift, *biases = (
-                t if t is None else t.to(dtype) for t in (inp, gain, shift, *biases)
-            )
+            inp = inp.to(dtype)
+            gain, shift, *biases = (t if t is None else t.to(dtype) for t in (gain, shift, *biases))
         x, traced = inp.reshape(-1, first.in_features), is_traced(inp)
         left_out = None
         if self.return_bias and residual is None and not add_input:

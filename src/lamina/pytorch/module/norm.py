@@ -26,6 +26,7 @@ def _either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
 
 class _Norm(ParameterModule):
     weight: torch.Tensor
+    bias: torch.Tensor
     _centered: bool
 
     def __init__(

@@ -25,7 +25,7 @@ from lamina.planning.gemm_shapes import Shape
 from lamina.planning.gemm_store import Platform, Result, load, table_path
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
-from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.launch import allocate, launch
 
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
 """``route(a, b, out, bias, addend)`` fills ``out``, which may be ``addend``.
@@ -35,8 +35,6 @@ The last three are contiguous and aligned to 16 bytes, as are 8-bit operands and
 _CLEAR_WIN = 0.9
 INT_MM_ROWS = 17
 """The fewest rows that ``torch._int_mm`` takes."""
-allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-"""``allocate(shape, strides, dtype)`` on the current GPU: ``torch.empty`` without its dispatch."""
 
 
 @cache

@@ -1,6 +1,7 @@
 """Launch a :class:`KernelSpec` on PyTorch tensors, skipping Triton's per-call specialisation."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from lamina.kernels.spec import Buffer, KernelSpec
 from lamina.pytorch.runtime.device import DTYPES
 
 Launcher = Callable[[list[int | None]], None]
+allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""``allocate(shape, strides, dtype)`` on the current GPU: ``torch.empty`` without its dispatch."""
 
 
 def launch(spec: KernelSpec, *inputs: torch.Tensor | None) -> list[Any]:
@@ -17,24 +20,34 @@ def launch(spec: KernelSpec, *inputs: torch.Tensor | None) -> list[Any]:
     The first input must be a tensor: it names the device.
     """
     device = inputs[0].device  # type: ignore[union-attr]
-    outputs = [None if buffer is None else _allocate(buffer, device) for buffer in spec.outputs]
+    index = device.index  # None on the CPU, where Triton's interpreter runs
+    if index is not None and torch._C._cuda_getDevice() != index:
+        with torch.cuda.device(device):
+            return launch(spec, *inputs)
+    outputs = [None if buffer is None else _allocate(buffer, index) for buffer in spec.outputs]
     if 0 not in spec.grid:
         _run(spec, (*inputs, *outputs), device)
     return outputs
 
 
-def _allocate(buffer: Buffer, device: torch.device) -> torch.Tensor:
-    make = torch.zeros if buffer.zeroed else torch.empty
-    return make(buffer.shape, dtype=DTYPES[buffer.dtype], device=device)
+def _allocate(buffer: Buffer, index: int | None) -> torch.Tensor:
+    if index is None:
+        tensor = torch.empty(buffer.shape, dtype=DTYPES[buffer.dtype], device="cpu")
+    else:
+        tensor = allocate(*_layout(buffer))
+    return tensor.zero_() if buffer.zeroed else tensor
+
+
+@lru_cache(maxsize=4096)
+def _layout(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    shape = tuple(buffer.shape)
+    return shape, torch.empty(shape, device="meta").stride(), DTYPES[buffer.dtype]
 
 
 def _run(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], device: torch.device) -> None:
-    if device.type != "cuda":  # Triton's interpreter
+    if device.index is None:
         spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
         return
-    if torch._C._cuda_getDevice() != device.index:
-        with torch.cuda.device(device):
-            return _run(spec, tensors, device)
     # Beyond what the spec fixes, a binary depends on each pointer's type and alignment.
     key: list[Any] = [device.index]
     pointers: list[int | None] = []

@@ -87,7 +87,9 @@ class Operator:
         torch.library.register_autograd(
             self.forward_op, self._traced_backward, setup_context=self._traced_setup, lib=LIBRARY
         )
-        self._apply = type(name, (_Eager,), {}).apply  # type: ignore[attr-defined]
+        # Function.apply's Python half only serves torch.func, at a cost for every argument.
+        function: Any = type(name, (_Eager,), {})
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, options: Any, *inputs: Any, local: Any = None) -> Tensors:
         """Run the function and return its outputs."""
@@ -96,6 +98,8 @@ class Operator:
         if is_traced(inputs[0]):
             results = self.forward_op(*_pack(inputs), needs, *options)
             return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError("Lamina does not support torch.func transforms such as vmap")
         if True in needs:
             return self._apply((self, options, needs, local), *inputs)
         with torch._C._DisableAutocast(), torch.no_grad():
