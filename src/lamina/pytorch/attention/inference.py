@@ -147,6 +147,10 @@ class InferenceParams:
         The batch follows the mapping's order, and a sequence that is absent is finished. A step
         that exceeds a limit raises ``ValueError`` and changes nothing.
         """
+        if self._lengths.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "pre_step cannot be captured in a CUDA graph; call it before each replay"
+            )
         step = _checked_counts(step_dict)
         if len(step) > self.max_batch_size:
             raise ValueError(
@@ -220,9 +224,8 @@ class InferenceParams:
             raise ValueError(
                 f"the keys are on {k.device}, inference_params on {self._lengths.device}"
             )
-        if torch.compiler.is_compiling():
-            return
-        step = self._step
+        # The shapes alone must keep the kernels within the lengths' vectors.
+        step = _Extents(0, 0, 0, 0) if torch.compiler.is_compiling() else self._step
         if step is None:
             raise ValueError("inference_params has no step; call its pre_step before the model")
         if layout == "thd":
@@ -271,8 +274,11 @@ class InferenceParams:
             most = 1 if q.shape[0] <= self.max_batch_size else 0
         else:
             most = self._step.most_new
-        # A loop, so that a symbolic size gives a plain number.
-        return next((tokens for tokens in (1, 2, 4, 8, _MOST_DECODED) if 0 < most <= tokens), 0)
+        # A loop, so that a symbolic size gives a plain number. Each costs the compiler a graph.
+        bounds = (
+            (1, _MOST_DECODED) if torch.compiler.is_compiling() else (1, 2, 4, 8, _MOST_DECODED)
+        )
+        return next((tokens for tokens in bounds if 0 < most <= tokens), 0)
 
     def _open(self, layer_number: int, device: torch.device) -> None:
         """Allocate a layer at its first use. The very first also settles the device."""
