@@ -1,6 +1,7 @@
 """Make the bridge run its recorded launches on a CPU, with Triton's interpreter."""
 
 import ctypes
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ import torch
 
 from lamina.jax import bridge
 from tests.support import interpreter
+
+_INTERPRETER = threading.Lock()  # it patches Triton while it runs, and XLA calls from many threads
 
 
 def interpret(monkeypatch):
@@ -39,7 +42,8 @@ def _kernel(spec, refs, ordinal):
         tensors = [
             ref and _tensor(at, ref.dtype, 1) for ref, at in zip(refs, pointers, strict=True)
         ]
-        spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
+        with _INTERPRETER:
+            spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
 
     return launch
 

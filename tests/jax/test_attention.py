@@ -143,7 +143,7 @@ def with_nan_padding(x, case, side):
 def places():
     for name in CASES:
         yield name, "cpu"
-        if name in ("gaps", "bias", "left mask"):
+        if name in ("gaps", "bias"):
             yield name, "interpreter"
         if name not in ("packed bias", "cross mask"):
             yield pytest.param(name, "gpu", marks=GPU.marks)

@@ -35,7 +35,9 @@ def fused(**changes):
         "attn_mask_type": attention.AttnMaskType.NO_MASK,
         "qkv_layout": attention.QKVLayout.BSHD_BSHD_BSHD,
         "softmax_type": attention.AttnSoftmaxType.VANILLA_SOFTMAX,
-        "scaling_factor": 1.0, "dropout_probability": 0.0, "is_training": True,
+        "scaling_factor": 1.0,
+        "dropout_probability": 0.0,
+        "is_training": True,
     }
     return lambda: attention.fused_attn(**arguments | changes)
 

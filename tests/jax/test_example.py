@@ -1,6 +1,7 @@
-"""``examples/train_jax.py`` learns."""
+"""``examples/train_jax.py`` learns, and the samples of ``docs/jax.md`` run."""
 
 import re
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -14,7 +15,7 @@ def test_the_model_learns_a_repeated_line(place, tmp_path, monkeypatch):
     line, path = "the quick brown fox jumps over the lazy dog\n", tmp_path / "text.txt"
     path.write_text(line * 40)
     if place == "cpu":
-        small = train_jax.ByteLlama(layers=1, hidden=32, heads=2)
+        small = train_jax.ByteLlama(layers=1, hidden=16, heads=2)
         monkeypatch.setattr(train_jax, "ByteLlama", lambda **_: small)
         monkeypatch.setattr(train_jax.jax, "default_backend", lambda: "cpu")
         monkeypatch.setattr(train_jax, "SAMPLE_BYTES", 100)
@@ -29,3 +30,13 @@ def test_a_short_text_is_refused(tmp_path):
     result = CliRunner().invoke(train_jax.app, [str(tmp_path / "short.txt")])
     assert result.exit_code == 2
     assert "has 5 bytes" in " ".join(result.output.replace("│", " ").split())
+
+
+def test_the_manuals_samples_run():
+    page = Path(__file__).parents[2] / "docs" / "jax.md"
+    scopes = [{} for _ in range(3)]
+    samples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    for sample, scope in zip(samples, scopes, strict=True):
+        exec(sample, scope)
+    assert scopes[0]["variables"]["fp8_metas"]["mlp"]["wi_kernel_scaling"]["amax_history"][0].all()
+    assert not scopes[1]["out"][1, 55:].any()

@@ -37,7 +37,7 @@ def collectives(compiled):
         (GPT, None, AxisType.Auto, jax.set_mesh),
         (GPT, DelayedScaling(amax_history_len=2), AxisType.Explicit, jax.set_mesh),
         (LLAMA, Float8CurrentScaling(), AxisType.Auto, nullcontext),
-        (LLAMA, None, AxisType.Explicit, jax.set_mesh),
+        (LLAMA | {"num_gqa_groups": 2}, None, AxisType.Explicit, jax.set_mesh),
     ],
 )
 def test_a_sharded_layer_equals_the_whole_one(options, recipe, kind, context):
@@ -55,7 +55,8 @@ def test_a_sharded_layer_equals_the_whole_one(options, recipe, kind, context):
         wanted = step(variables, *arrays)
     mesh = mesh_of(kind)
     with te.autocast(recipe is not None, recipe, RESOURCE):
-        boxed = jax.eval_shape(layer.init, jax.random.key(0), arrays[1])
+        with jax.set_mesh(mesh):
+            boxed = jax.eval_shape(layer.init, jax.random.key(0), arrays[1])
         rules = te.flax.extend_logical_axis_rules(OTHER_RULES)
         shardings = nn.logical_to_mesh_sharding(nn.get_partition_spec(boxed), mesh, rules)
         variables = jax.device_put(variables, shardings)

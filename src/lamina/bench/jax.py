@@ -61,7 +61,7 @@ def _noise(*shapes: tuple[int, ...]) -> list[Array]:
     return [jax.random.normal(jax.random.key(n), s, jnp.bfloat16) for n, s in enumerate(shapes)]
 
 
-def _both_passes(function: Callable[..., Array]) -> Callable[..., Any]:
+def _both_passes(function: Callable[..., Any]) -> Callable[..., Any]:
     def step(grad: Array, *arguments: Any) -> Any:
         out, backward = jax.vjp(function, *arguments)
         return out, backward(grad)

@@ -101,10 +101,10 @@ def fused_attn(
         stripe_size=stripe_size,
         score_mod=score_mod,
     )
-    check_choice("attn_bias_type", attn_bias_type, AttnBiasType)
-    check_choice("attn_mask_type", attn_mask_type, AttnMaskType)
-    check_choice("qkv_layout", qkv_layout, QKVLayout)
-    check_choice("softmax_type", softmax_type, AttnSoftmaxType)
+    check_choice("attn_bias_type", attn_bias_type, list(AttnBiasType))
+    check_choice("attn_mask_type", attn_mask_type, list(AttnMaskType))
+    check_choice("qkv_layout", qkv_layout, list(QKVLayout))
+    check_choice("softmax_type", softmax_type, list(AttnSoftmaxType))
     options = Options(
         attn_mask_type.value,
         qkv_layout.value,

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ class Gpu:
 @cache
 def gpu() -> Gpu | None:
     """The GPUs that can run the kernels. If the installation is in the way, this warns, once."""
-    if jax.__version_info__ < OLDEST_JAX:
+    if jax.__version_info__ < OLDEST_JAX or not find_spec("jax.experimental.buffer_callback"):
         needed = ".".join(map(str, OLDEST_JAX))
         return _decline(f"The kernels need JAX {needed} or later, and this is {jax.__version__}")
     devices = [d for d in jax.local_devices() if "cuda" in d.client.platform_version.lower()]

@@ -63,7 +63,7 @@ class Placement(NamedTuple):
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def admit(self, arrays: Any, specs: Any) -> Any:
-        """Give ``arrays`` the types that their gradients will have. Call it outside a custom VJP."""
+        """Give ``arrays`` the types that their gradients will have. This is differentiable."""
         varying = {name for x in jax.tree.leaves(arrays) for name in _varies_along(x)}
 
         def retype(spec: Spec, x: Array) -> Array:
@@ -96,7 +96,7 @@ class Placement(NamedTuple):
 
 
 def keep(saved: Any) -> Any:
-    """What one shard's forward pass saves, as its slice of arrays that have a row for each shard."""
+    """What one shard's forward pass saves, as its slice of arrays with a row for each shard."""
     return jax.tree.map(lambda x: x[None], saved)
 
 

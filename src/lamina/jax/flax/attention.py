@@ -14,10 +14,11 @@ from lamina.common.attention_masks import canonical_mask_type
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
 from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, QKVLayout
 from lamina.jax.attention_call import Options, attend, check_float
-from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP
+from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP, Names
 from lamina.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
 from lamina.jax.flax.parameters import Initializer
 from lamina.jax.flax.positions import rotated
+from lamina.jax.placement import Placement
 from lamina.jax.primitives.attention_inputs import unpacked
 from lamina.jax.sequence_descriptor import SequenceDescriptor
 
@@ -208,19 +209,29 @@ class MultiHeadAttention(nn.Module):
         qkv, normed, residual = self._projections(x, memory, add_input)
         mask_type = _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
         decoding = decode and self.has_variable("cache", "cached_key")
-        first = self.get_variable("cache", "cache_index") if decoding else 0
+        first: Any = self.get_variable("cache", "cache_index") if decoding else 0
         if decode or self.enable_rotary_pos_emb:
             qkv = list(unpacked(qkv))
         if self.enable_rotary_pos_emb:
             settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method.lower()
             qkv[:2] = (rotated(part, first, *settings) for part in qkv[:2])
         if decode:
-            cached = self._cache(qkv[1], qkv[2], decoding)
+            qkv[1:] = self._cache(qkv[1], qkv[2], decoding)
         if decoding:
-            qkv[1:], mask = cached, mask if "padding" in mask_type else None
-            mask, bias = _decoding_view(first, qkv[0].shape[:2], cached[0].shape[1], mask, bias)
+            mask = mask if "padding" in mask_type else None
+            mask, bias = _decoding_view(first, x.shape[:2], qkv[1].shape[1], mask, bias)
             mask_type = "padding_causal_bottom_right"
-        out = DotProductAttention(
+        query, key, value = (*qkv, None, None)[:3]
+        core: Any = self._core(mask_type, len(qkv))
+        out = core(query, key, value, mask, bias, deterministic=deterministic)
+        if decoding:  # a full cache cannot raise, since its index is on the device
+            out = jnp.where(first + x.shape[1] <= qkv[1].shape[1], out, jnp.nan)
+        dense = self._dense(DenseGeneral, "out", x.shape[2], (W_TP, W_FSDP))
+        y = dense._project(jax.lax.collapse(out, 2), residual)
+        return y, normed if self.return_layernorm_output else None
+
+    def _core(self, mask_type: str, arrays: int) -> DotProductAttention:
+        return DotProductAttention(
             self.head_dim,
             self.num_attention_heads,
             self.num_gqa_groups,
@@ -228,23 +239,18 @@ class MultiHeadAttention(nn.Module):
             mask_type,
             self.attn_bias_type,
             dropout_rng_name=self.dropout_rng_name,
-            qkv_layout=("bs3hd", "bshd_bs2hd", "bshd_bshd_bshd")[len(qkv) - 1],
+            qkv_layout=("bs3hd", "bshd_bs2hd", "bshd_bshd_bshd")[arrays - 1],
             scale_factor=None if self.scale_attn_logits else 1.0,
             window_size=self.window_size,
             softmax_type=self.softmax_type,
-        )(*(*qkv, None, None)[:3], mask, bias, deterministic=deterministic)
-        if decoding:  # nothing can be raised once the index is on the device
-            out = jnp.where(first + x.shape[1] <= cached[0].shape[1], out, jnp.nan)
-        dense = self._dense(DenseGeneral, "out", x.shape[2], (W_TP, W_FSDP), (W_NO_SHARD,))
-        y = dense._project(jax.lax.collapse(out, 2), residual)
-        return y, normed if self.return_layernorm_output else None
+        )
 
     def _projections(
         self, x: Array, memory: Array | None, add_input: bool
     ) -> tuple[list[Array], Any, Any]:
         """q, k and v in one, two or three arrays; the norm's output; and the residual."""
-        q_width, kv_width = self.num_attention_heads * self.head_dim, _groups(self) * self.head_dim
-        single, joined = ((W_FSDP, W_TP), (W_TP,)), ((W_FSDP, W_JOINED, W_TP), (W_JOINED, W_TP))
+        size, groups, place = self.head_dim, _groups(self), Placement.around(x)
+        q_width, kv_width = self.num_attention_heads * size, groups * size
         whole = self.fuse_qkv_params and memory is None and q_width == kv_width
         normed_dense = partial(
             LayerNormDenseGeneral,
@@ -256,22 +262,25 @@ class MultiHeadAttention(nn.Module):
             ln_bias_axes=(W_NO_SHARD,),
             return_layernorm_output=self.return_layernorm_output or (memory is None and not whole),
         )
-        description = ("qkv", (3, q_width), *joined) if whole else ("query", q_width, *single)
-        first, normed, residual = self._dense(normed_dense, *description)._project(x, add_input)
+        if whole:
+            query = self._dense(normed_dense, "qkv", (3, q_width), (W_FSDP, W_JOINED, W_TP))
+        else:
+            query = self._dense(normed_dense, "query", q_width, (W_FSDP, W_TP))
+        first, normed, residual = query._project(x, add_input)
         if memory is None:
             memory = x if normed is None else normed
-        rest = [("key", kv_width, *single), ("value", kv_width, *single)]
-        if self.fuse_qkv_params:
-            rest = [] if whole else [("kv", (2, kv_width), *joined)]
-        parts = [first, *(self._dense(DenseGeneral, *description)(memory) for description in rest)]
-        size = self.head_dim
-        return (
-            [y.reshape(*y.shape[:-1], y.shape[-1] // size, size) for y in parts],
-            normed,
-            residual,
-        )
+        # A head cannot be cut, so with too few of them every shard computes them all.
+        heads, parts = W_NO_SHARD if groups % place.size(place.tensor) else W_TP, [first]
+        if not self.fuse_qkv_params:
+            for name in ("key", "value"):
+                parts += [self._dense(DenseGeneral, name, kv_width, (W_FSDP, heads))(memory)]
+        elif not whole:
+            axes = W_FSDP, W_JOINED, heads
+            parts += [self._dense(DenseGeneral, "kv", (2, kv_width), axes)(memory)]
+        qkv = [y.reshape(*y.shape[:-1], y.shape[-1] // size, size) for y in parts]
+        return qkv, normed, residual
 
-    def _dense(self, kind: Any, name: str, features: Any, axes: Any, bias_axes: Any) -> Any:
+    def _dense(self, kind: Any, name: str, features: Any, axes: Names) -> Any:
         def init(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
             count = features[0] if isinstance(features, tuple) else 1
             draw = self.kernel_init or _ATTENTION_INIT
@@ -288,13 +297,13 @@ class MultiHeadAttention(nn.Module):
             kernel_axes=axes,
             use_bias=self.use_bias,
             bias_init=self.bias_init,
-            bias_axes=bias_axes,
+            bias_axes=(W_NO_SHARD,) if name == "out" else axes[1:],
             dtype=self.dtype,
             name=name,
         )
 
     def _cache(self, key: Array, value: Array, append: bool) -> list[Array]:
-        """All keys and values so far. The first call only makes room for as many as it is given."""
+        """All keys and values so far. The first call only makes room for as many as it has."""
         index = self.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
         cached = []
         for name, new in (("cached_key", key), ("cached_value", value)):
@@ -302,12 +311,12 @@ class MultiHeadAttention(nn.Module):
             (batch, capacity, *heads), rows = store.value.shape, new.shape[1]
             if new.shape != (batch, rows, *heads) or rows > capacity:
                 raise ValueError(
-                    f"this step's keys have shape {list(new.shape)}; they must fit in {name}, whose "
-                    f"shape is {list(store.value.shape)}"
+                    f"this step's keys have shape {list(new.shape)}; they must fit in {name}, "
+                    f"whose shape is {list(store.value.shape)}"
                 )
             if append:
                 store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
-            cached.append(store.value)
+            cached.append(store.value if append else new)
         if append:
             index.value += key.shape[1]
         return cached
@@ -324,7 +333,7 @@ def batch_first(name: str, x: Any, transposed: bool | None) -> Array:
 def _decoding_view(
     first: Array, queries: tuple[int, ...], capacity: int, mask: Any, bias: Any
 ) -> tuple[Any, Any]:
-    """The lengths or the mask, and the bias, of ``[batch, rows]`` queries from position ``first``."""
+    """The lengths or mask, and the bias, of ``[batch, rows]`` queries that start at ``first``."""
     batch, rows = queries
 
     def own_rows(x: Array) -> Array:

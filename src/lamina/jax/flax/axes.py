@@ -14,7 +14,7 @@ Rules = Sequence[tuple[str, Any]]
 
 
 def extend_logical_axis_rules(rules: Rules) -> tuple[tuple[str, Any], ...]:
-    """``rules``, and those that put the Transformer's parameters on the ``MeshResource`` in force."""
+    """``rules``, and those that put the layers' parameters on the ``MeshResource`` in force."""
     resource = global_mesh_resource()
     tensor = resource.tpsp_resource or resource.tp_resource
     ours = {W_FSDP: resource.fsdp_resource, W_TP: tensor, W_JOINED: None, W_NO_SHARD: None}

@@ -22,6 +22,11 @@ from lamina.jax.quantize import SETTINGS
 Extents = int | Sequence[int]
 
 
+def _regrouped(x: Array, *shape: int) -> Array:
+    """A reshape, in steps that keep the sharding of an explicitly sharded array."""
+    return x.squeeze().reshape([extent for extent in shape if extent != 1]).reshape(shape)
+
+
 class _Rows:
     """An input as ``[batch, rows, features]``, and the way back for results."""
 
@@ -37,11 +42,11 @@ class _Rows:
         x = x.swapaxes(0, 1) if self.swap else x
         self.tokens, self.features = x.shape[: self.last[0]], x.shape[self.last[0] :]
         extents = self.tokens[:1], self.tokens[1:], self.features
-        self.x = x.reshape(*map(math.prod, extents))
+        self.x = _regrouped(x, *map(math.prod, extents))
         self.place = Placement.around(self.x)
 
     def output(self, y: Array, features: tuple[int, ...]) -> Array:
-        y = y.reshape(*self.tokens, *features)
+        y = _regrouped(y, *self.tokens, *features)
         return y.swapaxes(0, 1) if self.swap else y
 
     def like_input(self, x: Array | None) -> Any:
@@ -67,7 +72,7 @@ def _dense(module: Any, rows: _Rows, may_split_rows: bool) -> tuple[Stage, str, 
     if module.use_bias:
         bias = parameter(module, "bias", module.bias_init, features, module.bias_axes)
         bias = bias.reshape(parts, -1)
-    kernel = kernel.reshape(rows.x.shape[2], parts, math.prod(features) // parts)
+    kernel = _regrouped(kernel, rows.x.shape[2], parts, math.prod(features) // parts)
     return Stage(kernel, bias, scales(module, "kernel")), split, features
 
 

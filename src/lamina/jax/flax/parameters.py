@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
@@ -23,10 +24,8 @@ def parameter(
     """A parameter of the module's ``dtype``, whose axes have logical names."""
     if axes and len(axes) != len(shape):
         raise ValueError(f"{name} has shape {list(shape)}; its axes {axes} need one name for each")
-    value: Array = module.param(
-        name, nn.with_logical_partitioning(init, tuple(axes)), shape, module.dtype
-    )
-    return value
+    boxed_init = nn.with_logical_partitioning(init, tuple(axes))
+    return jnp.asarray(module.param(name, boxed_init, shape, module.dtype))
 
 
 def as_matrix(init: Initializer | None, inputs: int) -> Initializer:
@@ -60,7 +59,7 @@ def scales(module: nn.Module, kernel: str) -> Array | None:
         return None
     if not (module.has_variable(NVTE_FP8_COLLECTION_NAME, name) or module.is_initializing()):
         raise ValueError(
-            f"the variables have no {NVTE_FP8_COLLECTION_NAME!r} for {'/'.join(module.path)}/{name}; "
+            f"{NVTE_FP8_COLLECTION_NAME!r} has no {'/'.join([*module.path, name])}; "
             "call init under the same autocast, and pass that collection to apply"
         )
     state = module.variable(NVTE_FP8_COLLECTION_NAME, name, new_state, rule).value

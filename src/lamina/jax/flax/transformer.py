@@ -133,7 +133,7 @@ class TransformerLayer(nn.Module):
         return x.swapaxes(0, 1) if self.transpose_batch_sequence else x
 
     def _check(self, x: Array) -> None:
-        check_choice("layer_type", self.layer_type, TransformerLayerType)
+        check_choice("layer_type", self.layer_type, list(TransformerLayerType))
         check_count("hidden_size", self.hidden_size)
         check_count("num_attention_heads", self.num_attention_heads)
         check_count("mlp_hidden_size", self.mlp_hidden_size)

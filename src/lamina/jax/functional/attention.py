@@ -1,4 +1,4 @@
-"""Differentiable attention. Each device attends to its own sequences and heads, and to no others."""
+"""Differentiable attention. Each device attends only to its own sequences and heads."""
 
 import math
 from functools import partial
@@ -30,13 +30,31 @@ def attention(
     qkv, v_size = inputs.qkv, problem.v_size
     if problem.heads % place.size(place.tensor):
         place = place._replace(tensor=())
-    if (copies := math.lcm(problem.kv_heads, place.size(place.tensor)) // problem.kv_heads) > 1:
-        qkv = (qkv[0], *(x.repeat(copies, -2) for x in qkv[1:]))  # so that each shard has its keys
+    if problem.kv_heads % place.size(place.tensor):
+        qkv = (qkv[0], *(_spread(place, x) for x in qkv[1:]))
     if problem.qk_size % _VECTOR or v_size % _VECTOR:
         qkv = tuple(map(_in_whole_vectors, qkv))
     inputs = inputs._replace(qkv=qkv)
     out: Array = _attention(problem, place, name, place.admit(inputs, _specs(place, inputs)))
     return out[..., :v_size]
+
+
+def _spread(place: Placement, x: Array) -> Array:
+    """Key or value heads, repeated until each shard has those that its queries read."""
+    shards, whole = place.size(place.tensor), Spec(place.data)
+    count = math.lcm(x.shape[-2], shards)
+
+    def own(x: Array) -> Array:
+        first = jax.lax.axis_index(place.tensor) * (count // shards)
+        copies = x.repeat(count // x.shape[-2], -2)
+        return jax.lax.dynamic_slice_in_dim(copies, first, count // shards, -2)
+
+    spread: Array = place.on_shards(own, whole, _by_head(place, x))(place.admit(x, whole))
+    return spread
+
+
+def _by_head(place: Placement, x: Array) -> Spec:
+    return Spec(place.data, *[None] * (x.ndim - 3), place.tensor)
 
 
 def _in_whole_vectors(x: Array) -> Array:
@@ -48,7 +66,7 @@ def _specs(place: Placement, inputs: AttentionInputs) -> AttentionInputs:
         extents = (1, 1) if x is None else x.shape
         return Spec(*(axes if n > 1 else () for axes, n in zip(place[1:], extents, strict=False)))
 
-    qkv = tuple(Spec(place.data, *[None] * (x.ndim - 3), place.tensor) for x in inputs.qkv)
+    qkv = tuple(_by_head(place, x) for x in inputs.qkv)
     bias, mask, rows = of_scores(inputs.bias), of_scores(inputs.mask), Spec(place.data)
     return AttentionInputs(qkv, bias, Spec(place.tensor), mask, rows, rows, Spec(), rows)
 

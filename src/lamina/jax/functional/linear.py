@@ -74,7 +74,7 @@ def _normalized(
     if quantizer.chain.return_norm:
         sink = sink._replace(plain=quantizer.dtype)
     if sink.encoding is None:
-        return tuple(compute("measure_rows", (norm, Target(sink)), *arrays))  # type: ignore[return-value]
+        return compute("measure_rows", (norm, Target(sink)), *arrays)
     first_pass = Target(Sink(), measure=sink.encoding.scaling == "current")
     found, statistics = compute("measure_rows", (norm, first_pass), *arrays)
     normed = quantizer.write(INPUT, sink, "normalize", norm, *arrays, *statistics, amax=found.amax)
@@ -86,7 +86,8 @@ def _forward(chain: Chain, training: bool, inputs: Inputs) -> tuple[Outputs, Any
     addend = x if chain.add_input else None
     if chain.add_residual:
         addend = _matrix(inputs.residual, 2)
-    y = normed = statistics = None
+    y: Any = None
+    normed = statistics = None
     if not inputs.stages:
         operand, statistics = _normalized(_Quantizer(chain, dtype, None), Sink(), x, inputs)
         normed = operand.plain
@@ -153,7 +154,7 @@ def _backward(chain: Chain, inputs: Inputs, saved: Any, grads: Outputs) -> Input
         if index == len(stages) - 1:
             incoming = quantizer.cast(GRADIENT, sink, grad)
         else:
-            arrays = grad, stages[index + 1].source
+            arrays: Any = grad, stages[index + 1].source
             incoming = quantizer.write(
                 GRADIENT, sink, "activate_backward", chain.activation, *arrays
             )

@@ -30,7 +30,7 @@ class Spans(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """For each token, as ``[batch, rows]``: its segment, its position there and that one's length."""
+    """For each token, as ``[batch, rows]``: its segment, its position and that one's length."""
 
     segment: Array
     """-1 for padding."""
@@ -72,7 +72,7 @@ def ordered(lengths: Array, starts: Array, rows: int) -> Spans:
 
 
 def runs(ids: Array, segments: int) -> tuple[Spans, Array, Array]:
-    """The first runs of equal nonzero ``ids`` in each row, their ids, and how many runs there are."""
+    """The first runs of equal nonzero ``ids`` in each row, their ids, and the count of all runs."""
     before, after = jnp.pad(ids[:, :-1], ((0, 0), (1, 0))), jnp.pad(ids[:, 1:], ((0, 0), (0, 1)))
     opened, closed = (((ids != 0) & (ids != other)).cumsum(1) for other in (before, after))
     first, last = (
@@ -83,7 +83,7 @@ def runs(ids: Array, segments: int) -> tuple[Spans, Array, Array]:
 
 
 def hidden_pairs(problem: AttentionProblem, queries: Tokens, keys: Tokens) -> Array:
-    """Which keys the sequences' edges and the window hide from which query: ``[b, 1, s_q, s_kv]``."""
+    """What the sequences' edges and the window hide, as ``[b, 1, s_q, s_kv]``."""
     q = Tokens(*(part[:, None, :, None] for part in queries))
     k = Tokens(*(part[:, None, None, :] for part in keys))
     distance = k.position - q.position - (k.length - q.length if problem.bottom_right else 0)
