@@ -136,8 +136,6 @@ class Decoding(NamedTuple):
     v_columns: int
     programs: int
     overlap: bool
-    together: int = 64
-    join_warps: int = 8
 
 
 @cached_spec
@@ -156,8 +154,9 @@ def choose_decoding(
         or rows * widest > 128 * 128
     ):
         return None
-    # Each warp has rows of its own, so that a softmax needs no barrier. Only wide heads share.
-    warps = rows // 16 * (2 if widest == 256 else 1)
+    # Small programs with one page of 16 a turn measured best. With more bytes in flight, or a
+    # single warp, the heads of a sequence are slower to stream.
+    warps = max(2, rows // 16 * (2 if widest == 256 else 1))
     return Decoding(rows, 16, warps, 3, qk, v, 4 * processors, can_overlap(capability))
 
 

@@ -22,6 +22,7 @@ from lamina.kernels.overlap import await_previous_kernel, overlap_options, relea
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table"]
+_TOGETHER = tl.constexpr(64)  # the pieces that the second kernel joins in one pass
 
 
 class Plan(NamedTuple):
@@ -226,7 +227,6 @@ def attention_join(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     V: tl.constexpr,
-    TOGETHER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_next_kernel(OVERLAP)
@@ -251,8 +251,8 @@ def attention_join(
         row = token * shape.group + head % shape.group
         weighted = tl.zeros((1, V), tl.float32)
         top, total = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
-        for item in range(first, end, TOGETHER):
-            items = item + tl.arange(0, TOGETHER)
+        for item in range(first, end, _TOGETHER):
+            items = item + tl.arange(0, _TOGETHER)
             programs = items * (shape.heads // shape.group) + head // shape.group
             partial = _partial_rows(partials, programs, row, ROWS, V)
             values = pages.load_slots(partial, items < end, 0, V, V)
@@ -273,8 +273,8 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
     """The first kernel gives ``out``, ``lse`` and partial results; the second completes them."""
     problem, batch = call.problem, call.sizes.batch
     shares = max(1, config.programs // problem.kv_heads)
-    if shares > config.together:  # a few pieces over would cost the join another pass
-        shares -= shares % config.together
+    if shares > _TOGETHER.value:  # a few pieces over would cost the join another pass
+        shares -= shares % _TOGETHER.value
     programs = (shares + batch) * problem.kv_heads
     in_one_page = pages.tiles_stay_in_one_page(call, config.keys)
     shared = arguments.shared_scalars(call, every_option=False)
@@ -308,7 +308,7 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
         attention_join,
         (problem.heads, min(batch, ceil_div(shares, 2)), 1),
         (),
-        {**both, "out_strides": shared["strides"][3], "TOGETHER": config.together},
-        {"num_warps": config.join_warps, "num_stages": 1, **overlap_options(config.overlap)},
+        {**both, "out_strides": shared["strides"][3]},
+        {"num_warps": 4, "num_stages": 1, **overlap_options(config.overlap)},
     )
     return decode, join
