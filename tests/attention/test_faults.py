@@ -80,6 +80,12 @@ def test_sequences_with_nothing_to_attend_to(target, lengths):
         assert not any(result.any() for result in call.run(target.backend).values())
 
 
+def test_packed_rows_without_any_sequence(target):
+    call = prepared(target, "gaps")
+    call.arguments = target.offsets([0])
+    assert not any(result.any() for result in call.run(target.backend).values())
+
+
 def test_offsets_sized_for_a_larger_batch_are_cut(target):
     call = prepared(target, "padded_interleaved")
     expected = call.run(target.backend)

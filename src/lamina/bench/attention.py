@@ -93,7 +93,8 @@ def batches(path: Path | None, count: int = 1000) -> None:
     rows = []
     for backend in _takers(Contest(largest)):
         plans = recent_plan.cache_info().misses
-        Contest(largest).lamina(backend)()
+        for lengths in (largest.lengths, (512,)):  # A small batch can need one more kernel.
+            Contest(largest._replace(lengths=lengths)).lamina(backend)()
         allocated = torch.cuda.memory_allocated()
         with _triton_compilations() as compiled:
             for lengths in itertools.islice(_compositions(), count):
@@ -101,7 +102,7 @@ def batches(path: Path | None, count: int = 1000) -> None:
         rows.append(
             {
                 "back end": backend,
-                "compilations after the first batch": len(compiled),
+                "compilations after two warm-up batches": len(compiled),
                 "cuDNN plans a direction": (recent_plan.cache_info().misses - plans) // 2,
                 "growth in bytes": torch.cuda.memory_allocated() - allocated,
             }

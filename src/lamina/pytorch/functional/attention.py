@@ -31,11 +31,17 @@ def _forward(
     inputs = readable(tensors)
     if problem.padded:
         inputs = checked_offsets(problem, inputs)
-    if inputs.q.numel() and inputs.k.numel():
+    if _has_work(inputs):
         out, lse, max_logit = _attend(problem, inputs)
     else:
         out, lse, max_logit = _blank(problem, inputs)
     return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
+
+
+def _has_work(inputs: AttentionInputs) -> bool:
+    """Whether there are queries, keys and sequences, as back ends expect."""
+    has_sequences = inputs.cu_q is None or inputs.cu_q.shape[0] > 1
+    return has_sequences and inputs.q.numel() > 0 and inputs.k.numel() > 0
 
 
 def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
@@ -55,7 +61,7 @@ def _backward(
 ) -> Tensors:
     *tensors, out, lse = saved
     inputs = readable(tensors)
-    if not (inputs.q.numel() and inputs.k.numel()):
+    if not _has_work(inputs):
         return blank_grads(problem, saved, grads, needs, local)
     if problem.padded:
         inputs = cut_offsets(problem, inputs)
