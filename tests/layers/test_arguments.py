@@ -8,6 +8,7 @@ import torch
 import lamina.pytorch as te
 from lamina.common import recipe as recipes
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format
+from lamina.pytorch.attention.rope import apply_rotary_pos_emb
 from lamina.pytorch.quant import quantizers
 from tests.layers.training import assert_same, small_layer, train
 
@@ -34,6 +35,11 @@ CONSTRUCTORS = {
     ),
     "self_attn_mask_type": lambda: small_layer(self_attn_mask_type="causal_padding"),
     "rotary_percent": lambda: te.RotaryPositionEmbedding(10, 0.5),
+    "interpolation_factor": lambda: te.RotaryPositionEmbedding(8, 1, -2, 64),
+    "max_seq_len": lambda: te.RotaryPositionEmbedding(8)(4.5),
+    "cu_seqlens": lambda: apply_rotary_pos_emb(
+        torch.ones(4, 1, 2), torch.ones(9, 1, 1, 2), "thd", cu_seqlens=torch.tensor([0, 3, 1, 4])
+    ),
     "fp8_format": lambda: DelayedScaling(fp8_format=Format.E5M2),
     "amax_history_len": lambda: DelayedScaling(amax_history_len=0),
     "amax_compute_algo": lambda: DelayedScaling(amax_compute_algo="mean"),
@@ -61,6 +67,7 @@ CALLS = [
     ("rotary_pos_emb", {"rotary_pos_emb": torch.ones(6, 16)}),
     ("attention_mask", {"self_attn_mask_type": "arbitrary", "attention_mask": X > 0}),
     ("core_attention_bias", {"core_attention_bias_type": "post_scale_bias"}),
+    ("is_first_microbatch", {"is_first_microbatch": "no"}),
     ("window_size", {"enc_dec_window_size": (-5, 0)}),
 ]
 

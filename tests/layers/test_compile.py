@@ -147,3 +147,27 @@ def test_parameters_are_looked_up_at_each_call(wrap):
     torch.testing.assert_close(
         *(torch.autograd.grad(y.sum(), (weight, bias)) for y in (actual, expected))
     )
+
+
+def test_a_recipe_whose_numbers_change():
+    layer = MODULES["Linear"]()
+    twin = copy.deepcopy(layer)
+
+    def run(module, recipe, x):
+        with te.autocast(recipe=recipe):
+            return module(x)
+
+    whole = compiled(run, dynamic=True)
+    for recipe in (DelayedScaling(margin=2), DelayedScaling(margin=3)):
+        actual = train(twin, partial(whole, twin, recipe), "off", (9, 32))
+        assert_same(actual, train(layer, partial(run, layer, recipe), "off", (9, 32)))
+
+
+def test_dropout_from_a_tracker():
+    tracker = te.CudaRNGStatesTracker()
+    tracker.add("model-parallel-rng", 3)
+    layer = small_layer(attention_dropout=0.3, get_rng_state_tracker=lambda: tracker)
+    twin, start = copy.deepcopy(layer), tracker.get_states()
+    actual = train(twin, compiled(lambda x: te.checkpoint(twin, x)), "off", (6, 2, 32))
+    tracker.set_states(start)
+    assert_same(actual, train(layer, layer, "off", (6, 2, 32)))

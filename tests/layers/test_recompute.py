@@ -132,3 +132,17 @@ def test_checkpoint_mlp_keeps_less_and_changes_nothing():
         with torch.autograd.graph.saved_tensors_hooks(lambda t, s=shapes: s.append(t.shape), id):
             module(torch.randn(7, 1, 32))
         assert ((7, 2 * 48) in shapes) == keeps
+
+
+@pytest.mark.parametrize("kind", ["torch", "torch, reentrant"])
+def test_an_evaluation_between_forward_and_backward(kind):
+    layer = te.Linear(32, 32, device="cpu")
+    twin = copy.deepcopy(layer)
+
+    def call(x):
+        y = CHECKPOINTS[kind](twin, x)
+        with torch.no_grad(), te.autocast(enabled=False):
+            twin(x)
+        return y
+
+    assert_same(train(twin, call, "delayed", (9, 32)), train(layer, layer, "delayed", (9, 32)))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lamina.pytorch as te
-from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
+from lamina.common.recipe import DelayedScaling, Float8CurrentScaling, Format
 from tests.layers.oracle import FP8, randomize
 from tests.layers.training import assert_same, region
 from tests.support.measure import error, qdq
@@ -204,3 +204,48 @@ def test_main_grad(device, recipe):
     assert fused.fc2_weight.grad_added_to_main_grad
     assert not fused.fc2_weight.grad.any()
     assert_same(fused.fc1_bias.grad, plain.fc1_bias.grad)
+
+
+def test_the_weight_cache_does_not_outlast_a_load_or_inference_mode():
+    layer, other, x = (
+        te.Linear(32, 32, device="cpu"),
+        te.Linear(32, 32, device="cpu"),
+        torch.randn(4, 32),
+    )
+    with region("current"):
+        layer(x, is_first_microbatch=True)
+        layer.load_state_dict(other.state_dict())
+        with torch.inference_mode():
+            assert_same(layer(x, is_first_microbatch=False), other(x))
+        y = layer(x.requires_grad_(), is_first_microbatch=False)
+        assert_same(*(torch.autograd.grad(t.sum(), x) for t in (y, other(x))))
+
+
+@pytest.mark.parametrize("through_a_checkpoint", [False, True])
+def test_gradient_scales_follow_a_change_of_format(through_a_checkpoint):
+    layer, x = te.Linear(64, 64, device="cpu"), torch.randn(64, 64, requires_grad=True)
+    grad = torch.randn(64, 64) * 1e-3
+    for fp8_format in (Format.HYBRID, Format.HYBRID, Format.E4M3, Format.HYBRID):
+        layer = copy.deepcopy(layer) if through_a_checkpoint else layer
+        with te.autocast(recipe=DelayedScaling(fp8_format=fp8_format)):
+            y = layer(x)
+        assert error(torch.autograd.grad(y, x, grad)[0], grad @ layer.weight) < 0.09
+
+
+def test_a_scale_function_sees_a_subclass_and_fails_alone():
+    class Divided(DelayedScaling):
+        def __init__(self, divisor):
+            super().__init__(scaling_factor_compute_algo=divide)
+            self.divisor = divisor
+
+    def divide(amax, scale, top, recipe):
+        return top / recipe.divisor / amax
+
+    layers, x = [te.Linear(16, 16, device="cpu") for _ in range(3)], torch.ones(4, 16)
+    for layer, divisor in zip(layers, (2, 4, 0), strict=True):
+        with te.autocast(recipe=Divided(divisor)):
+            layer(x)
+    with pytest.raises(ZeroDivisionError), te.autocast():
+        pass
+    with te.autocast():
+        assert [m.fp8_meta["scaling_fwd"].scale[0].item() for m in layers[:2]] == [224, 112]

@@ -2,12 +2,15 @@
 
 import io
 import pickle
+import re
 import struct
 import warnings
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
 import lamina.pytorch as te
 from tests.layers.oracle import RECIPES
@@ -52,7 +55,9 @@ def test_a_plain_pytorch_checkpoint_loads(device):
     assert_same(*(train(m, m, "delayed", (16, 32), [3]) for m in (resumed, layer)))
 
 
-VERSION_1 = b"LMNA" + struct.pack("<3I15f", 1, 5, 2, 2, 4, 1, 8, 1, *[0] * 5, 224, 112, 0, 7168, 0)
+VERSION_1 = b"LMNA" + struct.pack(
+    "<3I16f", 1, 5, 2, 57344, 2, 4, 1, 8, 1, *[0] * 5, 224, 112, 0, 7168, 0
+)
 
 
 def test_format_version_1_is_read_and_written():
@@ -68,7 +73,7 @@ def test_format_version_1_is_read_and_written():
     [
         (VERSION_1[:-4], "damaged"),
         (b"junk", "damaged"),
-        (VERSION_1[:16] + bytes(60), "positive"),
+        (VERSION_1[:20] + bytes(60), "positive"),
         (b"LMNA\x02" + VERSION_1[5:], "version 2"),
         (VERSION_1[:8] + b"\x0a" + VERSION_1[9:], "10 scales"),
     ],
@@ -135,3 +140,14 @@ def test_initialisation():
     assert type(mlp.fc1_bias) is torch.Tensor
     assert mlp.fc1_bias.numel() == 0
     assert "fc1_bias" not in mlp.state_dict()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_manual_resumes_from_a_distributed_checkpoint(tmp_path):
+    layer, model = small_layer(), small_layer()
+    train(layer, layer, "delayed", (6, 2, 32))
+    dcp.save(layer.state_dict(), checkpoint_id=tmp_path)
+    manual = (Path(__file__).parents[2] / "docs" / "fp8.md").read_text()
+    sample = re.search(r"```py\n(.*?)```", manual, re.DOTALL)[1]
+    exec(sample, {"torch": torch, "dcp": dcp, "model": model, "path": tmp_path})
+    assert_same(model.state_dict(), layer.state_dict())

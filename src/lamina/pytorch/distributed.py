@@ -11,7 +11,7 @@ import torch.utils.checkpoint as torch_checkpoint
 from lamina.pytorch.comm.saved import distributing
 from lamina.pytorch.context_batch import pad_sequences, shard_sequences, unshard_sequences
 from lamina.pytorch.quant.replay import READ_SCALES, Record, recording
-from lamina.pytorch.runtime.rng import CudaRNGStatesTracker
+from lamina.pytorch.runtime.rng import TRACKED_SEED, CudaRNGStatesTracker
 from lamina.pytorch.runtime.scope import Region, current_region, opened
 
 __all__ = [
@@ -22,7 +22,9 @@ __all__ = [
     "unshard_sequences",
 ]
 
-_KEEP_SCALES = partial(torch_checkpoint.create_selective_checkpoint_contexts, [READ_SCALES])
+_KEEP_STATE = partial(
+    torch_checkpoint.create_selective_checkpoint_contexts, [READ_SCALES, TRACKED_SEED]
+)
 
 
 def checkpoint(
@@ -48,7 +50,7 @@ def checkpoint(
     """
     if torch.compiler.is_compiling():
         plain = context_fn is torch_checkpoint.noop_context_fn
-        contexts = _KEEP_SCALES if plain else context_fn
+        contexts = _KEEP_STATE if plain else context_fn
         return torch_checkpoint.checkpoint(
             function, *args, use_reentrant=False, context_fn=contexts, **kwargs
         )

@@ -32,7 +32,7 @@ from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.primitives.backends import selection
 from lamina.pytorch.primitives.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
-from lamina.pytorch.runtime.rng import draw_seed
+from lamina.pytorch.runtime.rng import TrackedSeeds, draw_seed
 
 _FORMATS = ("sbhd", "bshd", "thd")
 _LARGEST = sys.float_info.max
@@ -108,6 +108,7 @@ class DotProductAttention(BaseModule):
         self.softmax_type, self.return_max_logit = softmax_type, bool(return_max_logit)
         self.tp_size, self.tp_group, self.sequence_parallel = tp_size, tp_group, sequence_parallel
         self.get_rng_state_tracker = get_rng_state_tracker
+        self._seeds = None if get_rng_state_tracker is None else TrackedSeeds(get_rng_state_tracker)
         self.layer_number, self.name = 1 if layer_number is None else layer_number, name
         self.deterministic = not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True)
         self.softmax_offset: torch.nn.Parameter | None = None
@@ -122,6 +123,10 @@ class DotProductAttention(BaseModule):
             self.softmax_offset = torch.nn.Parameter(torch.zeros_like(offset, device=resolve(None)))
         elif offset is not None:
             torch.nn.init.zeros_(offset)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Remember the group. Its ranks attend with their own heads, and exchange nothing."""
+        self.tp_group = tp_group
 
     def set_context_parallel_group(
         self,
@@ -217,7 +222,7 @@ class DotProductAttention(BaseModule):
         )
         problem, inputs, queries, cache = self._prepare(given)
         if problem.dropout:
-            inputs = inputs._replace(seed=self._seed(inputs.q.device))
+            inputs = inputs._replace(seed=self._seed(inputs.q))
         if self._context is not None:
             out, max_logit = self._context.attend(problem, inputs)
         elif cache is None:
@@ -357,11 +362,10 @@ class DotProductAttention(BaseModule):
             return q.new_zeros(self.num_attention_heads, dtype=wide)
         return offset.to(wide).reshape(self.num_attention_heads).contiguous()
 
-    def _seed(self, device: torch.device) -> Tensor:
-        if self.get_rng_state_tracker is None or self.sequence_parallel:
-            return draw_seed(device)
-        with self.get_rng_state_tracker().fork():
-            return draw_seed(device)
+    def _seed(self, q: Tensor) -> Tensor:
+        if self._seeds is None or self.sequence_parallel:
+            return draw_seed(q.device)
+        return self._seeds.draw(q)
 
 
 def _heads(heads: int, groups: int | None) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from lamina.pytorch.module.parameters import (
 )
 from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
+from lamina.pytorch.runtime.operator import is_traced
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -280,12 +281,23 @@ class MultiheadAttention(torch.nn.Module):
         k = blank.expand(shards * memory.shape[0], *memory.shape[1:-1], self._groups, size)
         cache = find_cache(call.core["inference_params"], self.attention_type)
         if call.rotary_pos_emb is not None:
-            for table, heads in zip(_tables(call.rotary_pos_emb), (q, k), strict=True):
-                rows = 0 if self.qkv_format == "thd" else heads.shape[self.qkv_format.index("s")]
-                rows *= self._context_place()[0]
-                check_table(table, heads, rows if cache is None else cache.params._longest())
+            for table, heads, side in zip(
+                _tables(call.rotary_pos_emb), (q, k), ("q", "kv"), strict=True
+            ):
+                rows = (
+                    self._longest(heads, call, side) if cache is None else cache.params._longest()
+                )
+                check_table(table, heads, rows)
         if hasattr(self.core_attention, "_check"):
             self.core_attention._check(q, k, k, **call.core)
+
+    def _longest(self, heads: Tensor, call: Call, side: str) -> int:
+        """The longest sequence, as far as the host knows it."""
+        if self.qkv_format != "thd":
+            return heads.shape[self.qkv_format.index("s")] * self._context_place()[0]
+        offsets = call.core[f"cu_seqlens_{side}"]
+        known = isinstance(offsets, Tensor) and offsets.is_cpu and not is_traced(offsets)
+        return max(offsets.flatten().diff().tolist(), default=0) if known else 0
 
     def _attend(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor | None, Tensor]:
         """The input of ``proj``, the norm's output, and ``x`` for a residual branch."""

@@ -37,6 +37,10 @@ class RotaryPositionEmbedding(torch.nn.Module):
         check_count("dim", dim, least=2)
         check_range("rotary_percent", rotary_percent, 0, 1)
         check_range("rotary_base", rotary_base, 1)
+        if seq_len_interpolation_factor is not None:
+            check_range("seq_len_interpolation_factor", seq_len_interpolation_factor, 1e-30)
+        if pretrained_max_position_embeddings is not None:
+            check_count("pretrained_max_position_embeddings", pretrained_max_position_embeddings)
         self.rotary_dim = int(dim * rotary_percent)
         if self.rotary_dim < 2 or self.rotary_dim % 2:
             raise ValueError(f"dim * rotary_percent is {self.rotary_dim}; it must be even, from 2")
@@ -47,6 +51,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
 
     def forward(self, max_seq_len: int, offset: int = 0) -> torch.Tensor:
         """Float32 angles ``[max_seq_len, 1, 1, channels]``, from position ``offset`` on."""
+        check_count("max_seq_len", max_seq_len, least=0)
         positions = (
             torch.arange(max_seq_len, dtype=torch.float32, device=self.inv_freq.device) + offset
         )
@@ -170,6 +175,8 @@ def token_positions(
             raise ValueError('cu_seqlens is None; RoPE needs it for the format "thd"')
         _check_integers("cu_seqlens", cu_seqlens, t, 2)
         batch, offsets = cu_seqlens.shape[0] - 1, cu_seqlens.long() // cp_size
+        if offsets.is_cpu and not is_traced(offsets):
+            _check_offsets(offsets.tolist(), t.shape[0])
         tokens = torch.arange(t.shape[0], device=t.device)
         sequence = torch.searchsorted(offsets[1:-1].contiguous(), tokens, right=True)
         index, length = tokens - offsets[sequence], offsets[sequence + 1] - offsets[sequence]
@@ -234,6 +241,11 @@ def _check_heads(name: str, t: torch.Tensor, tensor_format: str) -> None:
         raise TypeError(f"{name} must be a tensor of one of {FLOATS}")
     if t.dim() != len(tensor_format):
         raise ValueError(f"{name} has shape {tuple(t.shape)}, which is not {tensor_format!r}")
+
+
+def _check_offsets(offsets: list[int], tokens: int) -> None:
+    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+        raise ValueError(f"cu_seqlens must rise from 0 to at most the {tokens} tokens")
 
 
 def _check_integers(name: str, values: torch.Tensor, t: torch.Tensor, least: int) -> None:

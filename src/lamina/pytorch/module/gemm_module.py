@@ -146,25 +146,31 @@ class GemmModule(WeightHolder):
         meta: dict[str, Any] = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
         if (snapshot := state.snapshot()) is not None:
             for name, (scale, history, _) in zip(
-                ("fwd", "bwd"), state.slots(*snapshot), strict=True
+                ("fwd", "bwd"), state.slots(*snapshot[:2]), strict=True
             ):
                 meta[f"scaling_{name}"] = SimpleNamespace(scale=scale, amax_history=history)
         return {**meta, "fp8_checkpoint": snapshot is not None}
 
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialise the parameters; those on the meta device get memory on the default device."""
+        super().reset_parameters(defer_init)
+        self._weight_cache = None
+
     def get_extra_state(self) -> torch.Tensor:
         """The delayed scales and their history; no bytes if there are none."""
         snapshot = self._scale_state.snapshot()
-        return super().get_extra_state() if snapshot is None else storage.encode(*snapshot)
+        return super().get_extra_state() if snapshot is None else storage.encode(snapshot)
 
     def set_extra_state(self, state: Any) -> None:
         """Restore what :meth:`get_extra_state` gave."""
         if (snapshot := storage.decode(state, 5 * self._scale_state.gemms)) is not None:
-            self._scale_state.restore(*snapshot)
+            self._scale_state.restore(snapshot)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         name = prefix + "_extra_state"
         storage.check(state_dict.get(name), 5 * self._scale_state.gemms, name)  # before any change
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._weight_cache = None
 
     def _add_input_norm(
         self, features: int, normalization: str, eps: float, zero_centered_gamma: bool
@@ -216,6 +222,8 @@ class GemmModule(WeightHolder):
         """Run the chain. With ``residual`` or ``add_input``, the last GEMM adds it and the bias."""
         first = self._gemms[0]
         check_input("inp", inp, (first.in_features,))
+        if is_first_microbatch is not None:
+            check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         forced = autocast_dtype(inp)
         gain, shift, weights, biases = self._gather(inp, forced)
         state, dtype = self._scale_state, forced or inp.dtype
@@ -328,7 +336,8 @@ class GemmModule(WeightHolder):
         scales: Any,
         renew: bool,
     ) -> list[Any]:
-        valid_for = (key, dtype, weights[0].device)
+        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        valid_for = (key, dtype, weights[0].device, inference)
         if renew or self._weight_cache is None or self._weight_cache[0] != valid_for:
             self._weight_cache = (
                 valid_for,

@@ -45,7 +45,9 @@ class Ledger:
     @staticmethod
     def of(settings: Settings, device: torch.device) -> "Ledger":
         """The ledger of these settings, made on first use."""
-        key = (settings.precision.rule, settings.group, device)
+        rule = settings.precision.rule
+        reader = id(settings.recipe) if rule and rule.compute else None  # it is handed the recipe
+        key = (rule, reader, settings.group, device)
         return _LEDGERS.get(key) or _LEDGERS.setdefault(key, Ledger(settings))
 
     def add(self, owner: object, slots: list[Slots]) -> None:
@@ -83,15 +85,16 @@ class Ledger:
         # Ranks collect garbage at different times, and must go on reducing the same slots.
         if not self._reduces() and any(owner() is None for owner, _ in self.members):
             self.remove(None)
+        # Settled first, so that a user's function that raises does so once, not at every step.
+        if forward:
+            self.forward_ran, self.version = False, self.version + 1
+        if backward:
+            self.backward_ran = self._backward_ended = False
         if self.members:
             if self._update is None:
                 slots = [part for _, parts in self.members for part in parts]
                 self._update = engine_for(slots[0][0]).ScaleUpdate(slots, self.rule, self.recipe)
             self._update(forward, backward)
-        if forward:
-            self.forward_ran, self.version = False, self.version + 1
-        if backward:
-            self.backward_ran = self._backward_ended = False
 
     def _end_backward(self) -> None:
         # Sharing now means that one rank alone can save or evaluate before the next step.

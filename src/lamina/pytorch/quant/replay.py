@@ -44,8 +44,10 @@ def active_key(state: ScaleState) -> str:
     if torch.compiler.is_compiling():
         return region.key
     if in_backward():
-        return region.key if region.in_backward else state.key
+        return region.key if region.in_backward else state.replay_key
     state.key = region.key
+    if _may_be_replayed():
+        state.replay_key = region.key
     return region.key
 
 
@@ -66,6 +68,14 @@ def check_replay(state: ScaleState, version: int) -> None:
         )
 
 
+def _may_be_replayed() -> bool:
+    """False for an evaluation. A reentrant checkpoint's first pass has no gradients either, but it
+    runs inside an ``autograd.Function``, which also switches forward-mode gradients off."""
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
 def _read(state: ScaleState, key: str, device: torch.device) -> torch.Tensor:
     waiting, scales = [], None
     for record, counts in reversed(_thread.frames):
@@ -80,7 +90,8 @@ def _read(state: ScaleState, key: str, device: torch.device) -> torch.Tensor:
         book = state.join(key, device)
         book.note_forward()
         scales = state.scales.clone()
-        state.last_read, state.replayed = (scales, book.version), None
+        if _may_be_replayed():
+            state.last_read, state.replayed = (scales, book.version), None
     for record in waiting:
         record.setdefault(state, []).append(scales)
     return scales

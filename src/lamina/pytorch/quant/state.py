@@ -1,21 +1,19 @@
 """One module's delayed scales and amax history."""
 
-import itertools
-import weakref
 from typing import Any
 
 import torch
 
+from lamina.common.formats import FLOAT32_MAX
 from lamina.pytorch.primitives import twins
 from lamina.pytorch.primitives.twins.scales import Slots
 from lamina.pytorch.quant.ledger import Ledger
+from lamina.pytorch.quant.storage import Snapshot
+from lamina.pytorch.runtime.handle import Handled
 from lamina.pytorch.runtime.scope import SETTINGS
 
-_STATES: "weakref.WeakValueDictionary[int, ScaleState]" = weakref.WeakValueDictionary()
-_NUMBERS = itertools.count()
 
-
-class ScaleState:
+class ScaleState(Handled):
     """Float32 ``scales [slots]`` and ``history [length, slots]``, made on first use.
 
     Slots follow Transformer Engine: input, weight and output for each GEMM, then output gradient
@@ -26,35 +24,30 @@ class ScaleState:
     """
 
     def __init__(self, gemms: int) -> None:
+        super().__init__()
         self.gemms = gemms
         self.scales: Any = None
         self.history: Any = None
         self.amax: Any = None
+        self.gradient_max = 0.0
+        """The largest value of the FP8 type that the backward scales were made for."""
         self.ledger: Ledger | None = None
         self.key = ""
         """The settings of the last forward pass."""
+        self.replay_key = ""
+        """Those of the last one that a backward pass may recompute."""
         self.last_read: tuple[torch.Tensor, int] | None = None
-        """The scales that the last forward pass saw, and their version."""
+        """The scales that it saw, and their version."""
         self.replayed: int | None = None
         """The version that a recompute guessed, until backward has checked it."""
         self._joined: tuple[str, torch.device] | None = None
-        number = next(_NUMBERS)
-        _STATES[number] = self
-        with torch.inference_mode(False):
-            self.handle = torch.tensor([number], device="cpu")
-        self.handle.state = self  # type: ignore[attr-defined]  # a graph may outlive the module
-
-    @staticmethod
-    def behind(handle: torch.Tensor) -> "ScaleState":
-        """The state whose ``handle`` this is."""
-        return _STATES[int(handle)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same scales and a handle of its own."""
         return ScaleState, (self.gemms,), self.snapshot()
 
-    def __setstate__(self, snapshot: tuple[torch.Tensor, torch.Tensor]) -> None:
-        self.restore(*snapshot)
+    def __setstate__(self, snapshot: Snapshot) -> None:
+        self.restore(snapshot)
 
     def join(self, key: str, device: torch.device) -> Ledger:
         """Get ready to run on ``device`` under the settings ``key``, and return the ledger."""
@@ -64,11 +57,12 @@ class ScaleState:
         if ledger is not self.ledger:
             self._leave()
             self._reallocate(ledger.rule.length, device)
+            self._fit_gradients(ledger.rule.backward_max)
             ledger.add(self, self.slots(self.scales, self.history))
         self.ledger, self._joined = ledger, (key, device)
         return ledger
 
-    def snapshot(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def snapshot(self) -> Snapshot | None:
         """Copies of the scales and history as the next step will find them, if there are any."""
         if self.scales is None:
             return None
@@ -77,14 +71,16 @@ class ScaleState:
             twins.ScaleUpdate(self.slots(scales, history), ledger.rule, ledger.recipe)(
                 *ledger.owed()
             )
-        return scales, history
+        return Snapshot(scales, history, self.gradient_max)
 
-    def restore(self, scales: torch.Tensor, history: torch.Tensor) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         """Take over a snapshot; in place if it fits, since a CUDA graph may hold the addresses."""
+        scales, history, self.gradient_max = snapshot
         if self.ledger is not None and history.shape == self.history.shape:
             self.ledger.update(*self.ledger.owed(), share=False)
             self.scales.copy_(scales)
             self.history.copy_(history)
+            self._fit_gradients(self.ledger.rule.backward_max)
         else:
             self._leave()
             self.scales, self.history = scales, history
@@ -93,6 +89,14 @@ class ScaleState:
         """The forward and the backward part of scales and a history laid out like this state's."""
         cut = 3 * self.gemms
         return [(scales[:cut], history[:, :cut], False), (scales[cut:], history[:, cut:], True)]
+
+    def _fit_gradients(self, top: float) -> None:
+        """A scale that fills E5M2 would saturate E4M3, so a change of format rescales."""
+        if self.gradient_max not in (0.0, top):
+            scales = self.scales[3 * self.gemms :]
+            fitted = (scales * (top / self.gradient_max)).clamp(max=FLOAT32_MAX)
+            scales.copy_(torch.where(scales == 1, scales, fitted))  # 1 was never fitted to anything
+        self.gradient_max = top
 
     def _leave(self) -> None:
         if self.ledger is not None:

@@ -1,9 +1,14 @@
 """Seeds for dropout, and named random streams."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+
+from lamina.pytorch.runtime.handle import Handled
+from lamina.pytorch.runtime.operator import define, is_traced
+from lamina.pytorch.runtime.scope import current_region, in_backward
 
 States = dict[str, torch.Tensor]
 
@@ -14,6 +19,41 @@ def draw_seed(device: torch.device) -> torch.Tensor:
     It stays on the device, so it needs no host sync and changes with each replay of a CUDA graph.
     """
     return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
+
+
+class TrackedSeeds(Handled):
+    """Seeds from a tracker's model-parallel stream, whose swap the compiler cannot trace."""
+
+    def __init__(self, get_tracker: Callable[[], Any]) -> None:
+        super().__init__()
+        self.get_tracker = get_tracker
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TrackedSeeds, (self.get_tracker,)
+
+    def draw(self, like: torch.Tensor) -> torch.Tensor:
+        """A seed on the device of ``like``."""
+        if is_traced(like):
+            return TRACKED_SEED(self.handle, like.detach())
+        with self.get_tracker().fork():
+            return draw_seed(like.device)
+
+
+def _draw_opaquely(handle: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if in_backward() and not current_region().in_backward:
+        raise RuntimeError(
+            "torch.utils.checkpoint cannot rewind get_rng_state_tracker's stream; "
+            "use lamina.pytorch.checkpoint"
+        )
+    with TrackedSeeds.behind(handle).get_tracker().fork():
+        return draw_seed(like.device)
+
+
+TRACKED_SEED = define(
+    "tracked_seed(Tensor handle, Tensor like) -> Tensor",
+    _draw_opaquely,
+    lambda handle, like: like.new_empty(1, dtype=torch.int64),
+)
 
 
 def _generator() -> torch.Generator:

@@ -32,8 +32,15 @@ _KEYS: dict[tuple[Any, ...], str] = {}
 
 def settings_key(recipe: Any, enabled: bool, group: Any) -> str:
     """The key of a region with this recipe; with ``enabled`` off, of one that calibrates."""
-    values = tuple(getattr(recipe, name) for name in _field_names(type(recipe)))
-    return _intern(type(recipe), enabled, group, *values)
+    names = _field_names(type(recipe))
+    if getattr(recipe, "scaling_factor_compute_algo", None) is not None:
+        names = tuple(vars(recipe))  # that function is handed the recipe, a subclass's extras too
+    values = [getattr(recipe, name) for name in names]
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        values = [guard_scalar(v) if type(v) in (int, float) else v for v in values]
+    return _intern(type(recipe), enabled, group, names, *values)
 
 
 @torch.compiler.assume_constant_result
@@ -42,17 +49,17 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def _intern(cls: Any, enabled: bool, group: Any, *values: Any) -> str:
-    identity = (cls, enabled, group, *(v if v.__hash__ else repr(v) for v in values))
+def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values: Any) -> str:
+    identity = (cls, enabled, group, names, *(v if v.__hash__ else repr(v) for v in values))
     if identity not in _KEYS:
         recipe = object.__new__(cls)
-        vars(recipe).update(zip(_field_names(cls), values, strict=True))
-        precision = precision_of(recipe, enabled)
-        # The compiler's caches outlive the process, so the key spells out what it means.
-        key = (
-            f"{precision} {getattr(group, 'group_name', None)}" if precision != Precision() else ""
-        )
-        if key:
+        vars(recipe).update(zip(names, values, strict=True))
+        precision, key = precision_of(recipe, enabled), ""
+        if precision != Precision():
+            # The compiler's caches outlive the process, so the key spells out what it means.
+            key = f"{precision} {getattr(group, 'group_name', None)}"
+            if precision.rule and precision.rule.compute:
+                key += f" {values}"
             SETTINGS[key] = Settings(precision, recipe, group)
         _KEYS[identity] = key
     return _KEYS[identity]
