@@ -147,3 +147,24 @@ def test_every_check_passes_on_this_gpu():
     print(text)
     assert code == 0 and torch.cuda.get_device_name() in text
     assert all(check.name in text for check in checks.all_checks())
+
+
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        ({"transformer_engine": "2.5.0+lamina"}, "leads to Lamina, and reports version 2.5.0"),
+        ({"transformer_engine": "2.9.0"}, "NVIDIA's (transformer_engine 2.9.0)"),
+        (
+            {"transformer_engine": "2.5.0+lamina", "transformer-engine-cu12": "2.9.0"},
+            "CLASH: Lamina's compat/ shares this import name with NVIDIA's transformer-engine-cu12",
+        ),
+    ],
+)
+def test_who_provides_the_import_name(no_gpu, monkeypatch, tmp_path, installed, expected):
+    for name, version in installed.items():
+        folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    code, text = doctor()
+    assert code == 0 and expected in text

@@ -1,7 +1,10 @@
 """``lamina doctor``: what is installed, and which paths will run on this machine."""
 
+import importlib.metadata
 import platform
+import re
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -51,6 +54,30 @@ def _versions() -> Iterable[tuple[str, str]]:
     yield "CUDA", torch.version.cuda or "not in this build of PyTorch"
     if any(cudnn := get_cudnn_version()):
         yield "cuDNN", ".".join(map(str, cudnn))
+    yield "transformer_engine", import_name_status()
+
+
+def import_name_status() -> str:
+    """Who provides ``transformer_engine``, found without importing it."""
+    ours, theirs = set(), set()
+    for distribution in importlib.metadata.distributions():
+        name = distribution.metadata.get("Name", "")  # type: ignore[attr-defined]
+        if re.match(r"transformer[-_]engine($|[-_](cu\d+|torch|jax)$)", name, re.IGNORECASE):
+            version = distribution.version
+            (ours if version.endswith("+lamina") else theirs).add((name, version))
+    real = ", ".join(f"{name} {version}" for name, version in sorted(theirs))
+    if ours and theirs:
+        return (
+            f"CLASH: Lamina's compat/ shares this import name with NVIDIA's {real}. "
+            "Uninstall all of them, then install the one that you want"
+        )
+    if theirs:
+        return f"NVIDIA's ({real}): frameworks use it, and not Lamina"
+    if ours:
+        return f"leads to Lamina, and reports version {min(ours)[1]}"
+    if find_spec("transformer_engine"):
+        return "importable, but no installed distribution provides it"
+    return "not installed; frameworks reach Lamina after pip install ./compat"
 
 
 def _hardware() -> Iterable[tuple[str, str]]:

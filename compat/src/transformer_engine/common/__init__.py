@@ -1,0 +1,3 @@
+"""What both front ends share."""
+
+from transformer_engine.common import recipe

@@ -1,0 +1,3 @@
+"""The JAX front end."""
+
+from lamina.jax import *

@@ -1,0 +1,3 @@
+"""Attention as a function."""
+
+from lamina.jax.attention import *

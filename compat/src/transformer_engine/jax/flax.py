@@ -1,0 +1,3 @@
+"""The Flax modules."""
+
+from lamina.jax.flax import *

@@ -1,0 +1,3 @@
+"""The FP8 context."""
+
+from lamina.jax.quantize import *

@@ -1,0 +1,3 @@
+"""Meshes."""
+
+from lamina.jax.sharding import *

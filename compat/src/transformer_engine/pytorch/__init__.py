@@ -1,0 +1,14 @@
+"""The PyTorch front end."""
+
+import torch
+
+import lamina.pytorch
+from lamina.pytorch import *
+from transformer_engine.pytorch import attention, distributed, fp8, module, quantization, tensor
+
+# Lightning knows by this name that a model has its FP8 layers already. Otherwise it would convert
+# the torch.nn.Linear layers that the model's author left in high precision.
+for _name in lamina.pytorch.__all__:
+    _object = getattr(lamina.pytorch, _name)
+    if isinstance(_object, type) and issubclass(_object, torch.nn.Module):
+        _object.__module__ = __name__

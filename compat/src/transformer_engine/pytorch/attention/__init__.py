@@ -1,0 +1,4 @@
+"""Attention."""
+
+from lamina.pytorch.attention import *
+from transformer_engine.pytorch.attention import inference, rope

@@ -1,0 +1,3 @@
+"""The older home of ``quantization``, which frameworks still use."""
+
+from transformer_engine.pytorch.quantization import *

@@ -1,0 +1,89 @@
+"""The import name, its metadata and its adapters."""
+
+import importlib.metadata
+import pickle
+import pkgutil
+from importlib import import_module
+
+import pytest
+import torch
+import transformer_engine
+import transformer_engine.pytorch as te
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+from transformer_engine.pytorch.distributed import activation_recompute_forward
+from transformer_engine.pytorch.fp8 import FP8GlobalStateManager, check_mxfp8_support
+
+import lamina.pytorch
+from lamina.cli.doctor import import_name_status
+
+
+def test_the_metadata_says_what_it_is():
+    metadata = importlib.metadata.metadata("transformer-engine")
+    assert metadata["Version"] == transformer_engine.__version__
+    assert metadata["Summary"].startswith("Not NVIDIA's") and "Requires-Dist" not in metadata
+    assert import_name_status().startswith("leads to Lamina")
+
+
+def test_every_path_leads_to_laminas_own_objects():
+    for name in lamina.pytorch.__all__:
+        assert getattr(te, name) is getattr(lamina.pytorch, name)
+    for found in pkgutil.walk_packages(te.__path__, f"{te.__name__}."):
+        reached = transformer_engine
+        for part in found.name.split(".")[1:]:
+            reached = getattr(reached, part)  # Megatron-Core imports only the root
+        assert reached is import_module(found.name)
+    assert pickle.loads(pickle.dumps(te.Linear)) is lamina.pytorch.Linear
+    assert not hasattr(transformer_engine, "paddle")
+
+
+def test_the_jax_paths():
+    flax = pytest.importorskip("lamina.jax.flax")
+    assert transformer_engine.jax.flax.DenseGeneral is flax.DenseGeneral
+    for name in ("flax.TransformerLayer", "attention.fused_attn", "sharding.MeshResource"):
+        module, member = name.split(".")
+        ours, theirs = (
+            import_module(f"{p}.jax.{module}") for p in ("lamina", "transformer_engine")
+        )
+        assert getattr(ours, member) is getattr(theirs, member)
+
+
+def test_the_state_manager_follows_the_regions():
+    state, recipe = FP8GlobalStateManager, DelayedScaling(margin=2)
+    assert not state.is_fp8_enabled() and state.get_fp8_recipe() == DelayedScaling()
+    with te.fp8_autocast(fp8_recipe=recipe):
+        state.get_fp8_recipe().margin = 5
+        assert state.is_fp8_enabled() and state.get_fp8_recipe() == recipe
+        with te.autocast(enabled=False, calibrating=True):
+            assert not state.is_fp8_enabled() and state.is_fp8_calibration()
+    assert state.is_fp8_available() == te.is_fp8_available(return_reason=True)
+    assert check_mxfp8_support() == (False, "Lamina has no MXFP8 recipe")
+
+
+def test_a_frameworks_own_recompute_needs_a_recipe_without_state(device):
+    layer, x = te.Linear(16, 16), torch.randn(4, 16, device=device)
+    outputs = []
+    for phase in (False, True):
+        with te.autocast(recipe=Float8CurrentScaling()), activation_recompute_forward(True, phase):
+            outputs.append(layer(x))
+    assert torch.equal(*outputs)
+    with te.autocast(), pytest.raises(NotImplementedError, match="DelayedScaling"):
+        activation_recompute_forward(True)
+
+
+def test_a_checkpoint_of_tes_loads_without_its_pickle(tmp_path):
+    """With the import name installed, this pickle could be loaded, and would leave a trace."""
+    trace = tmp_path / "unpickled"
+
+    class Tripwire:
+        def __reduce__(self):
+            return trace.touch, ()
+
+    state = {"recipe": DelayedScaling(), "amax_history_fwd": torch.ones(4, 3), "x": Tripwire()}
+    entry = torch.frombuffer(bytearray(pickle.dumps(state)), dtype=torch.uint8)
+    saved = {"weight": torch.randn(8, 16), "bias": torch.randn(8), "_extra_state": entry}
+    torch.save(saved, tmp_path / "te.pt")
+    layer = te.Linear(16, 8, device="cpu")
+    with pytest.warns(UserWarning, match="history was dropped"):
+        layer.load_state_dict(torch.load(tmp_path / "te.pt", weights_only=True))
+    assert torch.equal(layer.weight, saved["weight"]) and torch.equal(layer.bias, saved["bias"])
+    assert not trace.exists()

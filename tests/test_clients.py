@@ -1,0 +1,45 @@
+"""Runs compat/tests, each file in a process of its own.
+
+Other packages change their behaviour when they can import ``transformer_engine``, so it is
+installed only into a temporary folder.
+"""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NEEDS = {"names": [], "trainers": ["accelerate", "lightning", "peft"]}
+
+
+def python(*arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, "-m", *map(str, arguments)]
+    result = subprocess.run(command, cwd=ROOT, env=env | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    offline = ("--no-index", "--no-build-isolation", "--no-cache-dir")
+    python("pip", "install", *offline, "--target", folder, ROOT / "compat")
+    return folder
+
+
+@pytest.mark.parametrize("topic", NEEDS)
+def test_with_the_import_name_installed(topic, device, request, tmp_path):
+    if missing := [name for name in NEEDS[topic] if find_spec(name) is None]:
+        pytest.skip(f"needs {', '.join(missing)}, from the extra 'clients'")
+    path = [str(request.getfixturevalue("site")), os.environ.get("PYTHONPATH")]
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
+    if device.type == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests")
+    report = python("pytest", *options, f"compat/tests/test_{topic}.py", **variables)
+    assert " passed" in report
