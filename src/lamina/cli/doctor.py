@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lamina.common.hardware import triton_obstacle
+
 if TYPE_CHECKING:
     import torch
 
@@ -104,7 +106,7 @@ def _paths(device: "torch.device") -> Iterable[tuple[str, str]]:
     from lamina.pytorch import is_fp8_block_scaling_available
     from lamina.pytorch.primitives.backends import availability
     from lamina.pytorch.primitives.gemm_routes import cublaslt
-    from lamina.pytorch.runtime.device import capabilities, triton_obstacle
+    from lamina.pytorch.runtime.device import capabilities
 
     facts = capabilities(device)
     no_kernels = facts.no_kernels

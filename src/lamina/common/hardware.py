@@ -1,7 +1,9 @@
 """What keeps a GPU from running Lamina's kernels, or FP8, in any framework."""
 
 import shutil
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 
 from lamina.common import env
 
@@ -12,6 +14,8 @@ def triton_obstacle() -> str:
         return "Triton is not installed"
     if not (env.text("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler: install gcc or clang, or set CC"
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        return "Triton needs Python's C headers: install them (python3-dev on Debian and Ubuntu)"
     return ""
 
 

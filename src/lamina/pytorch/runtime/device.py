@@ -1,15 +1,11 @@
 """What a device can run. Nothing here starts CUDA until it is asked about a GPU."""
 
-import shutil
-import sysconfig
-from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lamina.common import env
+from lamina.common.hardware import fp8_obstacle, kernel_obstacle
 
 DeviceLike = torch.device | str | int | None
 
@@ -45,26 +41,8 @@ def _inspect(device: torch.device) -> Capabilities:
         return Capabilities()
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
-    no_fp8 = ""
-    if capability < (8, 9):
-        no_fp8 = "FP8 needs a GPU of compute capability 8.9 or later"
-    elif env.flag("LAMINA_EMULATE_FP8", False):
-        no_fp8 = "LAMINA_EMULATE_FP8 is set"
-    no_kernels = triton_obstacle()
-    if capability < (8, 0):
-        no_kernels = "Triton needs a GPU of compute capability 8.0 or later"
-    return Capabilities(capability, properties.multi_processor_count, no_kernels, no_fp8)
-
-
-def triton_obstacle() -> str:
-    """Why this installation cannot launch Triton kernels; empty if it can."""
-    if find_spec("triton") is None:
-        return "Triton is not installed"
-    if not (env.text("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler: install gcc or clang, or set CC"
-    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-        return "Triton needs Python's C headers: install them (python3-dev on Debian and Ubuntu)"
-    return ""
+    obstacles = kernel_obstacle(capability), fp8_obstacle(capability)
+    return Capabilities(capability, properties.multi_processor_count, *obstacles)
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
