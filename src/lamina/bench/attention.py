@@ -93,7 +93,7 @@ def batches(path: Path | None, count: int = 1000) -> None:
     rows = []
     for backend in _takers(Contest(largest)):
         plans = recent_plan.cache_info().misses
-        for lengths in (largest.lengths, (512,)):  # A small batch can need one more kernel.
+        for lengths in (largest.lengths, (8192,)):  # Few long sequences need one more kernel.
             Contest(largest._replace(lengths=lengths)).lamina(backend)()
         allocated = torch.cuda.memory_allocated()
         with _triton_compilations() as compiled:
