@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import lamina
 from lamina.cli import app
+from lamina.common import hardware
 from lamina.pytorch import checks
 from lamina.pytorch.checks.check import Check
 from lamina.pytorch.primitives import backends, gemm_routes
@@ -49,7 +50,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91902)
     monkeypatch.setattr(device, "KNOWN", {})
-    monkeypatch.setattr(device, "find_spec", lambda name: object())
+    monkeypatch.setattr(hardware, "find_spec", lambda name: object())
     monkeypatch.setattr(gemm_routes, "cublaslt", lambda: object())
     monkeypatch.setattr(backends, "availability", lambda _: {"hopper": "too old", "cudnn": ""})
     monkeypatch.setenv("CC", "cc")
