@@ -21,10 +21,16 @@ def distance(found, wanted):
     return np.inf if np.isnan(error) else error
 
 
-def assert_near(found, wanted, tolerance):
+def distances(found, wanted):
+    """The relative error of each array of a pytree, by its path."""
     errors = jax.tree.leaves_with_path(jax.tree.map(distance, found, wanted))
     assert errors
-    assert {jax.tree_util.keystr(path): e for path, e in errors if e > tolerance} == {}
+    return {jax.tree_util.keystr(path): float(error) for path, error in errors}
+
+
+def assert_near(found, wanted, tolerance):
+    errors = distances(found, wanted)
+    assert max(errors.values()) <= tolerance, errors
 
 
 def noise(seed, *shape, dtype="float32"):

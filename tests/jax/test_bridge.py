@@ -14,7 +14,7 @@ from lamina.common.recipe import DelayedScaling
 from lamina.jax import bridge
 from lamina.jax.attention import SequenceDescriptor
 from lamina.jax.primitives import attention_choice
-from tests.jax.helpers import assert_near, both_passes, noise, random_variables
+from tests.jax.helpers import assert_near, both_passes, distance, noise, random_variables
 
 FIND_GPU = bridge.gpu  # before a fixture replaces it
 WITHOUT_TORCH = """
@@ -48,7 +48,8 @@ def test_an_old_jax_warns_once_and_runs_the_twins(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_steps_replay_a_graph_and_follow_new_lengths(monkeypatch):
+@pytest.mark.parametrize("recipe", [None, DelayedScaling(amax_history_len=2)], ids=["bf16", "fp8"])
+def test_steps_replay_a_graph_and_follow_new_lengths(recipe, monkeypatch):
     entries, execute = [], bridge._execute
     monkeypatch.setattr(bridge, "_execute", lambda *call: entries.append(execute(*call)))
     options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "enable_relative_embedding": False}
@@ -56,28 +57,29 @@ def test_steps_replay_a_graph_and_follow_new_lengths(monkeypatch):
     layer = te.flax.TransformerLayer(256, 512, 2, self_attn_mask_type="padding_causal", **options)
     grad, x = noise(0, 2, 2, 160, 256, dtype="bfloat16")
 
-    @jax.jit
     def step(counts, grad, variables, x):
         lengths = SequenceDescriptor.from_seqlens(counts)
         return both_passes(lambda v, x: layer.apply(v, x, None, lengths))(grad, variables, x)
 
-    def run(counts, arrays):
-        return jax.tree.map(np.array, step(counts, *arrays))
-
-    batches = np.random.default_rng(0).integers(0, 81, (8, 2, 2), np.int32)
-    with te.autocast(True, DelayedScaling(amax_history_len=2)):
+    graphed, replays = jax.jit(step), []
+    with te.autocast(recipe is not None, recipe):
         arrays = jax.device_put((grad, random_variables(layer, x), x))
-        for counts in batches[:4]:
-            run(counts, arrays)
-        captured = len(entries)
-        results = [run(counts, arrays) for counts in batches[4:]]
-        assert len(entries) == captured > 0
-        arrays = jax.device_put(arrays, jax.devices("cpu")[0])  # where the twins run
-        wanted = [run(counts, arrays) for counts in batches[4:]]
-    assert len(entries) == captured
-    assert_near(results, wanted, 0.1)  # FP8 flips values; the lengths of another step give over 0.5
-    with pytest.raises(AssertionError):
-        assert_near(results[0][0], wanted[1][0], 0.2)
+        for counts in np.random.default_rng(0).integers(0, 81, (30, 2, 2), np.int32):
+            entries.clear()
+            result = jax.tree.map(np.array, graphed(counts, *arrays))
+            if not entries:
+                replays.append((counts, result))
+        # The others are the first two, and those for which XLA's allocator moved a buffer.
+        assert 20 <= len(replays) <= 29
+        if recipe is None:  # the twins
+            reference, arrays = graphed, jax.device_put(arrays, jax.devices("cpu")[0])
+        else:  # the same launches, from Python
+            reference = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 10**6})
+        for counts, result in replays[-3:]:
+            entries.clear()
+            assert_near(result, reference(counts, *arrays), 0.02)
+            assert bool(entries) == (recipe is not None)
+    assert distance(replays[-1][1][0], replays[-2][1][0]) > 0.1  # the lengths do matter
 
 
 @pytest.mark.gpu

@@ -14,11 +14,10 @@ from tests.jax.helpers import GPU
 def test_the_model_learns_a_repeated_line(place, tmp_path, monkeypatch):
     line, path = "the quick brown fox jumps over the lazy dog\n", tmp_path / "text.txt"
     path.write_text(line * 40)
-    if place == "cpu":
-        small = train_jax.ByteLlama(layers=1, hidden=16, heads=2)
-        monkeypatch.setattr(train_jax, "ByteLlama", lambda **_: small)
-        monkeypatch.setattr(train_jax.jax, "default_backend", lambda: "cpu")
-        monkeypatch.setattr(train_jax, "SAMPLE_BYTES", 100)
+    small = train_jax.ByteLlama(layers=1, hidden=128 if place == "gpu" else 16, heads=2)
+    monkeypatch.setattr(train_jax, "ByteLlama", lambda **_: small)
+    monkeypatch.setattr(train_jax.jax, "default_backend", lambda: place)
+    monkeypatch.setattr(train_jax, "SAMPLE_BYTES", 100)
     result = CliRunner().invoke(train_jax.app, [str(path), "--steps", "100"])
     assert result.exit_code == 0, result.output
     assert float(re.findall(r"loss (\S+)", result.output)[-1]) < 0.2

@@ -50,7 +50,10 @@ def test_unfused_projections_equal_fused_ones_and_the_query_starts_smaller():
 
 
 @pytest.mark.parametrize("rows", [3, 0])
-@pytest.mark.parametrize("recipe", [None, Float8CurrentScaling()])
+@pytest.mark.parametrize(
+    "recipe",
+    [None, Float8CurrentScaling(), pytest.param(Float8CurrentScaling(), marks=pytest.mark.gpu)],
+)
 def test_dense_contracts_any_axes(recipe, rows):
     ours, theirs = (kind((2, 5), axis=(1, 3)) for kind in (modules.DenseGeneral, nn.DenseGeneral))
     x, grad = noise(0, rows, 4, 6, 7), noise(1, rows, 6, 2, 5)

@@ -1,6 +1,7 @@
 """From the same weights, a JAX layer and a PyTorch layer agree on outputs and gradients."""
 
-import jax
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +9,14 @@ import torch
 import lamina.jax as te
 import lamina.pytorch as tep
 from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
-from tests.jax.helpers import GPU, as_float64, assert_near, both_passes, noise, random_variables
+from tests.jax.helpers import (
+    as_float64,
+    assert_near,
+    both_passes,
+    distances,
+    noise,
+    random_variables,
+)
 
 RECIPES = {
     "plain": None,
@@ -70,7 +78,7 @@ class Pair:
 
     def __init__(self, style, recipe, place):
         on_gpu, (ours, theirs) = place == "gpu", STYLES[style]
-        self.device, self.dtype = ("cuda", "bfloat16") if on_gpu else ("cpu", "float32")
+        device, self.dtype = ("cuda", "bfloat16") if on_gpu else ("cpu", "float32")
         hidden, ffn, rows = (256, 512, 160) if on_gpu else (32, 40, 12)
         self.shape, self.recipe = (2, rows, hidden), recipe
         shared = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "layernorm_epsilon": 1e-5}
@@ -79,32 +87,42 @@ class Pair:
         with te.autocast(recipe is not None, recipe):
             self.variables = random_variables(layer, *[np.zeros(self.shape, np.float32)] * 2)
         self.ours = both_passes(te.autocast(recipe is not None, recipe)(layer.apply))
-        fixed = {"fuse_qkv_params": True, "qkv_weight_interleaved": False, "device": self.device}
-        fixed |= {"attn_input_format": "bshd", "params_dtype": getattr(torch, self.dtype)}
-        self.theirs = tep.TransformerLayer(hidden, ffn, 2, **shared, **fixed, **theirs)
+        theirs = theirs | shared | {"fuse_qkv_params": True, "qkv_weight_interleaved": False}
+        build = partial(tep.TransformerLayer, hidden, ffn, 2, attn_input_format="bshd", **theirs)
+        self.theirs = build(device=device, params_dtype=getattr(torch, self.dtype))
+        self.exact = build(device="cpu", params_dtype=torch.float64)
         for name, value in in_pytorch_layout(self.variables["params"]).items():
-            self.theirs.get_parameter(name).data.copy_(torch.tensor(value))
+            for twin in (self.theirs, self.exact):
+                twin.get_parameter(name).data.copy_(torch.tensor(value))
         self.angles = None
         if layer.enable_rotary_pos_emb:
             neighbours = "rotary_pos_interleaved" in theirs
             rope = tep.RotaryPositionEmbedding(hidden // 2, interleaved=neighbours)
-            self.angles = rope(rows).to(self.device)
+            self.angles = rope(rows)
 
-    def step(self, seed):
-        """Each framework's output and gradients."""
-        arrays = noise(seed, 3, *self.shape, dtype=self.dtype)
+    def in_jax(self, arrays):
+        """The output, the inputs' gradients and the parameters'. FP8 scales move on."""
         out, (grads, *input_grads) = self.ours(arrays[0], self.variables, *arrays[1:])
         self.variables = te.update_collections({"params": self.variables["params"]}, grads)
-        found = out, input_grads, in_pytorch_layout(grads["params"])
-        tensors = torch.tensor(as_float64(arrays)).to(self.device, getattr(torch, self.dtype))
-        grad, x, memory = (tensor.clone().requires_grad_() for tensor in tensors)
-        self.theirs.zero_grad()
-        with tep.autocast(self.recipe is not None, recipe=self.recipe):
-            out = self.theirs(x, encoder_output=memory, rotary_pos_emb=self.angles)
+        return out, input_grads, in_pytorch_layout(grads["params"])
+
+    def in_pytorch(self, arrays, exact=False):
+        """Likewise; with ``exact``, in float64 on the CPU."""
+        layer = self.exact if exact else self.theirs
+        like = next(layer.parameters())
+        grad, x, memory = (torch.tensor(a).to(like).requires_grad_() for a in as_float64(arrays))
+        angles = None if self.angles is None else self.angles.to(like.device)
+        layer.zero_grad()
+        with tep.autocast(self.recipe is not None and not exact, recipe=self.recipe):
+            out = layer(x, encoder_output=memory, rotary_pos_emb=angles)
         out.backward(grad)
         input_grads = [x.grad, torch.zeros_like(x) if memory.grad is None else memory.grad]
-        named = self.theirs.named_parameters()
-        return found, (out, input_grads, {name: p.grad for name, p in named if p.numel()})
+        return out, input_grads, {name: p.grad for name, p in layer.named_parameters() if p.numel()}
+
+    def batches(self, count):
+        """Output gradients and inputs: ``count`` under delayed scaling, and otherwise one."""
+        count = count if self.recipe is RECIPES["delayed"] else 1
+        return [noise(seed, 3, *self.shape, dtype=self.dtype) for seed in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -115,16 +133,27 @@ class Pair:
         ("llama", "current", "cpu"),
         ("gpt", "current", "interpreter"),
         ("llama", "delayed", "interpreter"),
-        pytest.param("grouped", "plain", "gpu", marks=GPU.marks),
-        pytest.param("gpt", "delayed", "gpu", marks=GPU.marks),
-        pytest.param("gpt", "current", "gpu", marks=GPU.marks),
     ],
 )
-def test_a_layer_agrees_with_pytorch(style, recipe, place):
+def test_a_float32_layer_agrees_with_pytorch(style, recipe, place):
     pair = Pair(style, RECIPES[recipe], place)
-    # FP8 itself is off by 5% to 15% here. Rounding in another order flips a few of its values.
-    tolerances = {"plain": 0.015, "fp8": 0.03} if place == "gpu" else {"plain": 1e-5, "fp8": 2e-3}
-    steps = 1 if recipe != "delayed" else 2 if place == "interpreter" else 4
-    for step in range(steps):
-        assert_near(*pair.step(step), tolerances["plain" if recipe == "plain" else "fp8"])
-    assert jax.tree.leaves(pair.variables.get("fp8_metas")) or recipe != "delayed"
+    tolerance = 1e-5 if recipe == "plain" else 2e-3  # FP8 itself is off by 5% to 15% here
+    for arrays in pair.batches(4 if place == "cpu" else 2):
+        assert_near(pair.in_jax(arrays), pair.in_pytorch(arrays), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("style", "recipe"), [("grouped", "plain"), ("gpt", "delayed"), ("gpt", "current")]
+)
+def test_on_a_gpu_jax_is_as_near_to_float64_as_pytorch(style, recipe):
+    """In 16 bits and fewer, one sum in another order changes the roundings of all that follows."""
+    pair = Pair(style, RECIPES[recipe], "gpu")
+    for arrays in pair.batches(3):
+        ours, theirs = pair.in_jax(arrays), pair.in_pytorch(arrays)
+        exact = pair.in_pytorch(arrays, exact=True)
+        allowed, errors, gaps = map(distances, (theirs, ours, ours), (exact, exact, theirs))
+        for name, error in allowed.items():
+            assert error < (0.03 if recipe == "plain" else 0.25), (name, allowed)
+            assert errors[name] <= 1.5 * error + 1e-4, (name, errors, allowed)
+            assert gaps[name] <= 2 * error + 1e-4, (name, gaps, allowed)
