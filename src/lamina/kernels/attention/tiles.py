@@ -231,6 +231,11 @@ def streamed_products(
     """The products of two tiles of rows that are too wide to hold, ``CHUNK`` columns at a time."""
     total = tl.zeros((A_ROWS, B_ROWS), tl.float32)
     for column in range(0, a.width, CHUNK):
+        a_tile = load_tile(a, a_first, column, A_ROWS, CHUNK)
         b_tile = load_tile(b, b_first, column, B_ROWS, CHUNK)
-        total = dot(load_tile(a, a_first, column, A_ROWS, CHUNK), b_tile.T, total)
+        if a_tile.dtype == tl.float32:
+            # Short sums round less than one long one. Triton would fold an addition into the dot.
+            total -= dot(a_tile * -1.0, b_tile.T)
+        else:
+            total = dot(a_tile, b_tile.T, total)
     return total
