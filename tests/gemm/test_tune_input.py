@@ -136,6 +136,8 @@ def test_a_table_as_spreadsheets_save_it(saved, content):
     [
         ('title\n\nnote,m,k,n\n"two\nlines",1,2,3\n\n,1,x,3\n', "line 7, column k: 'x'"),
         ("m,k,n\n1,2\n", "line 2, column n: an empty cell"),
+        ('m,k,n,note\n1,2,3,\n4,5,6,"open\n7,8,9,\n', "line 3: a quote"),
+        ('m,k,n,note\n1,2,3,"open\n4,5,6,"shut"\n', "line 2: a quote"),
         ("m,k,n\n0,2,3\n", "line 2, column m"),
         ("m,k,n\n1,-2,3\n", "line 2, column k"),
         ("m,k,n\n1,4.096,3\n", "line 2, column k"),

@@ -79,14 +79,16 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
 
 def _rows(lines: Iterator[str], delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the line of the file on which it starts."""
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), above + 1
+    # Unless it is strict, the reader lets a stray quote swallow the rows below it.
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
     try:
         for cells in reader:
             if "".join(cells).strip():
                 yield line, [cell.strip() for cell in cells]
             line = above + reader.line_num + 1
     except csv.Error as error:
-        raise ValueError(f"line {line}: {error}") from None
+        raise ValueError(f"line {line}: a quote is misplaced or never closed ({error})") from None
 
 
 def _cell(text: str, column: str, line: int, delimiter: str) -> str:
