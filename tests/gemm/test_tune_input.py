@@ -120,6 +120,7 @@ def test_bad_flags(arguments, message):
     [
         "m,k,n,dtype\n32,4096,6144,int8\n128,14336,4096,bf16\n",
         '\ufeff"N","DType"," M ","K",,\r\n6144,INT8,32,4096,,\r\n,,,,,\r\n4096,,128,14336,,\r\n',
+        'm,"calls\na step",k,n,"who\nasked",dtype\n32,,4096,6144,,int8\n128,,14336,4096,,\n',
         "sep=;\nOur shapes\n\nm;k;n;dtype\n32,0;4.096;6\u00a0144;int8\n128;14.336;4096,00;bfloat16",
         'm,k,n,dtype\r32.0,"4,096",6.144E+03,int8\r128,"14,336.00",4096,torch.bfloat16\r',
         "note\tm\tk\tn\tdtype\nd\xe9cod\xe9\t32\t4096\t6144\tint8\n\t128\t14336\t4096\n".encode(
@@ -138,6 +139,7 @@ def test_a_table_as_spreadsheets_save_it(saved, content):
         ("m,k,n\n1,2\n", "line 2, column n: an empty cell"),
         ('m,k,n,note\n1,2,3,\n4,5,6,"open\n7,8,9,\n', "line 3: a quote"),
         ('m,k,n,note\n1,2,3,"open\n4,5,6,"shut"\n', "line 2: a quote"),
+        ('m,k,n,"two\nlines"\n1,x,3,\n', "line 3, column k"),
         ("m,k,n\n0,2,3\n", "line 2, column m"),
         ("m,k,n\n1,-2,3\n", "line 2, column k"),
         ("m,k,n\n1,4.096,3\n", "line 2, column k"),

@@ -28,8 +28,10 @@ def read_shapes(path: Path, dtypes: Sequence[str]) -> list[Shape]:
 
 
 def _shapes(lines: Iterator[str], dtypes: Sequence[str]) -> list[Shape]:
-    header_line, delimiter, header = _find_header(lines)
-    rows = list(itertools.islice(_rows(lines, delimiter, header_line), MOST_ROWS + 1))
+    top = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    header_line, last, delimiter, header = _find_header(top)
+    below = _rows(itertools.chain(top[last:], lines), delimiter, last)
+    rows = list(itertools.islice(below, MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
         raise ValueError(f"it has more than {MOST_ROWS:,} rows; split it")
     if rows and "dtype" not in header:
@@ -60,11 +62,13 @@ def _names(cells: Sequence[str]) -> list[str]:
     return names
 
 
-def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str]) -> tuple[int, int, str, list[str]]:
+    """Its first and last line, which differ if a cell is wrapped, its delimiter and its names."""
     hint = "no line names the columns m, k and n; add a header, and save the table as CSV in UTF-8"
-    for line, text in enumerate(itertools.islice(lines, _LINES_ABOVE_HEADER), 1):
+    for line in range(1, len(lines) + 1):
         for delimiter in _DELIMITERS:
-            names = _names(next(csv.reader([text], delimiter=delimiter), []))
+            reader = csv.reader(lines[line - 1 :], delimiter=delimiter)
+            names = _names(next(reader, []))
             missing = [name for name in "mkn" if name not in names]
             if len(missing) == 1:
                 hint = f"line {line}: the header has no column {missing[0]}"
@@ -73,7 +77,7 @@ def _find_header(lines: Iterator[str]) -> tuple[int, str, list[str]]:
             for name in _COLUMNS:
                 if names.count(name) > 1:
                     raise ValueError(f"line {line}, column {name}: the header names it twice")
-            return line, delimiter, names
+            return line, line + reader.line_num - 1, delimiter, names
     raise ValueError(hint)
 
 
