@@ -149,6 +149,7 @@ def test_a_table_as_spreadsheets_save_it(saved, content):
         ("m;k;n\n32.000;2;3\n", "could be 32 or 32000"),
         ("m,k,n,dtype\n1,2,3,int4\n", "line 2, column dtype: 'int4'"),
         ("m,k,n,type\n1,2,3,int8\n", "line 1, column type"),
+        ("m,k,n,precision\n1,2,3\n1,2,3,Float16\n", "line 1, column precision"),
         ("m,k,n,k\n1,2,3,4\n", "line 1, column k"),
         ("m,k\n1,2\n", "no column n"),
         ("m,k,n\n", "no rows"),

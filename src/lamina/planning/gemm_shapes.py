@@ -12,7 +12,7 @@ from lamina.kernels.spec import round_up
 DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn", "bf16": "bfloat16", "fp16": "float16"}
 PASSES = ("forward", "dgrad", "wgrad")
 LARGEST_SIZE = 2**31 - 1
-_SPELLINGS = {
+SPELLINGS = {
     **{name: name for name in DTYPES},
     **{full: name for name, full in DTYPES.items()},
     "half": "fp16",
@@ -52,7 +52,7 @@ class Shape(NamedTuple):
 
 def dtype_name(spelling: object) -> str:
     """The short name of a type, given as "bf16", "BFloat16" or ``torch.bfloat16``."""
-    name = _SPELLINGS.get(str(spelling).strip().lower().removeprefix("torch."))
+    name = SPELLINGS.get(str(spelling).strip().lower().removeprefix("torch."))
     if name is None:
         raise ValueError(f"{spelling!r} is not a type; use one of {', '.join(DTYPES)}")
     return name

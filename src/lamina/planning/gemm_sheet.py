@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from lamina.planning.gemm_shapes import DTYPES, LARGEST_SIZE, Shape, dtype_name
+from lamina.planning.gemm_shapes import LARGEST_SIZE, SPELLINGS, Shape, dtype_name
 
 MOST_ROWS = 100_000
 _COLUMNS = ("m", "k", "n", "dtype")
@@ -34,10 +34,16 @@ def _shapes(lines: Iterator[str], dtypes: Sequence[str]) -> list[Shape]:
     rows = list(itertools.islice(below, MOST_ROWS + 1))
     if len(rows) > MOST_ROWS:
         raise ValueError(f"it has more than {MOST_ROWS:,} rows; split it")
-    if rows and "dtype" not in header:
-        for name, cell in zip(header, rows[0][1], strict=False):
-            if cell.lower() in DTYPES:
-                raise ValueError(f"line {header_line}, column {name}: call the types' column dtype")
+    if "dtype" not in header:
+        for place, name in enumerate(header):
+            filled = (cells[place] for _, cells in rows if any(cells[place : place + 1]))
+            if (
+                name not in _COLUMNS
+                and next(filled, "").lower().removeprefix("torch.") in SPELLINGS
+            ):
+                raise ValueError(
+                    f"line {header_line}, column {name or place + 1}: call the types' column dtype"
+                )
     shapes = []
     for line, cells in rows:
         if _names(cells) == header:  # tables pasted one under another
