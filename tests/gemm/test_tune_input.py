@@ -83,6 +83,47 @@ def test_a_models_config(saved, config, ranks, weights):
 
 
 @pytest.mark.parametrize(
+    ("family", "hidden", "fields", "sizes"),
+    [
+        ("gemma3_text", 2560, {"intermediate_size": 10240}, (4096, 2048, 20480, 10240)),
+        (
+            "gemma3_text",
+            3840,
+            {"intermediate_size": 15360, "num_attention_heads": 16, "num_key_value_heads": 8},
+            (8192, 4096, 30720, 15360),
+        ),
+        ("qwen3_moe", 4096, {**LLAMA, "moe_intermediate_size": 768}, (6144, 4096, 1536, 768)),
+        ("qwen", 4096, {"intermediate_size": 22016, "n_head": 32}, (12288, 4096, 22016, 11008)),
+        ("bloom", 1024, {"n_head": 16}, (3072, 1024, 4096, 4096)),
+        ("falcon", 4544, {"n_head": 71, "multi_query": True}, (4672, 4544, 18176, 18176)),
+        (
+            "falcon",
+            8192,
+            {
+                "n_head": 128,
+                "num_kv_heads": 8,
+                "multi_query": True,
+                "new_decoder_architecture": True,
+            },
+            (9216, 8192, 32768, 32768),
+        ),
+        (
+            "modernbert",
+            768,
+            {"intermediate_size": 1152, "n_head": 12, "hidden_activation": "gelu"},
+            (2304, 768, 2304, 1152),
+        ),
+    ],
+)
+def test_families_that_count_their_own_way(saved, family, hidden, fields, sizes):
+    config = saved(json.dumps({"model_type": family, "hidden_size": hidden, **fields}))
+    qkv, queries, fc1, width = sizes
+    weights = dict.fromkeys([(hidden, qkv), (queries, hidden), (hidden, fc1), (width, hidden)])
+    result = dry_run("--config", config, "--m", 1)
+    assert result.output.splitlines() == [f"1 {k} {n} bf16" for k, n in weights]
+
+
+@pytest.mark.parametrize(
     ("content", "ranks", "message"),
     [
         (json.dumps(LLAMA), 3, "3 does not divide"),

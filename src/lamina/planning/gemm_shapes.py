@@ -21,6 +21,14 @@ SPELLINGS = {
 }
 _STEPS = ((4, 1), (16, 4), (64, 16), (256, 32), (512, 64), (1024, 128), (8192, 1024))
 _LAST_STEP = 4096
+_UNSAID: dict[str, dict[str, Any]] = {
+    "bloom": {"hidden_act": "gelu"},
+    "falcon": {"hidden_act": "gelu"},
+    "gemma": {"head_dim": 256},
+    "gemma2": {"head_dim": 256},
+    "gemma3_text": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4},
+}
+"""What the configs of each ``model_type`` may leave out, because it is that family's default."""
 
 
 class Shape(NamedTuple):
@@ -92,7 +100,7 @@ def model_weights(path: Path, ranks: int) -> list[tuple[int, int]]:
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object, as a model's config.json does")
     try:
-        return _weights(config, ranks)
+        return _weights(_UNSAID.get(str(config.get("model_type")), {}) | config, ranks)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -114,11 +122,21 @@ def _weights(config: Mapping[str, Any], ranks: int) -> list[tuple[int, int]]:
 
     if config.get("kv_lora_rank"):
         raise ValueError("latent attention has no single QKV GEMM; list its shapes in a table")
-    hidden, heads = size("hidden_size", "n_embd"), size("num_attention_heads", "n_head")
+    hidden, heads = size("hidden_size", "n_embd", "n_embed"), size("num_attention_heads", "n_head")
     head = size("head_dim", default=hidden // heads)
     groups = size("num_key_value_heads", default=1 if config.get("multi_query") else heads)
-    implied = 4 * hidden if "n_embd" in config else None
-    width = size("intermediate_size", "ffn_dim", "n_inner", default=implied)
+    if config.get("new_decoder_architecture"):  # Falcon then ignores multi_query
+        groups = size("num_kv_heads", default=heads)
+    family = config.get("model_type")
+    implied = 4 * hidden if "n_embd" in config or family in ("bloom", "falcon") else None
+    if config.get("moe_intermediate_size"):
+        width = size("moe_intermediate_size")
+    elif family == "qwen":  # the first Qwen counts the gate too
+        width = size("intermediate_size") // 2
+    elif family == "falcon":
+        width = size("ffn_hidden_size", default=implied)
+    else:
+        width = size("intermediate_size", "ffn_dim", "n_inner", default=implied)
     width = share("intermediate_size", width)
     queries = share("num_attention_heads", heads) * head
     # With more ranks than key heads, each rank holds a copy of one.
@@ -128,8 +146,8 @@ def _weights(config: Mapping[str, Any], ranks: int) -> list[tuple[int, int]]:
 
 
 def _is_gated(config: Mapping[str, Any]) -> bool:
-    """A config does not say. SiLU always comes with a gate, and GELU does in Gemma."""
+    """A config does not say. SiLU always comes with a gate, and GELU does in two families."""
     names = ("hidden_act", "hidden_activation", "activation_function")
     activation = str(next((config[name] for name in names if config.get(name)), "silu"))
-    gemma = "gemma" in str(config.get("model_type"))
-    return gemma or activation in ("silu", "swish") or activation.endswith("glu")
+    always = any(name in str(config.get("model_type")) for name in ("gemma", "modernbert"))
+    return always or activation in ("silu", "swish") or activation.endswith("glu")
