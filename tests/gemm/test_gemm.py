@@ -110,6 +110,8 @@ def test_int8_compiles_with_changing_rows():
         ((int8(4, 8), [1]), {}, "weight is a list"),
         ((int8(4, 8), int8(4, 8).to("meta")), {}, "meta"),
         ((int8(4, 8), int8(6, 8), torch.ones(6)), {}, "row_scale.*4 values"),
+        ((int8(2, 5, 8), int8(6, 8), torch.ones(5, 2, 1)), {}, r"row_scale.*must be \(2, 5\)"),
+        ((int8(4, 8), int8(6, 8), None, torch.ones(3, 2)), {}, r"column_scale.*must be \(6,\)"),
         ((int8(4, 8), int8(6, 8), None, 0.5), {}, "column_scale is float"),
         ((torch.ones(4, 8), torch.ones(6, 8), torch.ones(4)), {}, "row_scale is for int8"),
         ((int8(4, 8), int8(6, 8), torch.ones(4)), {"out_dtype": torch.int32}, "out_dtype"),

@@ -38,8 +38,8 @@ def gemm(
     """
     _check_operands(a, weight)
     rows, columns = math.prod(a.shape[:-1]), weight.shape[0]
-    _check_scale("row_scale", row_scale, a, rows)
-    _check_scale("column_scale", column_scale, a, columns)
+    _check_scale("row_scale", row_scale, a, a.shape[:-1])
+    _check_scale("column_scale", column_scale, a, (columns,))
     results = _result_types(a.dtype, row_scale is not None or column_scale is not None)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, results)
@@ -70,7 +70,9 @@ def _check_operands(a: torch.Tensor, weight: torch.Tensor) -> None:
         )
 
 
-def _check_scale(name: str, scale: torch.Tensor | None, a: torch.Tensor, count: int) -> None:
+def _check_scale(
+    name: str, scale: torch.Tensor | None, a: torch.Tensor, shape: Sequence[int]
+) -> None:
     if scale is None:
         return
     if a.element_size() != 1:
@@ -80,9 +82,16 @@ def _check_scale(name: str, scale: torch.Tensor | None, a: torch.Tensor, count: 
         raise TypeError(f"{name} is {found}; it must be a floating-point tensor")
     if scale.device != a.device:
         raise ValueError(f"{name} is on {scale.device}; it must be on {a.device}, as a is")
+    count = math.prod(shape)
     if scale.numel() != 1 and (a.dtype in _FP8 or scale.numel() != count):
         allowed = "one value under FP8" if a.dtype in _FP8 else f"{count} values, or one"
         raise ValueError(f"{name} has shape {tuple(scale.shape)}; it must hold {allowed}")
+    if scale.dim() > 1:  # a transposed grid has the right count, and would scale the wrong rows
+        edges = [size for size in scale.shape if size != 1]
+        if len(edges) > 1 and edges != [size for size in shape if size != 1]:
+            raise ValueError(
+                f"{name} has shape {tuple(scale.shape)}; it must be {tuple(shape)}, or flat"
+            )
 
 
 def _result_types(dtype: torch.dtype, scaled: bool) -> Sequence[torch.dtype]:
