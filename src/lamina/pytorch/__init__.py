@@ -1,17 +1,29 @@
 """Transformer Engine's PyTorch interface: ``import lamina.pytorch as te``."""
 
+from lamina.pytorch import ops as ops
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.forcing import attention_backend
 from lamina.pytorch.attention.inference import InferenceParams
 from lamina.pytorch.attention.multi_head import MultiheadAttention
 from lamina.pytorch.attention.rope import RotaryPositionEmbedding
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from lamina.pytorch.cross_entropy import parallel_cross_entropy
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from lamina.pytorch.functional.gemm import gemm
+from lamina.pytorch.module.grouped_linear import GroupedLinear
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
+from lamina.pytorch.module.padding import Fp8Padding, Fp8Unpadding
+from lamina.pytorch.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from lamina.pytorch.quant.tensor import QuantizedTensor
 from lamina.pytorch.quantization import (
     autocast,
@@ -32,6 +44,9 @@ from lamina.pytorch.transformer import TransformerLayer
 __all__ = [
     "CudaRNGStatesTracker",
     "DotProductAttention",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
@@ -59,5 +74,12 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
+    "parallel_cross_entropy",
     "quantized_model_init",
 ]

@@ -1,10 +1,11 @@
 """The one linear path: a chain of stages, each a prologue, a cast and a GEMM.
 
-=================  ==================
+=================  ===================
 Linear             identity
 LayerNormLinear    norm
 LayerNormMLP       norm, activation
-=================  ==================
+GroupedLinear      identity, an expert
+=================  ===================
 
 A prologue writes straight into its GEMM's FP8 input, and its backward into the previous GEMM's FP8
 gradient. FP8 tensors never cross an autograd edge, where their gradients would be cast to FP8.
@@ -42,7 +43,9 @@ def _run(
     head, stages = parts(inputs)
     _, dgrads, wgrads = wanted(needs)
     x, dtype, engine = head.x, head.x.dtype, engine_for(head.x)
-    quantizers = Quantizers.for_forward(chain.key, dtype, head.handle, head.scales)
+    quantizers = Quantizers.for_forward(
+        chain.key, dtype, head.handle, head.scales, chain.first_gemm
+    )
     if quantizers.precision.input is not None:
         warn_if_emulated(x)
     normed, statistics, kept = None, (None, None), []
@@ -85,14 +88,14 @@ def _forward(
 def _backward(
     chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Local | None
 ) -> Tensors:
-    main_grads = None
+    route = None
     if local is not None:
         check_replay(local.state, local.version)
-        if (main_grads := local.main_grads) is not None:
-            main_grads.check()
+        if (route := local.route) is not None:
+            route.check()
     if chain.recompute:
         saved = _run(chain, saved, needs, finish=False)[1]
-    return backward(chain, saved, grads, needs, main_grads)
+    return backward(chain, saved, grads, needs, route)
 
 
 linear_chain = Operator("linear", Chain, _forward, _backward, outputs=3)

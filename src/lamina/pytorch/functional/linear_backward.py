@@ -1,13 +1,13 @@
 """The backward pass of the linear path, which walks the stages in reverse."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from lamina.pytorch.functional.linear_placement import placement
-from lamina.pytorch.functional.linear_plan import Chain, Head, Kept, Stage, wanted
-from lamina.pytorch.functional.main_grad import MainGrads
+from lamina.pytorch.functional.linear_plan import Chain, Head, Kept, Route, Stage, wanted
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.matmul import matmul
 from lamina.pytorch.primitives.operand import Operand
@@ -18,7 +18,7 @@ _KEPT = len(Kept._fields)
 
 
 def backward(
-    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], main: MainGrads | None
+    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], main: Route
 ) -> Tensors:
     """The gradient of each of the operator's inputs."""
     handle, gain, mean, rstd, *rest = saved
@@ -27,7 +27,9 @@ def backward(
     if output_grad is None:
         grad, stage_grads = normed_grad, [Stage()] * len(stages)
     else:
-        quantizers = Quantizers.for_backward(chain.key, output_grad, handle, len(stages))
+        quantizers = Quantizers.for_backward(
+            chain.key, output_grad, handle, len(stages), chain.first_gemm
+        )
         grad, stage_grads = _through_stages(chain, quantizers, stages, grads, needs, main)
     gain_grad = shift_grad = None
     bypass = output_grad if chain.add_input else input_grad
@@ -49,7 +51,7 @@ def _through_stages(
     stages: list[Kept],
     grads: Tensors,
     needs: Sequence[bool],
-    main: MainGrads | None,
+    main: Route,
 ) -> tuple[Any, list[Stage]]:
     """The gradient of the first GEMM's input, if it is wanted, and those of each stage's inputs."""
     grad, normed_grad, _ = grads
@@ -101,11 +103,9 @@ def _wgrad(
     quantizers: Quantizers,
     operands: tuple[Operand, Operand],
     shape: tuple[int, int],
-    main: MainGrads | None,
+    main: Route,
     index: int,
 ) -> torch.Tensor | None:
     """What autograd receives for the weight of stage ``index``."""
-    addend, out = main.destination(index) if main else (None, None)
-    dtype, fast = chain.wgrad_dtype if out is None else out.dtype, quantizers.precision.fast[2]
-    wgrad = matmul(*operands, shape, dtype, addend=addend, out=out, fast_accumulation=fast)
-    return main.placeholder(index) if main else wgrad
+    multiply = partial(matmul, *operands, shape, fast_accumulation=quantizers.precision.fast[2])
+    return main.receive(index, multiply) if main else multiply(chain.wgrad_dtype)

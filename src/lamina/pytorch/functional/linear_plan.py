@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lamina.common.prologue import Activation, Norm
+from lamina.pytorch.functional.delayed_wgrad import DelayedGrads
 from lamina.pytorch.functional.main_grad import MainGrads
 from lamina.pytorch.quant.state import ScaleState
+
+Route = MainGrads | DelayedGrads | None
+"""Where an eager call's weight gradients go, if not straight to autograd."""
 
 
 class Chain(NamedTuple):
@@ -32,6 +36,8 @@ class Chain(NamedTuple):
     """Keep the weights themselves, which FSDP frees until backward, and cast them again there."""
     splits: str = ""
     """How the stages are split among tensor-parallel ranks, if they are."""
+    first_gemm: int = 0
+    """The first stage's place among its module's GEMMs, which decides its delayed scales."""
     function: str = ""
     """With the fields below, the second stage's Activation."""
     gated: bool = False
@@ -67,12 +73,17 @@ class Stage(NamedTuple):
     weight: Any = None
     bias: Any = None
     stand_in: Any = None
-    """When traced, takes the weight's gradient on behalf of ``main_grad``."""
+    """Asks for the weight's gradient, for a traced ``main_grad`` or for ``backward_dw``."""
     cached: Any = None
     """With the fields below, the weight in FP8 from an earlier micro-batch."""
     cached_scale: Any = None
     cached_t: Any = None
     cached_t_scale: Any = None
+
+    @property
+    def wgrad_dtype(self) -> torch.dtype:
+        """The type of the gradient that autograd expects."""
+        return (self.weight if self.stand_in is None else self.stand_in).dtype
 
 
 class Kept(NamedTuple):
@@ -90,9 +101,13 @@ class Kept(NamedTuple):
 class Local(NamedTuple):
     """What an eager call's backward needs beyond tensors."""
 
-    main_grads: MainGrads | None
+    route: Route
     state: ScaleState
     version: int
+
+    def only(self, index: int) -> "Local":
+        """The same for a chain that has just this one of the module's GEMMs."""
+        return self._replace(route=self.route and self.route.only(index))
 
 
 _HEAD, _STAGE = len(Head._fields), len(Stage._fields)

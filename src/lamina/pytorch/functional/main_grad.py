@@ -1,9 +1,12 @@
 """``fuse_wgrad_accumulation``: weight gradients go to ``weight.main_grad``, not to autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+Multiply = Callable[..., torch.Tensor]
+"""A weight gradient's GEMM: ``(dtype, addend=None, out=None)``."""
 
 
 def main_grad_of(weight: torch.Tensor) -> torch.Tensor:
@@ -33,15 +36,16 @@ class MainGrads(NamedTuple):
             if weight.requires_grad:
                 main_grad_of(weight)
 
-    def destination(self, index: int) -> tuple[torch.Tensor | None, torch.Tensor]:
-        """The GEMM's addend and output."""
+    def only(self, index: int) -> "MainGrads":
+        """The route for a chain that has just this weight."""
+        return self._replace(weights=(self.weights[index],))
+
+    def receive(self, index: int, multiply: Multiply) -> torch.Tensor | None:
+        """Run the GEMM. Autograd gets nothing, unless the trainer needs its hooks to fire."""
         weight = self.weights[index]
         overwrite = self.first_microbatch or getattr(weight, "overwrite_main_grad", False)
-        return None if overwrite else weight.main_grad, weight.main_grad
-
-    def placeholder(self, index: int) -> torch.Tensor | None:
-        """What autograd receives: nothing, unless the trainer needs its hooks to fire."""
-        weight = self.weights[index]
+        out = weight.main_grad
+        multiply(out.dtype, addend=None if overwrite else out, out=out)
         if not hasattr(weight, "grad_added_to_main_grad"):
             return None
         weight.grad_added_to_main_grad = True

@@ -1,5 +1,6 @@
-"""What Linear, LayerNormLinear and LayerNormMLP share: FP8 state and the linear path."""
+"""What the modules with GEMMs share: FP8 state and the linear path."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ from torch import nn
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Activation
 from lamina.pytorch.functional import held_weight, weight_cache
+from lamina.pytorch.functional.delayed_wgrad import Backlog, DelayedGrads, run_oldest
 from lamina.pytorch.functional.linear import linear_chain
-from lamina.pytorch.functional.linear_plan import Chain, Local
+from lamina.pytorch.functional.linear_plan import Chain, Local, Route, Stage
 from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
 from lamina.pytorch.functional.sequence import gather_rows
 from lamina.pytorch.module.held_weights import WeightHolder
@@ -40,6 +42,7 @@ class Gemm(NamedTuple):
 
     in_features: int
     pieces: tuple[tuple[str, int], ...]
+    suffix: str = ""
 
 
 class Result(NamedTuple):
@@ -85,7 +88,7 @@ def split_rows(
 
 
 class GemmModule(WeightHolder):
-    """Parameters for one or two GEMMs and perhaps a norm, looked up anew at every call."""
+    """Parameters for some GEMMs and perhaps a norm, looked up anew at every call."""
 
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
@@ -109,7 +112,10 @@ class GemmModule(WeightHolder):
         name: str | None,
     ) -> None:
         super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
-        refuse_unbuilt(delay_wgrad_compute=delay_wgrad_compute)
+        if parallel.overlaps:  # the operands would wait in buffers that the next layer overwrites
+            refuse_unbuilt(**{"delay_wgrad_compute with ub_* overlap": delay_wgrad_compute})
+        self.delay_wgrad_compute = bool(delay_wgrad_compute)
+        self._backlog: Backlog = deque()
         self._parallel, self._gathers_norm = parallel, False
         self.tp_size, self.sequence_parallel = parallel.size, parallel.sequence
         self.set_tensor_parallel_group(tp_group)
@@ -128,6 +134,10 @@ class GemmModule(WeightHolder):
         """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
         self._parallel.join(tp_group)
         self.tp_group = tp_group
+
+    def backward_dw(self) -> None:
+        """With ``delay_wgrad_compute``, give the weights their oldest outstanding gradients."""
+        run_oldest(self._backlog)
 
     @property
     def fp8(self) -> bool:
@@ -196,11 +206,11 @@ class GemmModule(WeightHolder):
         summed = {"sequence_parallel": self.sequence_parallel}
         bias_marks: Any = {"column": sharded, "row": summed}.get(mode or "", {})
         for prefix, rows in gemm.pieces:
-            shape, name = (rows, gemm.in_features), prefix + "weight"
+            shape, name = (rows, gemm.in_features), f"{prefix}weight{gemm.suffix}"
             self._add_parameter(name, shape, init_method or default_weight, **weight_marks)
             self.weight_names.append(name)
         for prefix, rows in gemm.pieces:
-            name = prefix + "bias"
+            name = f"{prefix}bias{gemm.suffix}"
             if self.use_bias:
                 self._add_parameter(name, (rows,), nn.init.zeros_, **bias_marks)
             else:
@@ -226,12 +236,10 @@ class GemmModule(WeightHolder):
             check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         forced = autocast_dtype(inp)
         gain, shift, weights, biases = self._gather(inp, forced)
-        state, dtype = self._scale_state, forced or inp.dtype
-        key = active_key(state)
-        in_fp8, delayed = traits(key)
+        dtype, key = forced or inp.dtype, active_key(self._scale_state)
         parallel = self._parallel
         leading = parallel.leading(inp, key) if parallel.active else inp.shape[:-1]
-        if in_fp8:
+        if any(quantized_io) and traits(key)[0]:
             refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
         if forced is not None:  # the weights are converted by the kernel that casts them
             inp = inp.to(dtype)
@@ -240,26 +248,15 @@ class GemmModule(WeightHolder):
         left_out = None
         if self.return_bias and residual is None and not add_input:
             left_out, biases[-1] = biases[-1], None
-        stand_ins, main_grads = self._divert(weights, bool(is_first_microbatch), traced)
-        handle = scales = None
-        if delayed and not inp.is_meta:
-            handle, scales = state.handle, read_scales(state, key, x)
-        cached: list[Any] = [_NOT_CACHED] * len(weights)
-        if self._holding is not None:
-            for n, weight in enumerate(weights):
-                if isinstance(weight, QuantizedTensor):
-                    upstream = (x, gain, shift, *weights[:n], *biases[:n])
-                    weights[n], cached[n] = held_weight.stage_inputs(weight, key, upstream)
-        elif in_fp8 and is_first_microbatch is not None:
-            cached = self._cached(weights, key, dtype, handle, scales, is_first_microbatch)
-        stages: list[Any] = []
-        for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True):
-            stages += (weight if stand_in is None else weight.detach(), bias, stand_in, *fp8)
+        head = (x, gain, shift)
+        scaling, stages, local = self._stages(
+            head, key, weights, biases, is_first_microbatch, traced
+        )
         chain = Chain(
             key,
             first.in_features,
             self._gemms[-1].in_features,
-            (weights[0] if stand_ins[0] is None else stand_ins[0]).dtype,
+            stages[0].wgrad_dtype,
             self.normalization,
             self.eps,
             self.zero_centered_gamma,
@@ -267,19 +264,16 @@ class GemmModule(WeightHolder):
             add_input,
             return_input and not traced,
             self.checkpoint,
-            self._is_fsdp_managed_module and all(fp8[0] is None for fp8 in cached),
+            self._is_fsdp_managed_module and all(stage.cached is None for stage in stages),
             parallel.splits,
+            0,
             *self._activation,
         )
         if residual is not None:
             residual = residual.reshape(-1, residual.shape[-1])
-        local = (
-            None
-            if traced
-            else Local(main_grads, state, state.last_read[1] if state.last_read else 0)
-        )
+        flat = stages[0] if len(stages) == 1 else stages[0] + stages[1]
         output, normed, again = linear_chain(
-            chain, x, residual, gain, shift, handle, scales, *stages, local=local
+            chain, x, residual, gain, shift, *scaling, *flat, local=local
         )
         if normed is not None:
             normed = normed.view(inp.shape)
@@ -311,21 +305,62 @@ class GemmModule(WeightHolder):
             gain = fetch("layer_norm_weight", inp.shape[-1])
             shift = fetch("layer_norm_bias", inp.shape[-1])
         weights, biases = [], []
-        for columns, pieces in self._gemms:
-            weights.append(_stack([fetch(name + "weight", rows, columns) for name, rows in pieces]))
-            biases.append(_stack([fetch(name + "bias", rows) for name, rows in pieces]))
+        for columns, pieces, end in self._gemms:
+            weights.append(_stack([fetch(f"{p}weight{end}", rows, columns) for p, rows in pieces]))
+            biases.append(_stack([fetch(f"{p}bias{end}", rows) for p, rows in pieces]))
         return gain, shift, weights, biases
+
+    def _stages(
+        self,
+        head: tuple[Any, ...],
+        key: str,
+        weights: list[Any],
+        biases: list[Any],
+        is_first_microbatch: bool | None,
+        traced: bool,
+    ) -> tuple[tuple[Any, Any], list[Stage], Local | None]:
+        """The linear path's ``handle`` and ``scales``, each GEMM's inputs, and its ``local``.
+
+        ``head`` is the input in the compute type, then any norm's parameters.
+        """
+        x, state, (in_fp8, delayed) = head[0], self._scale_state, traits(key)
+        stand_ins, route = self._divert(weights, bool(is_first_microbatch), traced)
+        handle = scales = None
+        if delayed and not x.is_meta:
+            handle, scales = state.handle, read_scales(state, key, x)
+        cached: list[Any] = [_NOT_CACHED] * len(weights)
+        if self._holding is not None:
+            for n, weight in enumerate(weights):
+                if isinstance(weight, QuantizedTensor):
+                    upstream = (*head, *weights[:n], *biases[:n])
+                    weights[n], cached[n] = held_weight.stage_inputs(weight, key, upstream)
+        elif in_fp8 and is_first_microbatch is not None:
+            cached = self._cached(weights, key, x.dtype, handle, scales, is_first_microbatch)
+        stages = [
+            Stage(weight if stand_in is None else weight.detach(), bias, stand_in, *fp8)
+            for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True)
+        ]
+        if traced:
+            return (handle, scales), stages, None
+        version = state.last_read[1] if state.last_read else 0
+        return (handle, scales), stages, Local(route, state, version)
 
     def _divert(
         self, weights: list[torch.Tensor], first: bool, traced: bool
-    ) -> tuple[list[Any], MainGrads | None]:
-        """The route by which weight gradients reach ``main_grad``, if they should."""
-        unused = [None] * len(weights)
-        if not (self.fuse_wgrad_accumulation and torch.is_grad_enabled()):
+    ) -> tuple[list[Any], Route]:
+        """The route by which weight gradients reach ``main_grad`` or ``backward_dw``, if any."""
+        unused, fused = [None] * len(weights), self.fuse_wgrad_accumulation
+        if not ((fused or self.delay_wgrad_compute) and torch.is_grad_enabled()):
             return unused, None
         if traced:
+            refuse_unbuilt(**{"delay_wgrad_compute under torch.compile": self.delay_wgrad_compute})
             return [stand_in_for(w, first) if w.requires_grad else None for w in weights], None
-        return unused, MainGrads(tuple(weights), first)
+        main_grads = MainGrads(tuple(weights), first) if fused else None
+        if not self.delay_wgrad_compute:
+            return unused, main_grads
+        refuse_unbuilt(**{"delay_wgrad_compute under FSDP": self._is_fsdp_managed_module})
+        delayed = DelayedGrads(tuple(weights), main_grads, self._backlog, [])
+        return delayed.stand_ins(), delayed
 
     def _cached(
         self,

@@ -75,7 +75,7 @@ class LayerNormLinear(GemmModule):
         self.in_features, self.out_features = parallel.features(
             parallel_mode, in_features, out_features
         )
-        self.parallel_mode = parallel_mode
+        self.parallel_mode, self.ub_name = parallel_mode, ub_name
         self.return_layernorm_output = bool(return_layernorm_output)
         self._gathers_norm = parallel.gathers and bool(return_layernorm_output_gathered)
         self._add_input_norm(in_features, normalization, eps, zero_centered_gamma)

@@ -72,7 +72,7 @@ class Linear(GemmModule):
         self.in_features, self.out_features = parallel.features(
             parallel_mode, in_features, out_features
         )
-        self.parallel_mode = parallel_mode
+        self.parallel_mode, self.ub_name = parallel_mode, ub_name
         pieces = split_rows(parameters_split, out_features, out_features // self.out_features)
         self._add_gemm(Gemm(self.in_features, pieces), init_method, parallel_mode)
         self._finish()

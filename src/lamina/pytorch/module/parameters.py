@@ -1,6 +1,6 @@
 """Making a module's parameters, at once or later from the meta device, and checking its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from lamina.pytorch.runtime.device import DeviceLike, resolve
 
 Initializer = Callable[[torch.Tensor], Any]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def default_weight(weight: torch.Tensor) -> None:
@@ -113,6 +114,26 @@ def check_input(name: str, x: Any, features: tuple[int, ...]) -> None:
         raise TypeError(f"{name} has dtype {x.dtype}; it must be one of {FLOATS}")
     if x.shape[-len(features) :] != features:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; it must end in {features}")
+
+
+def check_tensor(
+    name: str,
+    x: Any,
+    shape: Sequence[int | None],
+    device: torch.device | None = None,
+    integers: bool | None = False,
+) -> None:
+    """Raise unless ``x`` has ``shape`` and holds floats, or ``integers``. ``None`` allows any."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} is {type(x).__name__}; it must be a tensor")
+    if integers is not None and x.dtype not in (types := _INTEGERS if integers else FLOATS):
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be one of {types}")
+    pairs = zip(x.shape, shape, strict=False)
+    if x.dim() != len(shape) or any(want is not None and size != want for size, want in pairs):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it must be ({wanted})")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} is on device {x.device}; it must be on {device}, like the input")
 
 
 def check_parameter(

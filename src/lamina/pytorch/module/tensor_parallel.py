@@ -52,7 +52,7 @@ class TensorParallel:
             if mode and size > 1
         ]
         self.active, self._has_mode = bool(self._stages), any(mode for mode, _ in stages)
-        self._overlaps = any(acting for _, _, acting in self._stages)
+        self.overlaps = any(acting for _, _, acting in self._stages)
         self.gathers = self.sequence and stages[0][0] == "column"
         self._scatters = self.sequence and stages[-1][0] == "row"
         self.team: Any = None
@@ -94,7 +94,7 @@ class TensorParallel:
                 "set_tensor_parallel_group before forward"
             )
         shape, eager = inp.shape[:-1], not is_traced(inp)
-        if self._overlaps and eager:
+        if self.overlaps and eager:
             current_overlap(self.size)
         if self.gathers and eager:
             self.team.check_same_shape("inp", inp)

@@ -23,16 +23,22 @@ class Quantizers(NamedTuple):
     dtype: torch.dtype
     scales: torch.Tensor | None = None
     amax: torch.Tensor | None = None
+    first: int = 0
+    """The place of stage 0 among the GEMMs that share the state."""
 
     @classmethod
-    def for_forward(cls, key: str, dtype: torch.dtype, handle: Any, scales: Any) -> "Quantizers":
+    def for_forward(
+        cls, key: str, dtype: torch.dtype, handle: Any, scales: Any, first: int = 0
+    ) -> "Quantizers":
         """``scales`` is what :func:`~lamina.pytorch.quant.replay.read_scales` gave, or ``None``."""
         if scales is None or isinstance(scales, FakeTensor) or in_backward():
-            return cls(SETTINGS[key].precision, dtype, scales)  # a recompute records nothing
-        return cls(SETTINGS[key].precision, dtype, scales, ScaleState.behind(handle).amax)
+            return cls(SETTINGS[key].precision, dtype, scales, None, first)  # a recompute: no amax
+        return cls(SETTINGS[key].precision, dtype, scales, ScaleState.behind(handle).amax, first)
 
     @classmethod
-    def for_backward(cls, key: str, like: torch.Tensor, handle: Any, gemms: int) -> "Quantizers":
+    def for_backward(
+        cls, key: str, like: torch.Tensor, handle: Any, gemms: int, first: int = 0
+    ) -> "Quantizers":
         """Gradients take the newest scales. ``like`` has the compute type."""
         precision = SETTINGS[key].precision
         if handle is None or precision.gradient is None:
@@ -41,7 +47,7 @@ class Quantizers(NamedTuple):
             return cls(precision, like.dtype, like.new_empty(5 * gemms, dtype=torch.float32))
         state = ScaleState.behind(handle)
         state.join(key, like.device).note_backward()
-        return cls(precision, like.dtype, state.scales, state.amax)
+        return cls(precision, like.dtype, state.scales, state.amax, first)
 
     def input(self, stage: int, for_backward: bool, plain: bool = False) -> Target:
         """A GEMM's input; with ``plain``, also in high precision."""
@@ -57,7 +63,8 @@ class Quantizers(NamedTuple):
         sums = name if bias_grad else None
         if encoding is None or not (dgrad or wgrad):
             return Target(Sink(name, sums=sums))
-        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + 2 * stage
+        gemm = self.first + stage
+        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + 2 * gemm
         return Target(Sink(None, encoding, dgrad, wgrad, sums), self.scales, self.amax, slot)
 
     def keep(self, matrix: Produced) -> tuple[Any, Any]:
@@ -87,7 +94,8 @@ class Quantizers(NamedTuple):
         columnwise = for_backward and precision.gradient is not None
         name = DTYPE_NAMES[self.dtype] if plain else None
         sink = Sink(name, encoding, encoding is not None, columnwise)
-        return Target(sink, self.scales, self.amax, 0 if self.scales is None else slot)
+        slot = 0 if self.scales is None else 3 * self.first + slot
+        return Target(sink, self.scales, self.amax, slot)
 
 
 def warn_if_emulated(tensor: torch.Tensor) -> None:
