@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NEEDS = {"names": [], "trainers": ["accelerate", "lightning", "peft"]}
+NEEDS = {"names": [], "trainers": ["accelerate", "lightning", "peft"], "megatron": ["megatron"]}
 
 
 def python(*arguments, **variables):

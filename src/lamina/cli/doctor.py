@@ -61,7 +61,8 @@ def _versions() -> Iterable[tuple[str, str]]:
 
 def import_name_status() -> str:
     """Who provides ``transformer_engine``, found without importing it."""
-    ours, theirs = set(), set()
+    ours: set[tuple[str, str]] = set()
+    theirs: set[tuple[str, str]] = set()
     for distribution in importlib.metadata.distributions():
         name = distribution.metadata.get("Name", "")  # type: ignore[attr-defined]
         if re.match(r"transformer[-_]engine($|[-_](cu\d+|torch|jax)$)", name, re.IGNORECASE):

@@ -133,7 +133,7 @@ def _check_routing(inp: Tensor, routing_map: Tensor) -> None:
 
 
 def _row_count(num_out_tokens: Any, least: int) -> int:
-    count = num_out_tokens.item() if isinstance(num_out_tokens, Tensor) else num_out_tokens
+    count: Any = num_out_tokens.item() if isinstance(num_out_tokens, Tensor) else num_out_tokens
     check_count("num_out_tokens", count, least)
     return count
 

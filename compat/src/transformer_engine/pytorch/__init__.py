@@ -4,7 +4,17 @@ import torch
 
 import lamina.pytorch
 from lamina.pytorch import *
-from transformer_engine.pytorch import attention, distributed, fp8, module, quantization, tensor
+from transformer_engine.pytorch import (
+    attention,
+    cross_entropy,
+    distributed,
+    fp8,
+    module,
+    ops,
+    permutation,
+    quantization,
+    tensor,
+)
 
 # Lightning knows by this name that a model has its FP8 layers already. Otherwise it would convert
 # the torch.nn.Linear layers that the model's author left in high precision.

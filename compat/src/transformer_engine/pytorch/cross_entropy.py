@@ -1,0 +1,3 @@
+"""The loss over a split vocabulary."""
+
+from lamina.pytorch import parallel_cross_entropy

@@ -1,0 +1,3 @@
+"""Basic operations."""
+
+from lamina.pytorch.ops import *

@@ -1,0 +1,3 @@
+"""Sorting tokens by expert."""
+
+from lamina.pytorch.permutation import *

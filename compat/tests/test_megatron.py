@@ -1,0 +1,177 @@
+"""Megatron-Core's GPT model with its Transformer Engine layer spec, on one rank."""
+
+import pickle
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import optimizer, parallel_state, tensor_parallel
+from megatron.core.extensions import transformer_engine as extensions
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+
+import lamina.pytorch as te
+from tests.support.measure import error
+
+VOCABULARY, LENGTH, STEPS = 64, 16, 20
+EXPERTS = {
+    "num_moe_experts": 4,
+    "moe_router_topk": 2,
+    "moe_grouped_gemm": True,
+    "moe_permute_fusion": True,
+    "moe_token_dispatcher_type": "alltoall",
+}
+
+
+def stand_in_for_cuda(patch):
+    """Megatron-Core asks CUDA for its device, streams and random state, whatever it runs on."""
+    patch.setattr(torch.cuda, "current_device", lambda: "cpu")
+    patch.setattr(torch.cuda, "manual_seed", torch.default_generator.manual_seed)
+    patch.setattr(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    random = tensor_parallel.random
+    patch.setattr(random, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
+    patch.setattr(random, "_set_cuda_rng_state", lambda state, **_: torch.set_rng_state(state))
+    for name in ("Stream", "current_stream", "stream"):
+        patch.setattr(torch.cuda, name, MagicMock())
+    arange = torch.arange  # the experts' dispatcher names the device "cuda" in one call
+    patch.setattr(torch, "arange", lambda *a, **options: arange(*a, **options | {"device": "cpu"}))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_rank():
+    on_gpu = torch.cuda.is_available()
+    # Its own small fused functions would otherwise each wait for Inductor.
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        if not on_gpu:
+            stand_in_for_cuda(patch)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        parallel_state.initialize_model_parallel()
+        yield
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def gpt(device, local=False, op_fuser=False, **options):
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    settings = {
+        "num_layers": 2,
+        "hidden_size": 32,
+        "ffn_hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_query_groups": 2,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "activation_func": F.silu,
+        "gated_linear_unit": True,
+        "add_bias_linear": False,
+        "normalization": "RMSNorm",
+    }
+    config = TransformerConfig(**settings | options)
+    layers = {"num_experts": config.num_moe_experts, "moe_grouped_gemm": config.moe_grouped_gemm}
+    if local:
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(**layers, normalization="RMSNorm")
+    else:
+        build = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
+        spec = build(**layers, use_te_op_fuser=op_fuser)
+    return GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope").to(device)
+
+
+def train(model, device, steps=STEPS):
+    tokens = torch.randint(VOCABULARY, (4, LENGTH + 1), generator=torch.Generator().manual_seed(0))
+    tokens, positions = tokens.to(device), torch.arange(LENGTH, device=device).expand(4, -1)
+    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=device).triu(1)
+    adam, losses = torch.optim.Adam(model.parameters(), 5e-3), []
+    for _ in range(steps):
+        model.set_is_first_microbatch()
+        loss = model(tokens[:, :-1], positions, mask, labels=tokens[:, 1:]).mean()
+        loss.backward()
+        adam.step()
+        adam.zero_grad()
+        losses.append(loss.item())
+    assert steps < STEPS or losses[-1] < losses[0] / 2
+    return torch.tensor(losses)
+
+
+def local_name(name):
+    """The local spec has separate norms, and a module for each expert."""
+    name = name.replace("self_attention.linear_qkv.layer_norm_", "input_layernorm.")
+    name = name.replace("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+    if ".experts." not in name:
+        return name
+    return name[:-1].replace(".experts.", f".experts.local_experts.{name[-1]}.")
+
+
+def test_it_finds_what_lamina_has_and_nothing_else():
+    assert extensions.HAVE_TE and issubclass(extensions.TEGroupedLinear, te.GroupedLinear)
+    assert extensions.fused_permute is te.moe_permute and extensions.Fp8Padding is te.Fp8Padding
+    assert optimizer.Adam is torch.optim.AdamW
+    assert extensions.te_general_gemm is None and extensions.get_cpu_offload_context is None
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "experts"])
+def test_the_te_spec_follows_the_local_one(device, experts, dtype, tolerance):
+    options = {"params_dtype": dtype, "bf16": dtype is torch.bfloat16}
+    fusions = {
+        "apply_rope_fusion": True,
+        "cross_entropy_loss_fusion": True,
+        "cross_entropy_fusion_impl": "te",
+    }
+    model = gpt(device, **options, **experts, **fusions).to(dtype)
+    unfused = experts | {"moe_grouped_gemm": False, "moe_permute_fusion": False}
+    reference = gpt(device, local=True, **options, **unfused).to(dtype)
+    weights = {local_name(name): weight for name, weight in model.named_parameters()}
+    assert set(weights) == dict(reference.named_parameters()).keys()
+    reference.load_state_dict(weights, strict=False)
+    assert error(train(model, device), train(reference, device)) < tolerance
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise", "blockwise"])
+@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "experts"])
+def test_it_trains_in_fp8_and_reloads(device, experts, recipe):
+    options = {"params_dtype": torch.bfloat16, "bf16": True, **experts}
+    fp8 = {"fp8": "e4m3" if recipe == "blockwise" else "hybrid", "fp8_recipe": recipe}
+    model = gpt(device, **options, **fp8).bfloat16()
+    train(model, device)
+    layers = [m for m in model.modules() if hasattr(m, "fp8_meta")]
+    assert len(layers) == 8 and all(layer.fp8 for layer in layers)
+    restored = gpt(device, **options, **fp8).bfloat16()
+    restored.load_state_dict(model.state_dict())
+    for ours, theirs in zip(
+        model.state_dict().values(), restored.state_dict().values(), strict=True
+    ):
+        assert ours is theirs or torch.equal(ours, theirs)
+
+
+def test_sharded_checkpoints_work_except_for_experts_in_fp8(device):
+    metadata = {"dp_cp_group": dist.group.WORLD}
+    for options in (EXPERTS, {"fp8": "hybrid"}):
+        model = gpt(device, **options)
+        train(model, device, steps=1)
+        assert (
+            dict(model.named_parameters()).keys()
+            <= model.sharded_state_dict(metadata=metadata).keys()
+        )
+    model = gpt(device, **EXPERTS, fp8="hybrid")
+    train(model, device, steps=1)
+    with pytest.raises((ValueError, pickle.UnpicklingError)):  # Megatron-Core expects a pickle
+        model.sharded_state_dict(metadata=metadata)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"op_fuser": True},
+        {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+        {"recompute_granularity": "selective", "recompute_modules": ["layernorm", "core_attn"]},
+    ],
+    ids=["op_fuser", "full_recompute", "selective_recompute"],
+)
+def test_an_option_leaves_the_losses_as_they_are(device, options):
+    plain, model = gpt(device), gpt(device, **options)
+    model.load_state_dict(plain.state_dict())
+    assert error(train(model, device), train(plain, device)) < 1e-4
