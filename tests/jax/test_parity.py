@@ -149,8 +149,10 @@ def test_a_float32_layer_agrees_with_pytorch(style, recipe, place):
 def test_on_a_gpu_jax_is_as_near_to_float64_as_pytorch(style, recipe):
     """In 16 bits and fewer, one sum in another order changes the roundings of all that follows."""
     pair = Pair(style, RECIPES[recipe], "gpu")
-    for arrays in pair.batches(3):
+    for step, arrays in enumerate(pair.batches(4)):
         ours, theirs = pair.in_jax(arrays), pair.in_pytorch(arrays)
+        if style == "gpt" and step == 0:  # the same kernels, with the same scales
+            assert_near(ours, theirs, 2e-3)
         exact = pair.in_pytorch(arrays, exact=True)
         allowed, errors, gaps = map(distances, (theirs, ours, ours), (exact, exact, theirs))
         for name, error in allowed.items():
