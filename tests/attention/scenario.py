@@ -286,7 +286,13 @@ def poison_free_memory(device):
     """Leave NaN in the blocks that the allocator is about to hand out."""
     sizes = [2**18, 2**16, 2**14]
     if device.type == "cuda":
-        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+        # Some free blocks cannot be asked for exactly, so each call makes the cache grow.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > 2**28:
+            torch.cuda.empty_cache()
+        own = ((0, 0), torch.cuda.current_stream().cuda_stream)
+        segments = torch.cuda.memory_snapshot()
+        segments = [s for s in segments if (tuple(s["segment_pool_id"]), s["stream"]) == own]
+        blocks = [block for segment in segments for block in segment["blocks"]]
         free = [block["size"] for block in blocks if block["state"] == "inactive"]
         sizes = [*sorted(free, reverse=True), *([] if sum(free) > 2**26 else [2**26, 2**20, 2**20])]
     held = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]

@@ -112,6 +112,8 @@ def test_a_bad_argument_is_named_before_anything_changes(context, name, value, k
 def test_an_unbuilt_argument_is_named(name):
     with pytest.raises(NotImplementedError, match=name):
         DotProductAttention(4, 8)(**DENSE, **{name: print})
+    with pytest.raises(NotImplementedError, match=name):
+        DotProductAttention(4, 8).explain(**DENSE, **{name: print})
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,12 @@ def test_an_unbuilt_argument_is_named(name):
         (PACKED, "cu_seqlens_kv", cu(0, 4, 3), r"cu_seqlens_kv\[2\] is 3"),
         (PACKED, "cu_seqlens_kv", cu(0, 2, 7), "cu_seqlens_kv ends at 7.*6 rows"),
         (SLOTS, "cu_seqlens_q_padded", cu(0, 1, 6), "sequence 0 2 tokens.*cu_seqlens_q_padded"),
+        (
+            PACKED | BIAS,
+            "core_attention_bias",
+            torch.ones(1, 1, 3, 2),
+            "bias.*3 queries and 3 keys",
+        ),
         (SLOTS, "cu_seqlens_kv_padded", cu(0, 3, 9), "cu_seqlens_kv_padded ends at 9"),
     ],
 )
@@ -141,6 +149,15 @@ def test_a_window_is_corrected_with_a_warning(mask_type, given, used):
     with pytest.warns(UserWarning, match="window_size"):
         module = DotProductAttention(4, 8, attn_mask_type=mask_type, window_size=given)
     assert module.window_size == used
+
+
+def test_attributes_may_be_assigned_between_calls():
+    module, qkv = DotProductAttention(4, 8, attn_mask_type="no_mask"), torch.randn(3, 6, 2, 4, 8)
+    unmasked = module(*qkv)
+    module.attn_mask_type = "causal"
+    assert torch.equal(module(*qkv), DotProductAttention(4, 8)(*qkv))
+    module.attn_mask_type, module.window_size = "no_mask", None
+    assert torch.equal(module(*qkv), unmasked)
 
 
 def test_forward_arguments_override_the_constructor():

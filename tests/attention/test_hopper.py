@@ -33,7 +33,7 @@ KINDS = {
 
 
 def both_ways(backend, problem, inputs):
-    out, lse, _ = backend.forward(problem, inputs)
+    out, lse, *_ = backend.forward(problem, inputs)
     return out, *backend.backward(problem, inputs, out, lse, out)[:3]
 
 

@@ -55,6 +55,24 @@ def test_a_bias_of_minus_infinity_hides_keys_and_whole_rows(target):
     assert all(error(*pair) < 0.01 for pair in zip(*results, strict=True))
 
 
+def huge_bias_faults(backend, device, hidden):
+    """Left padding as an additive mask: the first rows see only hidden keys, all alike."""
+    call = Call(replace(VARIANTS["bias"], mask="padding_causal", padding="offsets"), device)
+    call.leaves["bias"].detach()[..., :6] = hidden
+    call.leaves["k"].detach()[:, :6] = 0  # Whether scores survive the addition depends on the type.
+    return call.faults(backend)
+
+
+@pytest.mark.parametrize("hidden", [-1e6, -1e9, torch.finfo(torch.bfloat16).min])
+def test_rows_of_hugely_negative_bias_are_still_normalised(device, hidden):
+    assert not huge_bias_faults("reference", device, hidden)
+
+
+def test_the_triton_kernels_normalise_such_rows_too(kernel_device):
+    for hidden in (-1e9, torch.finfo(torch.bfloat16).min):
+        assert not huge_bias_faults("triton", kernel_device, hidden)
+
+
 @pytest.mark.parametrize("name", ["left_padding", "wide_heads"])
 def test_sinks_are_applied_for_a_back_end_that_lacks_them(monkeypatch, name):
     monkeypatch.setattr(reference, "FEATURES", reference.FEATURES - {"sinks"})
@@ -68,7 +86,7 @@ def test_backward_takes_an_output_and_lse_that_cover_more_keys(target):
     q, k, v, dout = (target.randn(2, 256, 4, 64).detach() for _ in range(4))
     target.require(DotProductAttention(4, 64, qkv_format="bshd", attn_mask_type="no_mask"), q, k, v)
     problem = AttentionProblem("bfloat16", 4, 4, 64, 64, 0.125, needs_grad=True)
-    out, lse, _ = reference.forward(problem, AttentionInputs(q, k, v))
+    out, lse, *_ = reference.forward(problem, AttentionInputs(q, k, v))
     whole = reference.backward(problem, AttentionInputs(q, k, v), out, lse, dout)
     backend = load(target.backend)
     first, second = (

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,6 +110,13 @@ def test_backward_uses_the_back_end_of_its_forward(calls, monkeypatch, compiled)
         forced.sum().backward()
         default.sum().backward()
     assert calls == ["triton forward", "hopper forward", "triton backward", "hopper backward"]
+
+
+def test_a_forced_back_end_holds_on_other_threads(calls):
+    """Autograd recomputes a GPU's activations on a thread of its own."""
+    with te.attention_backend("cudnn"), ThreadPoolExecutor(1) as pool:
+        pool.submit(te.DotProductAttention(4, 8), X, X, X).result()
+    assert calls == ["cudnn forward"]
 
 
 def test_a_forced_back_end_that_cannot_run_raises_and_is_forgotten():

@@ -25,7 +25,7 @@ SHARED_MEMORY = {(8, 6): 99 << 10, (9, 0): 227 << 10}  # 8.0 and 8.9 get the sam
 
 def both_ways(problem, inputs, backend="triton"):
     kernels = backends.load(backend)
-    out, lse, _ = kernels.forward(problem, inputs)
+    out, lse, *_ = kernels.forward(problem, inputs)
     return out, *kernels.backward(problem, inputs, out, lse, out)
 
 

@@ -32,6 +32,7 @@ def attention_forward(
     out: tl.tensor,
     lse: tl.tensor,
     row_max: tl.tensor,
+    correction: tl.tensor,
     sealed_shape: tl.tensor,
     strides: tl.tensor,
     settings: tl.tensor,
@@ -96,7 +97,7 @@ def attention_forward(
             weights = scores.drop((weights,), place, extras, factors, False)[0]
         weighted = tiles.dot(weights, v_tile, weighted * shrink[:, None])
 
-    has_sinks, wants_max = counts(wanted)
+    has_sinks, wants_max, wants_correction = counts(wanted)
     queries = query + tl.arange(0, QUERIES)
     is_real = queries < sequence.q.length
     top = tl.where(is_real, top * scale, HIDDEN)
@@ -106,6 +107,9 @@ def attention_forward(
     rows = tiles.lse_offset(sequence, head, shape) + queries
     tl.store(lse + rows, row_lse, queries < sequence.q.slot)
     tl.store(row_max + rows, top, (queries < sequence.q.slot) & (wants_max != 0))
+    if bias is not None:
+        ratio = tl.where(top > sink, factor * tl.exp(row_lse - top), 1.0)
+        tl.store(correction + rows, ratio, (queries < sequence.q.slot) & (wants_correction != 0))
 
 
 @triton.jit
@@ -126,7 +130,8 @@ def _streamed_paged_products(
 
 @cached_spec
 def forward_spec(call: Call, config: Config) -> KernelSpec:
-    """Outputs: ``out``, ``lse``, and each row's largest score (empty unless it is asked for)."""
+    """Outputs: ``out``, ``lse``, each row's largest score if asked for, and with a bias the
+    factor that corrects each row for the rounding of its ``lse``. Unwanted ones are empty."""
     problem, tiling = call.problem, config.tilings.forward
     schedule = arguments.schedule(call, tiling.queries, of_keys=False)
     rows = lse_shape(problem, call.sizes)
@@ -137,13 +142,14 @@ def forward_spec(call: Call, config: Config) -> KernelSpec:
             Buffer(arguments.out_shape(call), problem.dtype),
             Buffer(rows, "float32"),
             Buffer(rows if problem.max_logit else (0,), "float32"),
+            Buffer(rows if problem.bias else (0,), "float32"),
         ),
         {
             **arguments.shared_scalars(call, config.chunk > 0),
             "schedule": seal(schedule),
             "pool": pages.sealed_pool(call),
             "IN_ONE_PAGE": call.pages > 0 and pages.tiles_stay_in_one_page(call, tiling.keys),
-            "wanted": seal((problem.sinks, problem.max_logit)),
+            "wanted": seal((problem.sinks, problem.max_logit, bool(problem.bias))),
             **config.constants(tiling),
         },
         compile_options(tiling),

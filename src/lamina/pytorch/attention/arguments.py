@@ -1,5 +1,6 @@
 """The arguments of one ``DotProductAttention`` call, and the checks on its tensors."""
 
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -191,7 +192,7 @@ def _offsets(name: str, offsets: Any, q: Tensor) -> Tensor:
 def _refuse_packed_rows(given: Arguments, batch: int) -> None:
     """Without a padding mask offsets are ignored, which would let packed documents mix."""
     for name, cu in (("cu_seqlens_q", given.cu_seqlens_q), ("cu_seqlens_kv", given.cu_seqlens_kv)):
-        if cu is not None and len(cu) > batch + 1:
+        if isinstance(cu, Sized) and len(cu) > batch + 1:
             raise ValueError(
                 f"{name} describes {len(cu) - 1} sequences, but the batch holds {batch}; "
                 "to pack several sequences into one row, use qkv_format='thd'"

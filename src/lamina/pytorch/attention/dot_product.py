@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,7 +34,14 @@ from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
 from lamina.pytorch.runtime.rng import TrackedSeeds, draw_seed
 
 _FORMATS = ("sbhd", "bshd", "thd")
-_LARGEST = sys.float_info.max
+_UNBUILT = (
+    "fp8_output",
+    "score_mod",
+    "score_mod_bprop",
+    "score_mod_tensors",
+    "score_mod_bprop_tensors",
+)
+_LARGEST = torch.finfo(torch.float32).max
 _WIDEST_WINDOW = 2**30
 """Kernels add a window to a position in 32 bits. No sequence is as long as this."""
 
@@ -239,6 +245,7 @@ class DotProductAttention(BaseModule):
         """
         bound = inspect.signature(DotProductAttention.forward).bind(self, *args, **kwargs)
         bound.apply_defaults()
+        refuse_unbuilt(**{name: bound.arguments[name] for name in _UNBUILT})
         given = Arguments(*map(bound.arguments.get, Arguments._fields))
         problem, inputs, _, _ = self._prepare(given)
         sizes = cut_offsets(problem, inputs).sizes(problem)
@@ -281,17 +288,14 @@ class DotProductAttention(BaseModule):
         return _Call(problem, inputs, queries, cache)
 
     def _settings(self, given: Arguments) -> tuple[str, str, Window]:
-        layout, mask_type, window = self.qkv_format, self.attn_mask_type, self.window_size
-        if given.qkv_format is not None:
-            check_choice("qkv_format", given.qkv_format, _FORMATS)
-            layout = given.qkv_format
-        if given.attn_mask_type is not None:
-            mask_type = canonical_mask_type(given.attn_mask_type)
-        if given.window_size is not None and given.window_size is not window:
-            window = _window(mask_type, given.window_size)
-        elif mask_type != self.attn_mask_type:
-            window = fit_window(mask_type, window)
-        return layout, mask_type, window
+        """The attributes are checked too: clients assign to them between calls."""
+        layout = self.qkv_format if given.qkv_format is None else given.qkv_format
+        mask_type = self.attn_mask_type if given.attn_mask_type is None else given.attn_mask_type
+        check_choice("qkv_format", layout, _FORMATS)
+        mask_type = canonical_mask_type(mask_type)
+        if given.window_size is None:
+            return layout, mask_type, fit_window(mask_type, self.window_size)
+        return layout, mask_type, _window(mask_type, given.window_size)
 
     def _inputs(
         self, checked: arguments.Checked, layout: str, alibi: bool

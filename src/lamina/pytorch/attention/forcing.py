@@ -1,16 +1,18 @@
 """Force an attention back end."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 from lamina.common.errors import check_choice
 from lamina.pytorch.primitives.backends import NAMES
 
 
-class _Forced(threading.local):
-    def __init__(self) -> None:
-        self.name = ""
+@dataclass
+class _Forced:
+    """One for the whole process: on a GPU, autograd recomputes activations on its own thread."""
+
+    name: str = ""
 
 
 FORCED = _Forced()
@@ -20,14 +22,15 @@ def attention_backend(name: str) -> AbstractContextManager[None]:
     """Run the block's attention on ``"hopper"``, ``"cudnn"``, ``"triton"`` or ``"reference"``.
 
     A call that the back end cannot take raises ``ValueError`` with its reason. Backward uses the
-    back end of its forward, wherever it is called.
+    back end of its forward, wherever it is called. The choice holds for every thread.
     """
     check_choice("attention_backend's name", name, NAMES)
-    return _forcing(name)
+    return forcing(name)
 
 
 @contextmanager
-def _forcing(name: str) -> Iterator[None]:
+def forcing(name: str) -> Iterator[None]:
+    """Force ``name``, unchecked, or nothing if it is empty."""
     outer, FORCED.name = FORCED.name, name
     try:
         yield

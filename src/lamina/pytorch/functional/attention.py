@@ -32,16 +32,16 @@ def _forward(
     if problem.padded:
         inputs = checked_offsets(problem, inputs)
     if _has_work(inputs):
-        out, lse, max_logit = _attend(problem, inputs)
+        out, lse, max_logit, correction = _attend(problem, inputs)
     else:
-        out, lse, max_logit = _blank(problem, inputs)
-    return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
+        out, lse, max_logit, correction = _blank(problem, inputs)
+    return (out, max_logit), (*tensors, out, lse, correction) if problem.needs_grad else ()
 
 
 def _has_work(inputs: AttentionInputs) -> bool:
     """Whether there are queries, keys and sequences, as back ends expect."""
     has_sequences = inputs.cu_q is None or inputs.cu_q.shape[0] > 1
-    return has_sequences and inputs.q.numel() > 0 and inputs.k.numel() > 0
+    return has_sequences and not inputs.q.is_meta and min(inputs.q.numel(), inputs.k.numel()) > 0
 
 
 def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
@@ -59,7 +59,7 @@ def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
 def _backward(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
-    *tensors, out, lse = saved
+    *tensors, out, lse, correction = saved
     inputs = readable(tensors)
     if not _has_work(inputs):
         return blank_grads(problem, saved, grads, needs, local)
@@ -67,6 +67,8 @@ def _backward(
         inputs = cut_offsets(problem, inputs)
     # Saved-tensor hooks, such as those that offload, need not give back the same strides.
     out, lse, dout = dense(out), lse.contiguous(), dense(grads[0])
+    if correction is not None:  # Every gradient is linear in a row's probabilities times its dout.
+        dout = torch.mul(dout, like_rows(problem, correction), out=torch.empty_like(dout))
     backend = select(problem, inputs.sizes(problem), out.device)
     dsinks = None
     if inputs.sinks is not None:
@@ -111,10 +113,12 @@ def dense(tensor: Tensor) -> Tensor:
 def _blank(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     """The results when no query sees a key."""
     q, wide = inputs.q, torch.promote_types(inputs.q.dtype, torch.float32)
+    lse = q.new_full(lse_shape(problem, inputs.sizes(problem)), -torch.inf, dtype=wide)
     return Attended(
         q.new_zeros((*q.shape[:-1], problem.v_size)),
-        q.new_full(lse_shape(problem, inputs.sizes(problem)), -torch.inf, dtype=wide),
+        lse,
         q.new_full((problem.heads,), -torch.inf, dtype=wide) if problem.max_logit else None,
+        torch.ones_like(lse) if problem.bias else None,
     )
 
 
@@ -122,8 +126,13 @@ def blank_forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
     """Forward's results in their shapes, as they are when no query sees a key."""
-    out, lse, max_logit = _blank(problem, cut_offsets(problem, AttentionInputs(*tensors)))
+    out, lse, max_logit, _ = _blank(problem, cut_offsets(problem, AttentionInputs(*tensors)))
     return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
+
+
+def _fake_forward(problem: AttentionProblem, *rest: Any) -> tuple[Tensors, Tensors]:
+    outputs, saved = blank_forward(problem, *rest)
+    return outputs, saved and (*saved, torch.ones_like(saved[-1]) if problem.bias else None)
 
 
 def blank_grads(
@@ -136,5 +145,5 @@ def blank_grads(
 
 
 _OPERATOR = Operator(
-    "attention", AttentionProblem, _forward, _backward, 2, fakes=(blank_forward, blank_grads)
+    "attention", AttentionProblem, _forward, _backward, 2, fakes=(_fake_forward, blank_grads)
 )

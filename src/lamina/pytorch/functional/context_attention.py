@@ -77,7 +77,7 @@ def _forward(
     merged = Forward(problem, inputs, team)
     for turn, kv in (_round_ring if ring else _all_at_once)(problem, inputs, team):
         merged.add(turn, kv)
-    out, lse, top = merged.result()
+    out, lse, top, _ = merged.result()
     if top is not None:
         team.reduce(top, "MAX").wait()
     return (out, top), (*tensors, out, lse) if problem.needs_grad else ()

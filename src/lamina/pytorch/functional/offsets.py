@@ -30,7 +30,17 @@ def checked_offsets(problem: AttentionProblem, inputs: AttentionInputs) -> Atten
         batch, q_rows, kv_rows = cut.sizes(problem)
         _check("cu_seqlens_q", inputs.cu_q, inputs.starts_q, batch, q_rows)
         _check("cu_seqlens_kv", inputs.cu_kv, inputs.starts_kv, batch, kv_rows)
+        if inputs.bias is not None and batch:
+            _check_bias(inputs.bias, int(inputs.cu_q.diff().max()), int(inputs.cu_kv.diff().max()))
     return cut
+
+
+def _check_bias(bias: Tensor, longest_q: int, longest_kv: int) -> None:
+    if (bias.shape[2] != 1 and bias.shape[2] < longest_q) or bias.shape[3] < longest_kv:
+        raise ValueError(
+            f"core_attention_bias has shape {list(bias.shape)}; it must cover the longest "
+            f"sequence's {longest_q} queries and {longest_kv} keys"
+        )
 
 
 def _check(name: str, cu: Tensor, starts: Tensor | None, batch: int, rows: int) -> None:

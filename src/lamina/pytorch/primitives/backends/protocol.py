@@ -86,6 +86,10 @@ class Attended(NamedTuple):
     sinks those rows hold the sink or -inf."""
     max_logit: Tensor | None = None
     """Float32 ``[h]``, if asked for: each head's largest visible score, sinks apart, or -inf."""
+    correction: Tensor | None = None
+    """With a bias, laid out like ``lse``: each row's true probabilities over ``exp(score - lse)``.
+    It is 1 but for the rounding of ``lse``, which loses the whole sum in a row whose every score is
+    near -1e9. The caller multiplies ``dout`` by it."""
 
 
 def like_rows(problem: AttentionProblem, lse: Tensor) -> Tensor:

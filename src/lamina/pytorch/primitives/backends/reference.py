@@ -43,11 +43,14 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     out = q.new_zeros((*q.shape[:-1], problem.v_size))
     lse = q.new_full(lse_shape(problem, inputs.sizes(problem)), -torch.inf, dtype=wide)
     top = lse.new_full((problem.heads,), -torch.inf) if problem.max_logit else None
+    correction = torch.ones_like(lse) if problem.bias else None
     for queries, _, batch in _batches(problem, inputs):
-        batch_out, batch_lse = batch.forward(top)
+        batch_out, batch_lse, sums = batch.forward(top)
+        if correction is not None and sums is not None:
+            queries.write(like_rows(problem, correction), 1 / sums[..., None])
         queries.write(out, batch_out)
         queries.write(like_rows(problem, lse), batch_lse[..., None])
-    return Attended(out, lse, top)
+    return Attended(out, lse, top, correction)
 
 
 def backward(

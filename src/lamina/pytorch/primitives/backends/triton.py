@@ -46,11 +46,12 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     if decoding is not None:
         out, lse = kernels.decode(decoding)
         return Attended(_narrowed(out, problem.v_size), lse)
-    out, lse, row_max = kernels.forward()
+    out, lse, row_max, correction = kernels.forward()
     max_logit = None
     if problem.max_logit:
         max_logit = row_max.amax(1 if problem.q_format == "thd" else (0, 2))
-    return Attended(_narrowed(out, problem.v_size), lse, max_logit)
+    out = _narrowed(out, problem.v_size)
+    return Attended(out, lse, max_logit, correction if problem.bias else None)
 
 
 def backward(

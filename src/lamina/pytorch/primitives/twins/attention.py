@@ -45,14 +45,19 @@ class DenseBatch:
             and _UNFUSED_FEATURES.isdisjoint(problem.features())
         )
 
-    def forward(self, top: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The output and the lse. ``top`` is raised to each head's largest score."""
+    def forward(self, top: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output, the lse and, with a bias, what each row's ``exp(score - lse)`` add up to.
+
+        ``top`` is raised to each head's largest score.
+        """
         if self.fused:
-            return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 self.q, self.k, self.v, is_causal=self.causal, scale=self.problem.scale
             )
+            return out, lse, None
         out = self.q.new_zeros((*self.q.shape[:3], self.problem.v_size))
         lse = self.q.new_full(self.q.shape[:3], -torch.inf)
+        sums = torch.ones_like(lse) if self.problem.bias else None
         for block in self._blocks():
             scores = self._scores(block)[0]
             if top is not None:
@@ -61,11 +66,14 @@ class DenseBatch:
             if self.inputs.sinks is not None:
                 total = torch.logaddexp(total, self.inputs.sinks[:, None])
             weights = _probabilities(scores, total)
+            if sums is not None:
+                sums[:, :, block.rows] = self._row_sums(weights, total)
+                weights /= sums[:, :, block.rows, None]
             if self.problem.dropout:
                 weights *= self._kept(block)
             out[:, :, block.rows] = self._by_group(weights, self.v[:, :, block.keys])
             lse[:, :, block.rows] = total
-        return out, lse
+        return out, lse, sums
 
     def backward(
         self, out: Tensor, lse: Tensor, dout: Tensor, dbias: Tensor | None
@@ -92,6 +100,13 @@ class DenseBatch:
             dq[rows] = self._by_group(dproducts, self.k[keys])
             dk[keys] += self._over_group(dproducts, self.q[rows])
         return dq, dk, dv
+
+    def _row_sums(self, weights: Tensor, lse: Tensor) -> Tensor:
+        """About 1, unless a huge bias rounded the sum out of ``lse``; 1 in an empty row."""
+        sums = weights.sum(-1)
+        if self.inputs.sinks is not None:
+            sums += (self.inputs.sinks[:, None] - lse).exp()
+        return sums.masked_fill_(lse == -torch.inf, 1)
 
     def _blocks(self) -> Iterator[_Block]:
         batch, heads, q_length = self.q.shape[:3]
