@@ -58,7 +58,7 @@ def train_beside(ranks, whole, model, recipe, tolerance, data_group, tp_group=No
         for (name, theirs), ours in named:
             values(ours).copy_(local(cut(name, theirs, ours, tp_rank), ours))
     optimizer, like = (
-        torch.optim.SGD([*whole.parameters(), *model.parameters()], 0.01),
+        torch.optim.SGD([*whole.parameters(), *model.parameters()], 0.01, foreach=False),
         named[0][0][1],
     )
     for step in range(2):

@@ -1,5 +1,6 @@
 """Overlap changes timing and nothing else."""
 
+import gc
 import itertools
 import os
 from functools import partial
@@ -10,10 +11,13 @@ import torch
 import torch.distributed as dist
 
 import lamina.pytorch as te
-from lamina.planning.overlap_schedule import gather_steps, scatter_steps
+from lamina.planning.overlap_schedule import LANES, gather_schedule, scatter_schedule
 from lamina.planning.overlap_settings import Place, places
 from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.comm.links import PeerLink
+from lamina.pytorch.comm.overlap import Lanes
+from lamina.pytorch.primitives.chunked_matmul import chunked_matmul
+from lamina.pytorch.primitives.operand import Operand
 from tests.layers import oracle
 from tests.parallel.sharding import MAIN_RECIPES, Pair, assert_close, precision, region, uneven
 from tests.parallel.world import pairs
@@ -22,20 +26,38 @@ SEQUENCE = {"set_parallel_mode": True, "sequence_parallel": True}
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
 
 
-@pytest.mark.parametrize("schedule", [gather_steps, scatter_steps])
+@pytest.mark.parametrize("schedule", [gather_schedule, scatter_schedule])
 def test_schedules_cover_every_row_and_pair_up(schedule):
     for size, rows, splits, unit in itertools.product(
         (2, 3, 8), (1, 100, 384), (1, 4, 24), (1, 128)
     ):
         plans = [schedule(rank, size, rows, splits, unit) for rank in range(size)]
-        for rank, steps in enumerate(plans):
+        for rank, (steps, heights) in enumerate(plans):
             covered = [(s.owner, row) for s in steps for row in range(s.start, s.stop)]
             assert sorted(covered) == list(itertools.product(range(size), range(rows)))
-            assert steps[0 if schedule is gather_steps else -1].owner == rank
+            assert steps[0 if schedule is gather_schedule else -1].owner == rank
             for number, step in enumerate(steps):
-                theirs = plans[step.owner][number]
+                theirs = plans[step.owner].steps[number]
                 assert (theirs.partner, theirs.start, theirs.stop) == (rank, step.start, step.stop)
                 assert step.start % unit == 0
+                assert sum(heights[: step.chunk]) == step.owner * rows + step.start
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("heights", [(256,) * 8, (200, 128, 72)])
+def test_a_gemm_in_chunks(device, heights, dtype):
+    x, weight = (torch.randn(rows, 256, device=device).to(dtype) for rows in (sum(heights), 512))
+    scale = () if dtype is torch.bfloat16 else (torch.ones(1, device=device), "current")
+    bias, out = (torch.randn(n, 512, device=device).bfloat16() for n in (1, len(x)))
+    operands = Operand(x, *scale), Operand(weight, *scale)
+    multiply = chunked_matmul(*operands, heights, 512, out.dtype, bias[0], True)
+    with Lanes(x) as enter:
+        for number, (rows, part) in enumerate(
+            zip(x.split(heights), out.split(heights), strict=True)
+        ):
+            enter(number % LANES)
+            multiply(Operand(rows, *scale), part)
+    assert_close(out, x.double() @ weight.double().T + bias.double(), 5e-3)
 
 
 def test_places_follow_host_names():
@@ -157,20 +179,21 @@ def test_symmetric_memory_is_used_counted_and_freed(gpus):
     for _ in range(2):
         before = torch.cuda.memory_allocated()
         te.initialize_ub([16384, 1024], 2)
-        held = torch.cuda.memory_allocated() - before
-        assert held >= 16384 * 1024 * 2, held
+        held = 3 * 8192 * 1024 * 2  # an inbox of two shards, and an outbox
+        assert torch.cuda.memory_allocated() - before >= held
         spy = partial(mock.patch.object, PeerLink, autospec=True)
         with (
             spy("fetch", side_effect=PeerLink.fetch) as fetch,
-            spy("deliver", side_effect=PeerLink.deliver) as deliver,
+            spy("senders", side_effect=PeerLink.senders) as senders,
         ):
             steps_of(overlapped_mlp(gpus), x, "off", count=1)
-        assert (fetch.call_count, deliver.call_count) == (3, 3)
-        fetch.reset_mock(), deliver.reset_mock()
+        assert (fetch.call_count, senders.call_count) == (3, 2)
+        del fetch, senders
+        gc.collect()  # the spies hold tensors
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
         te.destroy_ub()
-        assert allocated - torch.cuda.memory_allocated() >= held
-        assert reserved - torch.cuda.memory_reserved() >= held
+        freed = allocated - torch.cuda.memory_allocated(), reserved - torch.cuda.memory_reserved()
+        assert min(freed) >= held, (freed, held)
 
 
 def test_a_slow_rank_corrupts_nothing(gpus):

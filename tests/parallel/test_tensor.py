@@ -119,6 +119,25 @@ def test_compiled_layer(two, recipe):
         pair.step(uneven((4, 8, 64), dtype, "cpu"), (0, 0), recipe, tolerance)
 
 
+def test_weights_held_in_fp8(two):
+    with te.quantized_model_init(recipe=RECIPES["block"]):
+        build = partial(te.LayerNormMLP, 128, 256, device="cpu")
+        pair = Pair(two, build, set_parallel_mode=True, sequence_parallel=True)
+    pair.step(uneven((8, 128), torch.float32, "cpu"), (0, 0), "block", 4e-3)
+
+
+def test_decoding_with_a_cache(two):
+    pair, x = layer_pair(two, "llama", torch.float32, False), torch.randn(1, 6, 64)
+    cache = te.InferenceParams(1, 8, num_heads_kv=2, head_dim_k=8, dtype=torch.float32)
+    angles, steps = te.RotaryPositionEmbedding(8)(8).cpu(), []
+    with torch.no_grad():
+        for tokens in x.split([5, 1], 1):
+            cache.pre_step({0: tokens.shape[1]})
+            options = {"self_attn_mask_type": "padding_causal", "rotary_pos_emb": angles}
+            steps.append(pair.shard(tokens, inference_params=cache, **options))
+        assert_close(torch.cat(steps, 1), pair.whole(x, rotary_pos_emb=angles), 1e-5)
+
+
 @pytest.mark.parametrize("recipe", MAIN_RECIPES)
 @pytest.mark.parametrize("frozen", ["input", "weight"])
 @pytest.mark.parametrize("mode", ["column", "row"])

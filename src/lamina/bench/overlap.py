@@ -3,17 +3,19 @@
 The schedules, streams and copies are the real ones. Only the distance that the bytes travel is not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lamina.bench import report, timing
-from lamina.planning.overlap_schedule import gather_steps, scatter_steps
+from lamina.planning.overlap_schedule import gather_schedule, scatter_schedule
 from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.comm.links import PeerLink
-from lamina.pytorch.comm.overlap import gather_gemm, gemm_scatter, lanes
+from lamina.pytorch.comm.overlap import Lanes, Multiply, gather_gemm, gemm_scatter
+from lamina.pytorch.primitives.chunked_matmul import chunked_matmul
 from lamina.pytorch.primitives.matmul import matmul
 from lamina.pytorch.primitives.operand import Operand
 
@@ -26,52 +28,54 @@ _TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
 class _Gemm:
-    """One GEMM, which follows an all-gather or precedes a reduce-scatter, in four arrangements."""
+    """One GEMM, which follows an all-gather or precedes a reduce-scatter, in each arrangement."""
 
     def __init__(self, link: PeerLink, tokens: int, k: int, n: int, dtype: str) -> None:
         self.link, self.rows, self.gathers = link, tokens // RANKS, k == HIDDEN
         self.x, weight = (torch.randn(m, k, device="cuda").to(_TYPES[dtype]) for m in (tokens, n))
         self.scale = (torch.ones(1, device="cuda"), "current") if dtype == "fp8" else ()
-        self.weight, self.out = Operand(weight, *self.scale), self._new(tokens, n)
-        self.steps = (gather_steps if self.gathers else scatter_steps)(0, RANKS, self.rows, RANKS)
+        self.weight = Operand(weight, *self.scale)
+        self.out = self.x.new_empty((tokens, n), dtype=torch.bfloat16)
+        schedule = gather_schedule if self.gathers else scatter_schedule
+        self.schedule, self.shard = schedule(0, RANKS, self.rows, RANKS), self.x[: self.rows]
         self.sent_bytes = (self.x if self.gathers else self.out).nbytes * (RANKS - 1) // RANKS
 
-    def whole(self) -> None:
-        self._multiply(self.x, self.out)
+    def whole(self, x: Tensor | None = None) -> Tensor:
+        a, (m, n) = Operand(self.x if x is None else x, *self.scale), self.out.shape
+        fast = bool(self.scale)
+        return matmul(a, self.weight, (m, n), self.out.dtype, out=self.out, fast_accumulation=fast)
 
     def chunks(self) -> None:
-        with lanes(self.x) as enter:
-            for step in self.steps:
+        (steps, heights), multiply = self.schedule, self._multiply()
+        rows, outs = self.x.split_with_sizes(heights), self.out.split_with_sizes(heights)
+        with Lanes(self.x) as enter:
+            for step in steps:
                 enter(step.lane)
-                rows = slice(step.owner * self.rows, (step.owner + 1) * self.rows)
-                self._multiply(self.x[rows], self.out[rows])
+                multiply(rows[step.chunk], 0, outs[step.chunk])
 
-    def overlap_off(self) -> None:
+    def off(self) -> None:
         if self.gathers:
-            self._multiply(self.link.gather(self.x[: self.rows]).wait(), self.out)
+            self.whole(self.link.gather(self.shard).wait())
         else:
-            self.link.scatter(self._multiply(self.x, self.out)).wait()
+            self.link.scatter(self.whole()).wait()
 
-    def overlap_on(self) -> None:
-        x, out = self.x, self.out
-
-        def consume(rows: Tensor, first: int) -> None:
-            self._multiply(rows, out[first : first + len(rows)])
-
-        def produce(first: int, rows: Tensor) -> None:
-            self._multiply(x[first : first + len(rows)], rows)
-
+    def on(self) -> None:
         if self.gathers:
-            gather_gemm(self.link, self.steps, x[: self.rows], consume, keep=False)
+            gather_gemm(self.link, self.schedule, self.shard, self.out, self._multiply(), False)
         else:
-            gemm_scatter(self.link, self.steps, x, out.shape[1], out.dtype, produce)
+            gemm_scatter(self.link, self.schedule, self.x, self.out, self._multiply())
 
-    def _new(self, *shape: int) -> Tensor:
-        return self.x.new_empty(shape, dtype=torch.bfloat16)
+    def exposed(self) -> None:
+        """What overlap adds and cannot hide: a copy to the outbox, or the sum of the inbox."""
+        if self.gathers:
+            self.shard.clone()
+        else:
+            self.out.view(RANKS, self.rows, -1).sum(0)
 
-    def _multiply(self, rows: Tensor, out: Tensor) -> Tensor:
-        a, shape = Operand(rows, *self.scale), (out.shape[0], out.shape[1])
-        return matmul(a, self.weight, shape, out.dtype, out=out, fast_accumulation=bool(self.scale))
+    def _multiply(self) -> Multiply:
+        scale, cut = self.scale, (self.schedule.heights, self.out.shape[1], self.out.dtype)
+        multiply = chunked_matmul(Operand(self.x, *scale), self.weight, *cut, None, bool(scale))
+        return lambda rows, first, out: multiply(Operand(rows, *scale), out)
 
 
 def _link(tokens: int, dtype: str) -> PeerLink:
@@ -82,12 +86,16 @@ def _link(tokens: int, dtype: str) -> PeerLink:
     return PeerLink(Team("", RANKS, 0), buffers, lambda: None, torch.cuda.Stream(priority=-1))
 
 
+def _run(gemms: Sequence[_Gemm], arrangement: Callable[[_Gemm], object]) -> None:
+    for gemm in gemms:
+        arrangement(gemm)
+
+
 def _hidden_share(gemms: Sequence[_Gemm], trace: Path | None) -> float:
     """From a profiler trace: the part of the copies' time in which a GEMM was running too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.cuda._sleep(50_000_000)  # lets the host get ahead, as it is in a training step
-        for gemm in gemms:
-            gemm.overlap_on()
+        _run(gemms, _Gemm.on)
         torch.cuda.synchronize()
     if trace is not None:
         profile.export_chrome_trace(str(trace))
@@ -109,32 +117,48 @@ def _covered(spans: Sequence[tuple[float, float]]) -> float:
     return total
 
 
-def _row(gemm: _Gemm, seconds: float) -> report.Row:
-    steps = [gemm.whole, gemm.chunks, gemm.overlap_off, gemm.overlap_on]
-    times = timing.interleaved({step.__name__: step for step in steps}, 5, seconds)
+def _steps(gemms: Sequence[_Gemm]) -> dict[str, timing.Step]:
+    """The four GEMMs in a row: called from Python, and replayed from a CUDA graph."""
+    arrangements = (_Gemm.whole, _Gemm.chunks, _Gemm.off, _Gemm.on)
+    eager: dict[str, timing.Step] = {
+        way.__name__: partial(_run, gemms, way) for way in arrangements
+    }
+    return eager | {f"graphed {name}": timing.graphed(step) for name, step in eager.items()}
+
+
+def _estimate(gemm: _Gemm, times: dict[str, float]) -> report.Row:
     transfer = gemm.sent_bytes / NVLINK_BYTES_PER_MS
-    # One chunk's GEMM runs beside no transfer, and real peers are no faster than local memory.
-    times["estimate_off"] = times["whole"] + transfer
-    times["estimate_on"] = max(times["overlap_on"], transfer + times["chunks"] / RANKS)
-    return {f"{name.replace('_', ' ')} ms": time for name, time in times.items()}
+    # One pair of chunks runs beside no transfer.
+    overlapped = max(times["chunks"], transfer + 2 * times["chunks"] / RANKS) + times["exposed"]
+    return {"estimate off": times["whole"] + transfer, "estimate on": overlapped}
 
 
 def run(tokens: int, seconds: float, json: Path | None, trace: Path | None) -> None:
-    """Time each GEMM whole, in chunks, and with its transfers; then trace the overlap."""
+    """Time the GEMMs whole, in chunks, and with their transfers; then trace the overlap."""
     links = {dtype: _link(tokens, dtype) for dtype in _TYPES}
-    gemms = {
-        (dtype, name): _Gemm(links[dtype], tokens, *sizes, dtype)
-        for dtype in _TYPES
-        for name, sizes in GEMMS.items()
+    gemms = {t: [_Gemm(links[t], tokens, *sizes, t) for sizes in GEMMS.values()] for t in _TYPES}
+    together = {dtype: _steps(four) for dtype, four in gemms.items()}
+    singly = {
+        gemm: {
+            way.__name__: timing.graphed(way, 2) for way in (gemm.whole, gemm.chunks, gemm.exposed)
+        }
+        for four in gemms.values()
+        for gemm in four
     }
-    rows = [{"type": t, "GEMM": name, **_row(gemm, seconds)} for (t, name), gemm in gemms.items()]
+    rows: list[report.Row] = []
     summary: report.Row = {"tokens": tokens}
-    for dtype in _TYPES:
-        own = [row for row in rows if row["type"] == dtype]
-        total = {name: sum(row[name] for row in own) for name in own[0] if name.endswith(" ms")}
-        rows.append({"type": dtype, "GEMM": "all", **total})
-        summary[f"{dtype} chunks / whole"] = total["chunks ms"] / total["whole ms"]
-    summary["share of copy time beside a GEMM"] = _hidden_share(list(gemms.values()), trace)
-    report.publish(
-        f"One rank of {RANKS} (estimates are for NVLink, unmeasured)", rows, json, summary
-    )
+    for dtype, four in gemms.items():
+        times = timing.interleaved(together[dtype], 5, seconds)
+        for prefix, label in (("", "all, eager"), ("graphed ", "all, graphed")):
+            row = {name: times[prefix + name] for name in ("whole", "chunks", "off", "on")}
+            rows.append({"type": dtype, "GEMM": label, **row})
+            summary[f"{dtype} chunks / whole, {label}"] = row["chunks"] / row["whole"]
+        for name, gemm in zip(GEMMS, four, strict=True):
+            twice = timing.interleaved(singly[gemm], 3, seconds / 2)
+            times = {way: time / 2 for way, time in twice.items()}
+            rows.append({"type": dtype, "GEMM": name, **times, **_estimate(gemm, times)})
+        for name in ("estimate off", "estimate on"):
+            summary[f"{dtype} {name}, over NVLink"] = sum(row[name] for row in rows[-len(four) :])
+    everything = [gemm for four in gemms.values() for gemm in four]
+    summary["share of copy time beside a GEMM"] = _hidden_share(everything, trace)
+    report.publish(f"One rank of {RANKS}, in milliseconds", rows, json, summary)

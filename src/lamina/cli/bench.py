@@ -144,7 +144,7 @@ def overlap(
         typer.Option(help="1, 2, 4 or 8. With 1, a GPU plays one of 8.", show_default="the GPUs"),
     ] = None,
     tokens: Annotated[int, typer.Option(min=32, help="A multiple of 32.")] = 16384,
-    seconds: Annotated[float, typer.Option(min=0.001, help="The length of one turn.")] = 0.05,
+    seconds: Annotated[float, typer.Option(min=0.001, help="A turn's length on one GPU.")] = 0.4,
     trace: Annotated[
         Path | None, typer.Option(dir_okay=False, help="With one rank, save the profiler's trace.")
     ] = None,

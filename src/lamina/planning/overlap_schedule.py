@@ -7,8 +7,8 @@ distance round it, every rank sends to one rank and receives from one, so no lin
 from functools import lru_cache
 from typing import NamedTuple
 
-LANES = 2
-"""Chunks take turns on this many streams, so that one's last wave shares the GPU with the next."""
+LANES = 4
+"""Chunks take turns on this many streams, so that small ones share the GPU."""
 
 
 class Step(NamedTuple):
@@ -20,30 +20,40 @@ class Step(NamedTuple):
     """
 
     lane: int
+    chunk: int
+    """The number of those rows' chunk, from the top of the matrix."""
     owner: int
     partner: int
     start: int
     stop: int
 
 
+class Schedule(NamedTuple):
+    """The steps of one rank, and how they cut the matrix."""
+
+    steps: tuple[Step, ...]
+    heights: tuple[int, ...]
+    """The rows of each chunk, from the top of the matrix down."""
+
+
 @lru_cache(maxsize=1024)
-def gather_steps(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> tuple[Step, ...]:
+def gather_schedule(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> Schedule:
     """All-gather and GEMM. A rank's own shard comes first, which hides the first transfer.
 
     The matrix is cut ``splits`` ways or more, where multiples of ``unit`` rows allow it.
     """
-    return _steps(rank, size, rows, splits, unit, tuple(range(size)))
+    return _schedule(rank, size, rows, splits, unit, tuple(range(size)))
 
 
 @lru_cache(maxsize=1024)
-def scatter_steps(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> tuple[Step, ...]:
+def scatter_schedule(rank: int, size: int, rows: int, splits: int, unit: int = 1) -> Schedule:
     """GEMM and reduce-scatter. A rank's own shard comes last, which hides the last transfer."""
-    return _steps(rank, size, rows, splits, unit, (*range(1, size), 0))
+    return _schedule(rank, size, rows, splits, unit, (*range(1, size), 0))
 
 
-def _steps(
+def _schedule(
     rank: int, size: int, rows: int, splits: int, unit: int, distances: tuple[int, ...]
-) -> tuple[Step, ...]:
+) -> Schedule:
     pieces = -(-splits // size)
     height = max(-(-rows // (pieces * unit)), 1) * unit
     cuts = [(start, min(start + height, rows)) for start in range(0, rows, height)]
@@ -52,4 +62,6 @@ def _steps(
         for distance in distances
         for cut in (cuts if distance else [(0, rows)])
     ]
-    return tuple(Step(number % LANES, *chunk) for number, chunk in enumerate(chunks))
+    top_down = sorted(chunks)
+    steps = (Step(n % LANES, top_down.index(chunk), *chunk) for n, chunk in enumerate(chunks))
+    return Schedule(tuple(steps), tuple(stop - start for _, _, start, stop in top_down))

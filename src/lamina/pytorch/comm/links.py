@@ -5,60 +5,76 @@ A link serves one gather and one scatter at a time. Their steps are those of
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lamina.planning.overlap_schedule import Step, gather_steps, scatter_steps
+from lamina.planning.overlap_schedule import Step, gather_schedule, scatter_schedule
 from lamina.pytorch.comm.collectives import Pending, Team
+
+Sender = Callable[[Tensor], Any]
 
 
 class Link(Protocol):
-    """``whole`` and ``inbox`` are ``[size, rows, width]``, with one entry from each rank."""
+    """Only steps in which something travels are passed in. Matrices are contiguous."""
 
     team: Team
 
     def gather(self, shard: Tensor) -> Pending:
         """As :meth:`Team.gather`."""
 
-    def scatter(self, partial: Tensor) -> Pending:
+    def scatter(self, product: Tensor) -> Pending:
         """As :meth:`Team.scatter`."""
 
-    def fetch(self, shard: Tensor, whole: Tensor, steps: Sequence[Step]) -> list[Any]:
-        """Start to fill ``whole`` from other ranks. Returns something to wait on for each step."""
+    def fetch(
+        self, shard: Tensor, chunks: Sequence[Tensor], steps: tuple[Step, ...]
+    ) -> list[Callable[[], Any]]:
+        """For each step, a call after which the current stream finds its chunk filled."""
 
-    def inbox(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Where the other ranks' products will arrive."""
+    def senders(
+        self, like: Tensor, shape: tuple[int, int, int], steps: tuple[Step, ...]
+    ) -> tuple[Tensor, Sequence[Sender]]:
+        """An inbox ``[size, rows, width]``, and for each step a call that sends its product."""
 
-    def deliver(self, product: Tensor, inbox: Tensor, step: Step) -> Any:
-        """Start to send what the current stream computed. Returns something to wait on."""
-
-    def synchronize(self) -> None:
-        """Hold the current stream until every rank's transfers, already waited on, are over."""
+    def synchronize(self, sent: Sequence[Any] = ()) -> None:
+        """Hold the current stream until all transfers are over. ``sent`` came from senders."""
 
 
 class CollectiveLink:
     """Asynchronous calls to the process group, which work between any devices."""
 
     def __init__(self, team: Team) -> None:
-        self.team, self.gather, self.scatter = team, team.gather, team.scatter
+        self.team = team
 
-    def fetch(self, shard: Tensor, whole: Tensor, steps: Sequence[Step]) -> list[Any]:
+    def gather(self, shard: Tensor) -> Pending:
+        return self.team.gather(shard)
+
+    def scatter(self, product: Tensor) -> Pending:
+        return self.team.scatter(product)
+
+    def fetch(
+        self, shard: Tensor, chunks: Sequence[Tensor], steps: tuple[Step, ...]
+    ) -> list[Callable[[], Any]]:
         return [
-            self.team.shift(shard[start:stop], partner, whole[owner, start:stop], owner)
-            for _, owner, partner, start, stop in steps
+            self.team.shift(shard[s.start : s.stop], s.partner, chunks[s.chunk], s.owner).wait
+            for s in steps
         ]
 
-    def inbox(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return like.new_empty(shape, dtype=dtype)
+    def senders(
+        self, like: Tensor, shape: tuple[int, int, int], steps: tuple[Step, ...]
+    ) -> tuple[Tensor, Sequence[Sender]]:
+        inbox = like.new_empty(shape)
 
-    def deliver(self, product: Tensor, inbox: Tensor, step: Step) -> Any:
-        _, owner, partner, start, stop = step
-        return self.team.shift(product, owner, inbox[partner, start:stop], partner)
+        def send(s: Step, product: Tensor) -> Pending:
+            return self.team.shift(product, s.owner, inbox[s.partner, s.start : s.stop], s.partner)
 
-    def synchronize(self) -> None:
-        """A finished receive says all there is to know."""
+        return inbox, [partial(send, step) for step in steps]
+
+    def synchronize(self, sent: Sequence[Any] = ()) -> None:
+        for pending in sent:
+            pending.wait()
 
 
 class PeerLink:
@@ -71,63 +87,84 @@ class PeerLink:
     def __init__(
         self, team: Team, buffers: Sequence[Tensor], barrier: Callable[[], None], stream: Any
     ) -> None:
-        self.team, self.synchronize, self._stream = team, barrier, stream
+        self.team, self._barrier, self._stream = team, barrier, stream
         self.capacity = buffers[0].numel() // (team.size + 1)
         """The bytes in the largest shard that fits."""
-        self._inboxes = [buffer[: -self.capacity] for buffer in buffers]
-        self._outboxes = [buffer[-self.capacity :] for buffer in buffers]
+        # Making a view costs the host as much as starting a copy.
+        self._views = lru_cache(maxsize=256)(partial(_views, team, buffers, self.capacity))
 
     def gather(self, shard: Tensor) -> Pending:
-        whole = shard.new_empty((self.team.size, *shard.shape))
-        own, *steps = gather_steps(self.team.rank, self.team.size, len(shard), 1)
-        arrivals = self.fetch(shard, whole, steps)
-        whole[own.owner].copy_(shard)
+        rows, width = shard.shape
+        whole = shard.new_empty((self.team.size * rows, width))
+        steps, heights = gather_schedule(self.team.rank, self.team.size, rows, 1)
+        chunks = whole.split_with_sizes(heights)
+        arrival = self._aside(self.fetch(shard, chunks, steps[1:]))
+        chunks[self.team.rank].copy_(shard)
 
         def finish(whole: Tensor) -> Tensor:
-            self.synchronize()
-            return whole.flatten(0, 1)
+            self._barrier()
+            return whole
 
-        return Pending(whole, arrivals[-1:], finish)
+        return Pending(whole, [arrival], finish)
 
-    def scatter(self, partial: Tensor) -> Pending:
-        parts = partial.unflatten(0, (self.team.size, -1))
-        inbox = self.inbox(partial, parts.shape, partial.dtype)
-        *steps, own = scatter_steps(self.team.rank, self.team.size, parts.shape[1], 1)
-        deliveries = [self.deliver(parts[step.owner], inbox, step) for step in steps]
-        inbox[own.owner].copy_(parts[own.owner])
-        return Pending(parts, deliveries[-1:], lambda _: add_up(self, inbox))
+    def scatter(self, product: Tensor) -> Pending:
+        size, (tokens, width) = self.team.size, product.shape
+        steps, heights = scatter_schedule(self.team.rank, size, tokens // size, 1)
+        chunks = product.split_with_sizes(heights)
+        inbox, senders = self.senders(product, (size, tokens // size, width), steps[:-1])
+        sends = zip(senders, steps, strict=False)
+        delivery = self._aside([partial(send, chunks[step.chunk]) for send, step in sends])
+        inbox[self.team.rank].copy_(chunks[self.team.rank])
+        return Pending(product, [delivery], lambda _: add_up(self, inbox, ()))
 
-    def fetch(self, shard: Tensor, whole: Tensor, steps: Sequence[Step]) -> list[Any]:
-        _laid_out(self._outboxes[self.team.rank], shard).copy_(shard)
-        self.synchronize()
-        main, arrivals = torch.cuda.current_stream(), []
-        self._stream.wait_stream(main)
-        with self._stream:
-            for _, owner, _, start, stop in steps:
-                source = _laid_out(self._outboxes[owner], shard)
-                whole[owner, start:stop].copy_(source[start:stop])
-                arrivals.append(self._stream.record_event())
-        return arrivals
+    def fetch(
+        self, shard: Tensor, chunks: Sequence[Tensor], steps: tuple[Step, ...]
+    ) -> list[Callable[[], Any]]:
+        outbox, sources = self._views(shard.shape, shard.dtype, steps)
+        outbox.copy_(shard)
+        self._barrier()
+        return [
+            partial(chunks[s.chunk].copy_, rows) for s, rows in zip(steps, sources, strict=True)
+        ]
 
-    def inbox(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size, rows, width = shape
-        return self._inboxes[self.team.rank].view(dtype)[: size * rows * width].view(shape)
+    def senders(
+        self, like: Tensor, shape: tuple[int, int, int], steps: tuple[Step, ...]
+    ) -> tuple[Tensor, Sequence[Sender]]:
+        inbox, targets = self._views(shape, like.dtype, steps)
+        return inbox, [rows.copy_ for rows in targets]
 
-    def deliver(self, product: Tensor, inbox: Tensor, step: Step) -> Any:
-        theirs = _laid_out(self._inboxes[step.owner], inbox)
+    def synchronize(self, sent: Sequence[Any] = ()) -> None:
+        self._barrier()
+
+    def _aside(self, copies: Sequence[Callable[[], Any]]) -> Any:
+        """Run the copies beside whatever the current stream does next, and return their event."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with self._stream:
-            theirs[self.team.rank, step.start : step.stop].copy_(product)
+            for copy in copies:
+                copy()
         return self._stream.record_event()
 
 
-def add_up(link: Link, inbox: Tensor) -> Tensor:
-    """The sum of an inbox whose deliveries were waited on: in rank order, and rounded once."""
-    link.synchronize()
+def add_up(link: Link, inbox: Tensor, sent: Sequence[Any]) -> Tensor:
+    """The sum of an inbox, once it is full: in rank order, and rounded once."""
+    link.synchronize(sent)
     total = inbox.sum(0)
     link.synchronize()  # before any rank fills it again
     return total
 
 
-def _laid_out(buffer: Tensor, like: Tensor) -> Tensor:
-    return buffer[: like.nbytes].view(like.dtype).view(like.shape)
+@torch.inference_mode(False)
+def _views(
+    team: Team,
+    buffers: Sequence[Tensor],
+    capacity: int,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    steps: tuple[Step, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    """This rank's outbox, or its inbox if ``shape`` is one's; and each step's rows in a peer's."""
+    is_inbox, count = len(shape) == 3, torch.Size(shape).numel() * dtype.itemsize
+    start = 0 if is_inbox else team.size * capacity
+    boxes = [buffer[start : start + count].view(dtype).view(shape) for buffer in buffers]
+    slots = [box[team.rank] for box in boxes] if is_inbox else boxes
+    return boxes[team.rank], [slots[s.owner][s.start : s.stop] for s in steps]

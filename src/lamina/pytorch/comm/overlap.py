@@ -1,92 +1,85 @@
 """GEMMs in chunks of rows, each computed while the next one travels."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lamina.planning.overlap_schedule import LANES, Step
+from lamina.planning.overlap_schedule import LANES, Schedule
 from lamina.pytorch.comm.links import Link, add_up
+
+Multiply = Callable[[Tensor, int, Tensor], object]
+"""``multiply(rows, number of the first, out)``, which runs on the current stream."""
 
 
 def gather_gemm(
-    link: Link,
-    steps: Sequence[Step],
-    shard: Tensor,
-    multiply: Callable[[Tensor, int], object],
-    keep: bool,
+    link: Link, schedule: Schedule, shard: Tensor, out: Tensor, multiply: Multiply, keep: bool
 ) -> Tensor | None:
-    """Call ``multiply(chunk, first row)`` on each chunk of the gathered matrix as it arrives.
-
-    With ``keep``, return that matrix. ``multiply`` may run on another stream, so it writes into
-    memory that the caller allocated.
-    """
-    (own, *remote), rows = steps, shard.shape[0]
-    whole = shard.new_empty((link.team.size, *shard.shape))
-    arrivals = link.fetch(shard, whole, remote)
-    with lanes(shard) as enter:
-        multiply(shard, own.owner * rows)
-        for (lane, owner, _, start, stop), arrival in zip(remote, arrivals, strict=True):
-            enter(lane)
-            arrival.wait()
-            multiply(whole[owner, start:stop], owner * rows + start)
+    """Fill ``out`` with the product of all ranks' shards; with ``keep``, return those too."""
+    (steps, heights), (rows, width) = schedule, shard.shape
+    whole, own = shard.new_empty((link.team.size * rows, width)), steps[0]
+    chunks, outs = whole.split_with_sizes(heights), out.split_with_sizes(heights)
+    fetches = link.fetch(shard, chunks, steps[1:])
+    with Lanes(shard) as enter:
+        multiply(shard, own.owner * rows, outs[own.chunk])
+        for step, fetch in zip(steps[1:], fetches, strict=True):
+            enter(step.lane)
+            fetch()
+            multiply(chunks[step.chunk], step.owner * rows + step.start, outs[step.chunk])
     link.synchronize()
     if not keep:
         return None
-    whole[own.owner].copy_(shard)
-    return whole.flatten(0, 1)
+    chunks[own.chunk].copy_(shard)
+    return whole
 
 
 def gemm_scatter(
-    link: Link,
-    steps: Sequence[Step],
-    like: Tensor,
-    width: int,
-    dtype: torch.dtype,
-    multiply: Callable[[int, Tensor], object],
+    link: Link, schedule: Schedule, x: Tensor, scratch: Tensor, multiply: Multiply
 ) -> Tensor:
-    """This rank's rows of the sum of all ranks' products, each chunk sent as soon as it is made.
-
-    ``multiply(first row, out)`` computes a chunk. The result is on the device of ``like``.
-    """
-    *remote, own = steps
-    shape = (link.team.size, own.stop, width)
-    products, inbox = like.new_empty(shape, dtype=dtype), link.inbox(like, shape, dtype)
-    deliveries = []
-    with lanes(like) as enter:
-        for step in remote:
+    """This rank's rows of the sum of all ranks' products. ``scratch`` has room for one's."""
+    steps, heights = schedule
+    own, rows = steps[-1], steps[-1].stop
+    chunks, products = x.split_with_sizes(heights), scratch.split_with_sizes(heights)
+    inbox, senders = link.senders(scratch, (link.team.size, rows, scratch.shape[1]), steps[:-1])
+    sent = []
+    with Lanes(x) as enter:
+        for step, send in zip(steps, senders, strict=False):
             enter(step.lane)
-            product = products[step.owner, step.start : step.stop]
-            multiply(step.owner * own.stop + step.start, product)
-            deliveries.append(link.deliver(product, inbox, step))
+            multiply(chunks[step.chunk], step.owner * rows + step.start, products[step.chunk])
+            sent.append(send(products[step.chunk]))
         enter(own.lane)
-        multiply(own.owner * own.stop, inbox[own.owner])
-    for delivery in deliveries:
-        delivery.wait()
-    return add_up(link, inbox)
+        multiply(chunks[own.chunk], own.owner * rows, inbox[own.owner])
+    return add_up(link, inbox, sent)
 
 
-@contextmanager
-def lanes(like: Tensor) -> Iterator[Callable[[int], None]]:
-    """Give a function that switches lanes. Lane 0, the current stream, finally waits for all."""
-    if not like.is_cuda:
-        yield lambda lane: None
-        return
-    main = torch.cuda.current_stream(like.device)
-    streams = (main, *_side_streams(like.device))
-    for stream in streams[1:]:
-        stream.wait_stream(main)
-    try:
-        yield lambda lane: torch.cuda.set_stream(streams[lane])
-    finally:
-        torch.cuda.set_stream(main)
-        for stream in streams[1:]:
-            main.wait_stream(stream)
+class Lanes:
+    """Gives a function that switches lanes. Lane 0, the current stream, finally waits for all."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._device = like.get_device() if like.is_cuda else None
+
+    def __enter__(self) -> Callable[[int], None]:
+        if self._device is None:
+            return lambda lane: None
+        self._main = torch.cuda.current_stream(self._device)
+        self._sides, self._event = _sides(self._device)
+        self._event.record(self._main)
+        for stream in self._sides:
+            self._event.wait(stream)
+        streams = (self._main, *self._sides)
+        return lambda lane: torch.cuda.set_stream(streams[lane])
+
+    def __exit__(self, *error: object) -> None:
+        if self._device is not None:
+            torch.cuda.set_stream(self._main)
+            for stream in self._sides:
+                self._event.record(stream)
+                self._event.wait(self._main)
 
 
 @cache
-def _side_streams(device: torch.device) -> list[Any]:
-    return [torch.cuda.Stream(device) for _ in range(1, LANES)]
+def _sides(device: int) -> tuple[list[Any], Any]:
+    """The other lanes, and an event. A wait takes its state then, so one serves every purpose."""
+    return [torch.cuda.Stream(device) for _ in range(1, LANES)], torch.cuda.Event()

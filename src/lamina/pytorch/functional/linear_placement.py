@@ -13,20 +13,21 @@ A split placement serves one pass of one call, since it holds the transfers that
 """
 
 import json
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lamina.common.dropout import Rate
 from lamina.common.formats import BLOCK, Sink
-from lamina.planning.overlap_schedule import gather_steps, scatter_steps
+from lamina.planning.overlap_schedule import gather_schedule, scatter_schedule
 from lamina.pytorch.comm.collectives import Pending, Team, travels
 from lamina.pytorch.comm.links import CollectiveLink, Link
 from lamina.pytorch.comm.overlap import gather_gemm, gemm_scatter
 from lamina.pytorch.comm.userbuffers import current_overlap
 from lamina.pytorch.functional.linear_plan import Kept
-from lamina.pytorch.functional.linear_shards import Shards, rows_of
+from lamina.pytorch.functional.linear_shards import Shards, reader_of
+from lamina.pytorch.primitives.chunked_matmul import chunked_matmul
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.matmul import matmul
 from lamina.pytorch.primitives.operand import Operand
@@ -113,38 +114,43 @@ class _Sharded(Whole):
     ) -> tuple[Tensor, Any]:
         """The product of all ranks' rows; for the input gradient, also what they sent."""
         team, sent, read = self.team, shards.sent(own), shards.reader(own)
-        multiply = partial(matmul, bias=bias, fast_accumulation=self.q.precision.fast[gemm])
-        shape, dtype = (team.size * shards.rows, width), self.q.dtype
+        dtype, fast = self.q.dtype, self.q.precision.fast[gemm]
+        shape = (team.size * shards.rows, width)
         if shards.cast_late or not (chunks := self._chunks("ub_overlap_ag", gemm, sent)):
             whole = team.gather(sent).wait()
-            return multiply(read(whole, 0), weight, shape, dtype), whole
-        out = sent.new_empty(shape, dtype=dtype)
-
-        def chunk(rows: Tensor, first: int) -> None:
-            part = out[first : first + rows.shape[0]]
-            multiply(read(rows, first), weight, (rows.shape[0], width), dtype, out=part)
-
-        steps = gather_steps(team.rank, team.size, shards.rows, chunks, BLOCK)
-        link = self._link("ub_overlap_ag", sent, sent.nbytes)
-        return out, gather_gemm(link, steps, sent, chunk, keep=gemm == 1)
+            out = matmul(read(whole, 0), weight, shape, dtype, bias=bias, fast_accumulation=fast)
+            return out, whole
+        sent, out = sent.contiguous(), sent.new_empty(shape, dtype=dtype)
+        schedule = gather_schedule(team.rank, team.size, shards.rows, chunks, BLOCK)
+        multiply = chunked_matmul(read(sent, 0), weight, schedule.heights, width, dtype, bias, fast)
+        return out, gather_gemm(
+            self._link("ub_overlap_ag", sent, sent.nbytes),
+            schedule,
+            sent,
+            out,
+            lambda rows, first, part: multiply(read(rows, first), part),
+            keep=gemm == 1,
+        )
 
     def _gemm_scatter(self, gemm: int, a: Operand, weight: Operand, shape: Shape) -> Pending:
         """This rank's rows of the sum of all ranks' products."""
-        team, dtype, (tokens, width) = self.team, self.q.dtype, shape
-        multiply = partial(matmul, fast_accumulation=self.q.precision.fast[gemm])
-        flag, rows = ("ub_overlap_rs", "ub_overlap_rs_dgrad")[gemm], tokens // team.size
-        chunks, shard_bytes = self._chunks(flag, gemm, a.data), rows * width * dtype.itemsize
+        team, dtype, fast = self.team, self.q.dtype, self.q.precision.fast[gemm]
+        flag, rows = ("ub_overlap_rs", "ub_overlap_rs_dgrad")[gemm], shape[0] // team.size
+        chunks, shard_bytes = self._chunks(flag, gemm, a.data), rows * shape[1] * dtype.itemsize
         if not chunks or (a.scaling in ("rows", "tiles") and rows % BLOCK):
             link = self._link("ub_bulk_wgrad", a.data, shard_bytes)
-            return link.scatter(multiply(a, weight, shape, dtype))
-
-        def chunk(first: int, out: Tensor) -> None:
-            part = rows_of(a, first, first + out.shape[0])
-            multiply(part, weight, (out.shape[0], width), dtype, out=out)
-
-        steps = scatter_steps(team.rank, team.size, rows, chunks, BLOCK)
-        link = self._link(flag, a.data, shard_bytes)
-        return Pending(gemm_scatter(link, steps, a.data, width, dtype, chunk))
+            return link.scatter(matmul(a, weight, shape, dtype, fast_accumulation=fast))
+        schedule = scatter_schedule(team.rank, team.size, rows, chunks, BLOCK)
+        multiply = chunked_matmul(a, weight, schedule.heights, shape[1], dtype, None, fast)
+        read = reader_of(a.scale, a.scaling)
+        total = gemm_scatter(
+            self._link(flag, a.data, shard_bytes),
+            schedule,
+            a.data[: shape[0]],
+            a.data.new_empty(shape, dtype=dtype),
+            lambda rows, first, part: multiply(read(rows, first), part),
+        )
+        return Pending(total)
 
 
 class _Column(_Sharded):

@@ -23,6 +23,9 @@ from lamina.pytorch.primitives.produced import Produced, Target
 from lamina.pytorch.primitives.transpose import transpose_fp8
 from lamina.pytorch.runtime.device import DTYPE_NAMES
 
+Reader = Callable[[Tensor, int], Operand]
+"""Gives the operand of some of a matrix's rows, from their data and the number of the first."""
+
 
 class Shards:
     """Each rank of ``team`` has ``rows`` rows, of ``dtype``, that become FP8 under ``encoding``."""
@@ -56,17 +59,14 @@ class Shards:
         """The rows that travel for a GEMM that reduces along them, without padding."""
         return own.plain if self.cast_late else own.operand().data[: self.rows]  # type: ignore[return-value]
 
-    def reader(self, own: Produced) -> Callable[[Tensor, int], Operand]:
-        """A function from rows that have arrived, and the number of the first, to their operand."""
+    def reader(self, own: Produced) -> Reader:
+        """For the rows that all ranks :meth:`sent`."""
         if self.cast_late:
             return lambda rows, first: self._cast(rows, rowwise=True).operand()
         _, scale, scaling = own.operand()
-        if not self.blocked:
-            return lambda rows, first: Operand(rows, scale, scaling)
-        scales = self._side_by_side(self.team.gather(scale).wait())  # type: ignore[arg-type]
-        return lambda rows, first: Operand(
-            rows, scales[:, first : first + rows.shape[0]].contiguous(), scaling
-        )
+        if self.blocked and scale is not None:
+            scale = self._side_by_side(self.team.gather(scale).wait())
+        return reader_of(scale, scaling)
 
     def gather_transposed(self, link: Link, data: Tensor, scale: Any) -> Pending:
         """Start to gather the transpose of the whole matrix, as an Operand."""
@@ -102,11 +102,14 @@ class Shards:
         return joined.flatten(1).contiguous().view(stacked.dtype)
 
 
-def rows_of(operand: Operand, start: int, stop: int) -> Operand:
-    """Some rows of an operand; whole blocks, if it has any."""
-    data, scale, scaling = operand
-    if scale is not None and scaling == "rows":
-        scale = scale[:, start:stop].contiguous()
-    elif scale is not None and scaling == "tiles":
-        scale = scale[start // BLOCK : stop // BLOCK]
-    return Operand(data[start:stop], scale, scaling)
+def reader_of(scale: Any, scaling: str) -> Reader:
+    """For an operand with this scale. Where it has blocks, the rows must be whole ones."""
+
+    def of_blocks(rows: Tensor, first: int) -> Operand:
+        stop = first + rows.shape[0]
+        part = scale[:, first:stop] if scaling == "rows" else scale[first // BLOCK : stop // BLOCK]
+        return Operand(rows, part.contiguous(), scaling)
+
+    if scaling in ("rows", "tiles"):
+        return of_blocks
+    return lambda rows, first: Operand(rows, scale, scaling)

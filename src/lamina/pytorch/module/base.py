@@ -4,6 +4,10 @@ from typing import Any
 
 import torch
 
+from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
+
+__all__ = ["BaseModule", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
+
 
 class BaseModule(torch.nn.Module):
     """A module whose state_dict has an ``_extra_state`` entry, which a checkpoint may lack."""
