@@ -17,6 +17,7 @@ from lamina.pytorch.runtime.operator import is_traced
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COLLECTIVES = ("c10d::broadcast_", "c10d::allreduce_")
 
 
 class _Encoded(Tensor):
@@ -223,16 +224,27 @@ def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
         return part
 
     plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
     written = [
         tensor._weight for tensor in _written(func, args, kwargs) if isinstance(tensor, _Encoded)
     ]
+    communicates = bool(written) and func.namespace == "c10d"
+    if communicates and func.name() not in _COLLECTIVES:  # waiting for these could deadlock
+        raise NotImplementedError(
+            f"{func.name()} cannot write to a QuantizedTensor; "
+            "receive into an ordinary tensor, and then call copy_"
+        )
+    result = func(*plain_args, **plain_kwargs)
+    if communicates and result[-1] is not None:
+        result[-1].wait()
     for weight in written:
         _store(weight, wholes[id(weight._fp8)])
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    if func.namespace == "c10d" and func.name().endswith("_"):  # their schemas do not say so
+        yield from tree_leaves(args[0])
+        return
     for position, argument in enumerate(func._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(argument.name)
