@@ -157,6 +157,25 @@ def test_masks_of_scores_embeddings_and_hidden_states(build):
     assert torch.equal(ours(inputs_embeds=x, return_dict=False)[0], ours(inputs_embeds=x).logits)
 
 
+def test_init_weights_keeps_values(build):
+    theirs = build()
+    ours = hf.convert(copy.deepcopy(theirs))
+    ours.init_weights()
+    torch.testing.assert_close(dict(ours.state_dict()), dict(theirs.state_dict()), rtol=0, atol=0)
+
+
+def test_init_weights_fills_an_empty_model(build):
+    config = build("qwen3").config
+    with torch.device("meta"):
+        ours = hf.convert(transformers.Qwen3ForCausalLM(config))
+    ours.to_empty(device="cpu").init_weights()
+    for key, value in ours.state_dict().items():
+        if value.dim() == 2:
+            assert value.std().item() == pytest.approx(config.initializer_range, rel=0.1), key
+        else:
+            assert (value == float("norm" in key)).all(), key
+
+
 def test_bad_calls(build):
     ours = hf.convert(build())
     with pytest.raises(NotImplementedError, match="output_attentions"):

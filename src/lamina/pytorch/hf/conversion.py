@@ -96,7 +96,17 @@ def _fill(layer: DecoderLayer, source: Any) -> DecoderLayer:
     for module in layer.modules():
         if isinstance(module, WeightHolder):
             module._hold({}, first_values=True)
+    # transformers takes LayerNormLinear for a norm, and would fill its weight with ones.
+    for module in layer.modules():
+        vars(module)["_is_hf_initialized"] = module is not layer or _is_initialized(source)
     if source.gradient_checkpointing:
         layer.gradient_checkpointing = True
         layer._gradient_checkpointing_func = source._gradient_checkpointing_func
     return layer.train(source.training)
+
+
+def _is_initialized(source: nn.Module) -> bool:
+    """Whether ``init_weights`` would leave one of Hugging Face's layers alone."""
+    weights = source.parameters()
+    marked = all(getattr(weight, "_is_hf_initialized", False) for weight in weights)
+    return marked or getattr(source, "_is_hf_initialized", False)

@@ -11,6 +11,7 @@ from transformers.utils.generic import can_return_tuple
 
 from lamina.common.errors import refuse_unbuilt
 from lamina.pytorch.hf.batch import Batch
+from lamina.pytorch.hf.layer import DecoderLayer
 
 # Later releases of transformers say "cache" for "past_key_values".
 _CACHE = dataclasses.fields(BaseModelOutputWithPast)[1].name
@@ -25,6 +26,17 @@ class Decoder:
     """Replaces ``forward`` in a model such as ``LlamaModel``, and keeps its arguments."""
 
     rotary_emb: Any
+
+    def _init_weights(self: Any, module: torch.nn.Module) -> None:
+        """What ``init_weights`` does to each module that has no values yet."""
+        if not isinstance(module, DecoderLayer):
+            super()._init_weights(module)  # type: ignore[misc]
+            return
+        for name, parameter in module.named_parameters():
+            if parameter.dim() == 2:
+                torch.nn.init.normal_(parameter, std=self.config.initializer_range)
+            else:
+                torch.nn.init.constant_(parameter, float(name.endswith("weight")))
 
     @can_return_tuple
     def forward(
