@@ -285,11 +285,19 @@ def test_refuses_other_architectures_by_name(name):
     assert list(model.modules()) == before
 
 
+def test_converts_a_model_that_has_given_hidden_states(build):
+    model, tokens = build(), ids()
+    expected = model(tokens, output_hidden_states=True).logits
+    assert error(hf.convert(model)(tokens).logits, expected) < 2e-5
+
+
 SPOILED = {
     "Sequential": lambda m: setattr(m.mlp, "up_proj", torch.nn.Sequential(m.mlp.up_proj)),
     "freeze all or none": lambda m: m.self_attn.k_proj.requires_grad_(False),
     "float64": lambda m: m.input_layernorm.double(),
     "wrapped forward": lambda m: setattr(m, "forward", m.forward),
+    "has a hook": lambda m: m.mlp.register_forward_hook(lambda module, args, out: 2 * out),
+    "Tanh": lambda m: setattr(m.mlp, "act_fn", torch.nn.Tanh()),
     "sizes of": lambda m: setattr(m.mlp, "up_proj", torch.nn.Linear(72, 8, bias=False)),
     "no place": lambda m: setattr(m.mlp, "down_proj", torch.nn.Linear(88, 72)),
 }

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers.activations import ACT2FN
 
 from lamina.common.errors import check_choice
 from lamina.pytorch.hf.decoder import DECODERS, Decoder
@@ -46,8 +47,10 @@ def convert(model: Model) -> Model:
 def _check_layer(decoder: Any, index: int) -> None:
     """Raise if a layer does anything that its replacement would leave out."""
     for name, module in decoder.layers[index].named_modules(prefix=f"model.layers.{index}"):
-        own = type(module).__module__ == type(decoder).__module__ or name.endswith("act_fn")
-        if not (own or type(module) is nn.Linear):
+        own = type(module).__module__ == type(decoder).__module__ or type(module) is nn.Linear
+        if name.endswith("act_fn"):
+            own = type(module) is type(ACT2FN[decoder.config.hidden_act])
+        if not own:
             raise TypeError(
                 f"{name} is a {type(module).__module__}.{type(module).__name__}; convert needs "
                 "the model's own layers, without adapters or quantization"
@@ -57,6 +60,11 @@ def _check_layer(decoder: Any, index: int) -> None:
                 f"{name} has a wrapped forward, as a device_map over several devices gives it; "
                 "convert needs the plain model on one device"
             )
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        hooks += [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+        # transformers leaves hooks of its own behind, which only collect hidden states.
+        if any("output_capturing" not in str(getattr(hook, "__module__", "")) for hook in hooks):
+            raise ValueError(f"{name} has a hook, which would be lost; add hooks after convert")
 
 
 def _check_parameters(layer: DecoderLayer, source: nn.Module, prefix: str) -> None:
