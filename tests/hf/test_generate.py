@@ -192,3 +192,18 @@ def test_bad_input_is_refused_before_any_step(build, arguments, message):
 def test_needs_a_converted_model(build):
     with pytest.raises(TypeError, match=r"LlamaForCausalLM.*hf\.convert"):
         hf.generate(build(), [[1]], 4)
+
+
+def test_refuses_a_subclass_with_its_own_forward(build):
+    model = build()
+
+    class Renamed(type(model)):
+        pass
+
+    class Inverted(Renamed):
+        def forward(self, *args, **kwargs):
+            return -super().forward(*args, **kwargs).logits
+
+    assert len(hf.generate(hf.convert(Renamed(model.config)), [[1]], 2)[0]) == 2
+    with pytest.raises(TypeError, match="Inverted, whose own forward"):
+        hf.generate(hf.convert(Inverted(model.config)), [[1]], 2)

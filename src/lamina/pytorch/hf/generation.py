@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from lamina.common.errors import check_count, check_range
 from lamina.pytorch.attention.inference import InferenceParams
@@ -41,9 +42,7 @@ def generate(
     ``max_sequence_length`` to its ``max_position_embeddings``. ``page_size=None`` gives a cache
     without pages. ``docs/huggingface.md`` has the details.
     """
-    decoder: Any = getattr(model, "model", None)
-    if not isinstance(decoder, Decoder):
-        raise TypeError(f"model is a {type(model).__name__}; it must be what hf.convert returned")
+    decoder = _find_decoder(model)
     check_count("max_new_tokens", max_new_tokens, least=0)
     check_range("temperature", temperature, 0)
     check_range("top_p", top_p, 0, 1)
@@ -75,6 +74,19 @@ def generate(
             model, params, angles, partial(choose, temperature=temperature, top_p=top_p)
         )
         return _serve(Schedule(lists, max_new_tokens, stops, batch, (pages, size)), stepper)
+
+
+def _find_decoder(model: Any) -> Any:
+    """Steps call the model's parts, so its own ``forward`` must add nothing to them."""
+    decoder, name = getattr(model, "model", None), type(model).__name__
+    if not isinstance(decoder, Decoder):
+        raise TypeError(f"model is a {name}; it must be what hf.convert returned")
+    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    if isinstance(model, PreTrainedModel) and not owner.__module__.startswith("transformers."):
+        raise TypeError(
+            f"model is a {name}, whose own forward hf.generate would skip; use model.generate"
+        )
+    return decoder
 
 
 def _serve(schedule: Schedule, stepper: Stepper) -> list[list[int]]:
