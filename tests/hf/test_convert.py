@@ -180,6 +180,8 @@ def test_bad_calls(build):
     ours = hf.convert(build())
     with pytest.raises(NotImplementedError, match="output_attentions"):
         ours(ids(), output_attentions=True)
+    with pytest.raises(NotImplementedError, match="output_hidden_states"):
+        ours(ids(), output_hidden_states=[1])
     with pytest.raises(ValueError, match=r"attention_mask has shape \[3, 7\]"):
         ours(ids(), attention_mask=torch.ones(3, 7))
 

@@ -56,6 +56,8 @@ class Decoder:
 
         refuse_unbuilt(output_attentions=option("output_attentions"))
         refuse_unbuilt(**{"is_causal=False": option("is_causal") is False})
+        some_layers = isinstance(option("output_hidden_states"), (list, tuple, set))
+        refuse_unbuilt(**{"a list of layers as output_hidden_states": some_layers})
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
