@@ -112,12 +112,17 @@ class Stepper:
     def _capture(self, rows: int) -> torch.cuda.CUDAGraph:
         # torch.cuda.graph would wait for the GPU, collect garbage and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(_capture_stream(self.device, threading.get_ident())):
+        main = torch.cuda.current_stream()
+        side = _capture_stream(self.device, threading.get_ident())
+        # capture_begin resets the random offset on the GPU, which a running replay has yet to read.
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 self._decode(rows)
             finally:
                 graph.capture_end()
+        main.wait_stream(side)
         self._pool = graph.pool()
         return graph
 
