@@ -32,13 +32,17 @@ def site(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("topic", NEEDS)
+@pytest.mark.parametrize(
+    ("topic", "device"),
+    [(topic, "cpu") for topic in NEEDS]
+    + [pytest.param(topic, "cuda", marks=pytest.mark.gpu) for topic in NEEDS if NEEDS[topic]],
+)
 def test_with_the_import_name_installed(topic, device, request, tmp_path):
     if missing := [name for name in NEEDS[topic] if find_spec(name) is None]:
         pytest.skip(f"needs {', '.join(missing)}, from the extra 'clients'")
     path = [str(request.getfixturevalue("site")), os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
-    if device.type == "cpu":
+    if device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests")
     report = python("pytest", *options, f"compat/tests/test_{topic}.py", **variables)

@@ -8,7 +8,7 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["fp8.md", "layers.md"])
+@pytest.mark.parametrize("page", ["experts.md", "fp8.md", "layers.md"])
 def test_samples_run(page):
     samples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert samples

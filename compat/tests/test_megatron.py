@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import optimizer, parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.extensions import transformer_engine as extensions
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
 import lamina.pytorch as te
@@ -145,6 +147,33 @@ def test_it_trains_in_fp8_and_reloads(device, experts, recipe):
         model.state_dict().values(), restored.state_dict().values(), strict=True
     ):
         assert ours is theirs or torch.equal(ours, theirs)
+
+
+def test_packed_sequences_do_not_see_each_other(device):
+    model = gpt(device, apply_rope_fusion=True)
+    tokens = torch.randint(VOCABULARY, (1, LENGTH), device=device)
+    offsets = torch.tensor([0, 5, LENGTH], dtype=torch.int32, device=device)
+    lengths = {"max_seqlen_q": 11, "max_seqlen_kv": 11}
+    packing = PackedSeqParams("thd", cu_seqlens_q=offsets, cu_seqlens_kv=offsets, **lengths)
+    apart = torch.cat([model(part, None, None) for part in tokens.split([5, 11], 1)], 1)
+    assert error(model(tokens, None, None, packed_seq_params=packing), apart) < 1e-5
+
+
+def test_delayed_weight_gradients_reach_its_gradient_buffers(device):
+    model, plain = gpt(device, **EXPERTS), gpt(device, **EXPERTS)
+    plain.load_state_dict(model.state_dict())
+    layers = [module for module in model.modules() if hasattr(module, "fp8_meta")]
+    for layer in layers:  # through the config, these need Apex and several ranks
+        layer.fuse_wgrad_accumulation = layer.delay_wgrad_compute = True
+    wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+    wrapped.zero_grad_buffer()
+    tokens = torch.randint(VOCABULARY, (2, LENGTH), device=device)
+    for each in (wrapped, plain):
+        each(tokens, None, None, labels=tokens).mean().backward()
+    for layer in layers:
+        te.Linear.backward_dw(layer)  # its subclasses would ask the config
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert ours.grad is None and error(ours.main_grad, theirs.grad) < 1e-5
 
 
 def test_sharded_checkpoints_work_except_for_experts_in_fp8(device):

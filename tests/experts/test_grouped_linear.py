@@ -158,3 +158,15 @@ def test_padding_and_its_inverse(device):
     assert te.Fp8Padding(4, align_size=1)(x, SPLITS)[0] is x
     with pytest.raises(ValueError, match="176 once padded; inp has 137"):
         te.Fp8Unpadding(4)(x, SPLITS)
+
+
+def test_the_kernels_record_each_experts_amax_in_its_own_slots(kernel_device):
+    module = oracle.randomize(te.GroupedLinear(3, 16, 16, device=kernel_device))
+    x, grad = torch.randn(2, 9, 16, device=kernel_device)
+    run(module, "delayed", x, [4, 0, 5]).backward(grad)
+    forward, backward = (module.fp8_meta[f"scaling_{n}"].amax_history[-1] for n in ("fwd", "bwd"))
+    for n, rows in ((0, slice(4)), (2, slice(4, 9))):
+        weight = getattr(module, f"weight{n}")
+        assert forward[3 * n] == x[rows].abs().max() and forward[3 * n + 1] == weight.abs().max()
+        assert backward[2 * n] == grad[rows].abs().max()
+    assert forward[3] == 0 and not module.weight1.grad.any() and not module.bias1.grad.any()

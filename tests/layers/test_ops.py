@@ -40,3 +40,8 @@ def test_fp8_and_compiled(device):
 def test_a_gate_needs_two_halves():
     with pytest.raises(ValueError, match="is 5; it must be positive and even"):
         ops.SwiGLU()(torch.randn(2, 5))
+
+
+def test_an_activation_through_its_kernels(kernel_device):
+    op, x = ops.SwiGLU(), torch.randn(20, 6, device=kernel_device).t()
+    oracle.assert_follows(op, op, lambda _, x: oracle.activate(x, "swiglu"), x, 1e-5)
