@@ -34,8 +34,8 @@ class Launches:
         self.call = _describe(problem, sizes, inputs)
         self.config = choose_config(self.call, capability)
 
-    def forward(self) -> tuple[Any, Any, Any]:
-        """``out``, ``lse`` and, if the problem has ``max_logit``, each row's largest score."""
+    def forward(self) -> tuple[Any, Any, Any, Any]:
+        """The outputs of :func:`forward_spec`."""
         sinks = self._present(self.inputs.sinks, "float32")
         spec = forward_spec(self.call, self.config)
         return self.launch(spec, *self._pointers(), sinks, self.inputs.page_table)

@@ -30,7 +30,7 @@ def checked_offsets(problem: AttentionProblem, inputs: AttentionInputs) -> Atten
         batch, q_rows, kv_rows = cut.sizes(problem)
         _check("cu_seqlens_q", inputs.cu_q, inputs.starts_q, batch, q_rows)
         _check("cu_seqlens_kv", inputs.cu_kv, inputs.starts_kv, batch, kv_rows)
-        if inputs.bias is not None and batch:
+        if inputs.bias is not None and problem.q_format == "thd" and batch:
             _check_bias(inputs.bias, int(inputs.cu_q.diff().max()), int(inputs.cu_kv.diff().max()))
     return cut
 
