@@ -198,3 +198,10 @@ def test_what_the_specialised_back_ends_take(name, takers):
     """Other tests skip what a back end declines, so this one holds them to their range."""
     call = Call(VARIANTS[name], torch.device("cuda", 0))
     assert [backend for backend in ("hopper", "cudnn") if call.takes(backend)] == takers.split()
+
+
+def test_recompute_keeps_a_forced_back_end(calls):
+    with te.attention_backend("cudnn"):
+        out = te.checkpoint(te.DotProductAttention(4, 8), X, X, X)
+    out.sum().backward()
+    assert calls == ["cudnn forward", "cudnn forward", "cudnn backward"]

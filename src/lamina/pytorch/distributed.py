@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as torch_checkpoint
 
+from lamina.pytorch.attention.forcing import FORCED, forcing
 from lamina.pytorch.comm.saved import distributing
 from lamina.pytorch.context_batch import pad_sequences, shard_sequences, unshard_sequences
 from lamina.pytorch.quant.replay import READ_SCALES, Record, recording
@@ -56,7 +57,7 @@ def checkpoint(
         )
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     streams = None if tracker is None else tracker.get_states()
-    region, called = current_region(), False
+    region, backend, called = current_region(), FORCED.name, False
     record: Record = {}
     count, names = len(args), list(kwargs)
 
@@ -71,6 +72,7 @@ def checkpoint(
         with (
             opened(Region(region.key, region.depth)),
             recording(record, replay=True),
+            forcing(backend),
             _rewound(tracker, streams),
         ):
             return call()
