@@ -11,9 +11,11 @@ import torch.distributed as dist
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling
+from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.userbuffers import current_overlap
 from lamina.pytorch.distributed import pad_sequences, shard_sequences, unshard_sequences
 from tests.parallel.test_context import offsets
-from tests.parallel.world import World, pairs
+from tests.parallel.world import TIMEOUT, World, pairs
 
 SEQUENCE = {"set_parallel_mode": True, "sequence_parallel": True}
 COLUMN = {"parallel_mode": "column", "sequence_parallel": True, "device": "cpu"}
@@ -59,6 +61,8 @@ def test_calls_that_cannot_be_split(two):
     row = te.Linear(8, 8, tp_group=two.group, **COLUMN | {"parallel_mode": "row"})
     with pytest.raises(ValueError, match="dimension 0 of inp is 3"):
         row(torch.ones(3, 2, 4))
+    with pytest.raises(ValueError, match=r"sizes \[4, 6\]"):
+        row(torch.ones(4 + 2 * two.rank, 4))
     with pytest.raises(ValueError, match="built for tp_size 4"):
         te.Linear(8, 8, tp_size=4, **COLUMN).set_tensor_parallel_group(two.group)
     with pytest.raises(ValueError, match="sequence_parallel"):
@@ -103,6 +107,8 @@ def test_one_rank_passes_other_settings(four, odd_one, kind, message):
 def test_the_life_of_the_buffers(two):
     build = partial(te.Linear, 8, 8, ub_overlap_ag=True, **COLUMN)
     te.initialize_ub([8, 8], 2)
+    made = [Team.of("group", group).timeout(two.device) for group in current_overlap(2).groups]
+    assert made == [timedelta(seconds=TIMEOUT)] * 2
     with pytest.raises(RuntimeError, match="destroy_ub"):
         te.initialize_ub([8, 8], 2)
     with pytest.raises(ValueError, match="ub_name"):

@@ -178,6 +178,25 @@ def test_bias(four, method, window):
     compare(method, Batch(four, "bshd", [16, 11], [16, 16]), window, bias=bias)
 
 
+@pytest.mark.parametrize("method", ["p2p", "all_gather"])
+@pytest.mark.parametrize("floor", [-1e9, torch.finfo(torch.float32).min, -torch.inf])
+def test_rows_that_a_bias_hides(two, method, floor):
+    qkv, grad = torch.randn(3, 1, 16, 2, 8), torch.randn(1, 16, 16)
+    bias = torch.zeros(1, 1, 16, 16).index_fill(2, torch.tensor([2, 5]), floor)
+    own = partial(shard_sequences, cp_size=2, cp_rank=two.rank)
+
+    def run(group, qkv, grad, bias):
+        options = {"qkv_format": "bshd", "attn_mask_type": "no_mask", "cp_comm_type": method}
+        dpa = te.DotProductAttention(2, 8, cp_group=group, **options)
+        biased = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": bias}
+        out = dpa(*qkv.requires_grad_(), **biased)
+        return out, *torch.autograd.grad(out, qkv, grad)[0]
+
+    actual = run(two.group, own(qkv, dim=2), own(grad, dim=1), own(bias, dim=2))
+    for ours, theirs in zip(actual, run(None, qkv, grad, bias), strict=True):
+        assert_close(ours, own(theirs, dim=1), 1e-5)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_dropout_masks_differ_and_backward_repeats_them(two, method):
     """With equal scores and one-hot values, the output is the mask itself."""

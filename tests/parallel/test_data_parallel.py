@@ -139,6 +139,22 @@ def test_fsdp_keeps_no_whole_weight_for_backward(two, recipe):
         assert torch.equal(*grads)
 
 
+def test_parameters_keep_their_marks(two):
+    options = {"set_parallel_mode": True, "sequence_parallel": True, "qk_norm_type": "RMSNorm"}
+    build = partial(blocks, torch.float32, tp_size=2, **options)
+
+    def marks(model):
+        names = ("sequence_parallel", "partition_dim")
+        return [[getattr(p, name, None) for name in names] for p in model.parameters()]
+
+    model, loaded = build("cpu"), build("meta")
+    loaded.load_state_dict(model.state_dict(), assign=True)
+    sharded = fully_shard(build("cpu"), mesh=DeviceMesh.from_group(two.group, "cpu"))
+    assert [True, None] in marks(model) and [None, 1] in marks(model)
+    for other in (loaded, sharded, build("meta").to_empty(device="cpu"), copy.deepcopy(model)):
+        assert marks(other) == marks(model)
+
+
 def test_one_rank_may_save_alone(two):
     linear = te.Linear(16, 16, device="cpu")
     for _ in range(2):

@@ -5,6 +5,7 @@ Transfers start after the work on the current stream, and return a :class:`Pendi
 
 import json
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,11 @@ class Team(NamedTuple):
     def group(self) -> Any:
         """The process group."""
         return dist.distributed_c10d._resolve_process_group(self.name)  # type: ignore[arg-type]
+
+    def timeout(self, device: torch.device) -> timedelta | None:
+        """How long the group waits for a rank on ``device``; ``None`` if it has no limit."""
+        options = getattr(self.group._get_backend(device), "options", None)
+        return None if options is None else options._timeout
 
     def gather(self, shard: Tensor) -> Pending:
         """Every rank's ``shard``, joined along dimension 0."""

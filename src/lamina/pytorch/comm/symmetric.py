@@ -3,6 +3,7 @@
 import logging
 import socket
 import warnings
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -51,7 +52,7 @@ class SymmetricBuffers:
         if team not in self._links:
             self._links[team], ranks = None, dist.get_process_group_ranks
             if ranks(team.group) == ranks(self.team.group):
-                timeout = team.group._get_backend(self.device).options._timeout
+                timeout = team.timeout(self.device) or timedelta()  # 0 is no limit
                 barrier = partial(self._handle.barrier, 0, int(timeout.total_seconds() * 1000))
                 self._links[team] = PeerLink(team, self._buffers, barrier, self._stream)
         return self._links[team]

@@ -14,7 +14,9 @@ from lamina.pytorch.comm.collectives import Team, gather_records
 from lamina.pytorch.comm.links import CollectiveLink, Link
 from lamina.pytorch.comm.symmetric import SymmetricBuffers, share_buffers
 
-_REFUSALS = {kind.__name__: kind for kind in (ValueError, TypeError, NotImplementedError)}
+_REFUSALS = {
+    kind.__name__: kind for kind in (ValueError, TypeError, NotImplementedError, RuntimeError)
+}
 
 
 class UserBufferQuantizationMode(enum.Enum):
@@ -80,10 +82,10 @@ def initialize_ub(
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("initialize_ub needs torch.distributed.init_process_group first")
-    if _process.overlap is not None:
-        raise RuntimeError("initialize_ub was already called; call destroy_ub first")
     settings: dict[str, Any] = {}
     try:
+        if _process.overlap is not None:
+            raise RuntimeError("it was already called; call destroy_ub first")
         refuse_unbuilt(with_cublasmp=with_cublasmp)
         settings |= _read_sizes(shape, tp_size, dtype)
         settings |= _read_modes(use_fp8, quantization_modes, ub_cfgs, tp_size)
@@ -92,8 +94,10 @@ def initialize_ub(
         settings = {"refusal": [type(error).__name__, str(error)]}
     _compare(settings)
     backend, (tokens, hidden) = settings["bootstrap_backend"], settings["shape"]
-    bootstrap = dist.new_group(backend=backend)
-    group, _ = dist.new_subgroups(int(tp_size), backend=backend)
+    world = Team.of("group", dist.group.WORLD)
+    timeout = world.timeout(world.group._device_types[0])
+    bootstrap = dist.new_group(timeout=timeout, backend=backend)
+    group, _ = dist.new_subgroups(int(tp_size), timeout=timeout, backend=backend)
     capacity = -(-tokens // tp_size) * hidden * dtype.itemsize
     buffers = share_buffers(bootstrap, Team.of("group", group), capacity)
     _process.overlap = Overlap(int(tp_size), settings["ub_cfgs"], buffers, (group, bootstrap))

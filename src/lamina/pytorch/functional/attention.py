@@ -66,9 +66,7 @@ def _backward(
     if problem.padded:
         inputs = cut_offsets(problem, inputs)
     # Saved-tensor hooks, such as those that offload, need not give back the same strides.
-    out, lse, dout = dense(out), lse.contiguous(), dense(grads[0])
-    if correction is not None:  # Every gradient is linear in a row's probabilities times its dout.
-        dout = torch.mul(dout, like_rows(problem, correction), out=torch.empty_like(dout))
+    out, lse, dout = dense(out), lse.contiguous(), corrected(problem, grads[0], correction)
     backend = select(problem, inputs.sizes(problem), out.device)
     dsinks = None
     if inputs.sinks is not None:
@@ -76,6 +74,13 @@ def _backward(
         problem, inputs = problem._replace(sinks=False), inputs._replace(sinks=None)
     results = (*backend.backward(problem, inputs, out, lse, dout), dsinks)
     return [*results, *[None] * (_TENSORS - len(results))]
+
+
+def corrected(problem: AttentionProblem, dout: Tensor, correction: Tensor | None) -> Tensor:
+    """A dense ``dout``. Every gradient is linear in a row's probabilities times its ``dout``."""
+    if correction is None:
+        return dense(dout)
+    return torch.mul(dout, like_rows(problem, correction), out=dout.new_empty(dout.shape))
 
 
 def sink_grad(
@@ -126,13 +131,9 @@ def blank_forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
     """Forward's results in their shapes, as they are when no query sees a key."""
-    out, lse, max_logit, _ = _blank(problem, cut_offsets(problem, AttentionInputs(*tensors)))
-    return (out, max_logit), (*tensors, out, lse) if problem.needs_grad else ()
-
-
-def _fake_forward(problem: AttentionProblem, *rest: Any) -> tuple[Tensors, Tensors]:
-    outputs, saved = blank_forward(problem, *rest)
-    return outputs, saved and (*saved, torch.ones_like(saved[-1]) if problem.bias else None)
+    inputs = cut_offsets(problem, AttentionInputs(*tensors))
+    out, lse, max_logit, correction = _blank(problem, inputs)
+    return (out, max_logit), (*tensors, out, lse, correction) if problem.needs_grad else ()
 
 
 def blank_grads(
@@ -145,5 +146,5 @@ def blank_grads(
 
 
 _OPERATOR = Operator(
-    "attention", AttentionProblem, _forward, _backward, 2, fakes=(_fake_forward, blank_grads)
+    "attention", AttentionProblem, _forward, _backward, 2, fakes=(blank_forward, blank_grads)
 )

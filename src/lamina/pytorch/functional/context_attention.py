@@ -77,21 +77,22 @@ def _forward(
     merged = Forward(problem, inputs, team)
     for turn, kv in (_round_ring if ring else _all_at_once)(problem, inputs, team):
         merged.add(turn, kv)
-    out, lse, top, _ = merged.result()
+    out, lse, top, correction = merged.result()
     if top is not None:
         team.reduce(top, "MAX").wait()
-    return (out, top), (*tensors, out, lse) if problem.needs_grad else ()
+    return (out, top), (*tensors, out, lse, correction) if problem.needs_grad else ()
 
 
 def _backward(
     options: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     problem, team, ring = _split(options)
-    *tensors, out, lse = saved
+    *tensors, out, lse, correction = saved
     inputs = cut_offsets(problem, AttentionInputs(*tensors))
     if not (inputs.q.numel() and inputs.k.numel()):
         return _fake_backward(options, saved, grads, needs, local)
-    blocks = Backward(problem, inputs, team, out, lse, grads[0])
+    dout = attention.corrected(problem, grads[0], correction)
+    blocks = Backward(problem, inputs, team, out, lse, dout)
     dkv = (_ring_gradient if ring else _gathered_gradient)(blocks)
     dk, dv = dkv.split([problem.qk_size, problem.v_size], -1)
     dtype, bias = out.dtype, inputs.bias
@@ -100,7 +101,7 @@ def _backward(
     if blocks.dbias is not None and bias is not None:
         results[3] = blocks.dbias.to(bias.dtype)
     if inputs.sinks is not None and needs[_SINKS]:
-        results[_SINKS] = attention.sink_grad(problem, inputs.sinks, out, lse, grads[0])
+        results[_SINKS] = attention.sink_grad(problem, inputs.sinks, out, lse, dout)
     return results
 
 

@@ -79,6 +79,8 @@ class Forward(_Blocks):
         if inputs.sinks is not None:  # a sink is one more block, whose output is zero
             self._lse.copy_(inputs.sinks[:, None])
         self._top = self._lse.new_full((problem.heads,), -torch.inf) if problem.max_logit else None
+        self._mass = torch.ones_like(self._lse) if problem.bias else None
+        """Each row's true sum over ``exp(lse)``, which a huge bias makes ``lse`` round away."""
 
     def add(self, turn: Turn, kv: Tensor) -> None:
         """Attend to the turn's keys."""
@@ -88,15 +90,22 @@ class Forward(_Blocks):
             lse = self.queries.rows(self._lse, block.queries, -1)
             total = torch.logaddexp(lse, new.lse)
             finite = total.clamp(min=torch.finfo(total.dtype).min)  # for rows that saw no key yet
-            out.mul_(like_rows(problem, (lse - finite).exp_()))
-            out.addcmul_(new.out, like_rows(problem, (new.lse - finite).exp_()))
+            kept, added = (lse - finite).exp_(), (new.lse - finite).exp_()
+            if self._mass is not None:
+                added = (added / new.correction).where(added > 0, 0)
+                self.queries.rows(self._mass, block.queries, -1).mul_(kept).add_(added)
+            out.mul_(like_rows(problem, kept)).addcmul_(new.out, like_rows(problem, added))
             lse.copy_(total)
             if self._top is not None:
                 torch.maximum(self._top, new.max_logit, out=self._top)
 
     def result(self) -> Attended:
         """What one device would give for this rank's queries, but this rank's own top scores."""
-        return Attended(self._out.to(self.inputs.q.dtype), self._lse, self._top)
+        correction = None
+        if self._mass is not None:
+            correction = self._mass.reciprocal().where(self._mass > 0, 1)
+            self._out.mul_(like_rows(self.problem, correction))
+        return Attended(self._out.to(self.inputs.q.dtype), self._lse, self._top, correction)
 
 
 class Backward(_Blocks):

@@ -92,8 +92,6 @@ class GemmModule(WeightHolder):
 
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
-    _is_fsdp_managed_module = False
-    """``fully_shard`` sets this on every module whose parameters it holds."""
 
     def __init__(
         self,
@@ -271,7 +269,7 @@ class GemmModule(WeightHolder):
         )
         if residual is not None:
             residual = residual.reshape(-1, residual.shape[-1])
-        flat = stages[0] if len(stages) == 1 else stages[0] + stages[1]
+        flat = stages[0] if len(stages) == 1 else (*stages[0], *stages[1])
         output, normed, again = linear_chain(
             chain, x, residual, gain, shift, *scaling, *flat, local=local
         )

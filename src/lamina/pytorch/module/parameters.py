@@ -21,7 +21,9 @@ def default_weight(weight: torch.Tensor) -> None:
 
 
 class ParameterModule(BaseModule):
-    """A module that remembers how each of its parameters is initialised."""
+    """A module that remembers how each of its parameters is initialised, and marked."""
+
+    _under_fsdp = False
 
     def __init__(
         self,
@@ -82,6 +84,35 @@ class ParameterModule(BaseModule):
         for name, (initialize, earlier) in self._initializers.items():
             self._initializers[name] = (initialize, earlier | attributes)
             vars(getattr(self, name)).update(attributes)
+
+    def _restore_marks(self) -> None:
+        """PyTorch replaces parameters without their attributes, by which trainers sum gradients."""
+        for name, (_, attributes) in self._initializers.items():
+            if (parameter := self._parameters.get(name)) is not None:
+                vars(parameter).update(attributes | vars(parameter))
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._restore_marks()
+        return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self._restore_marks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._restore_marks()
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        """``fully_shard`` sets this on a module, once it has replaced the module's parameters."""
+        return self._under_fsdp
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, managed: bool) -> None:
+        self._under_fsdp = managed
+        self._restore_marks()
 
     def _finish(self) -> None:
         self.reset_parameters(defer_init=self._first_device.type == "meta")

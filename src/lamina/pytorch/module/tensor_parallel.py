@@ -96,7 +96,7 @@ class TensorParallel:
         shape, eager = inp.shape[:-1], not is_traced(inp)
         if self.overlaps and eager:
             current_overlap(self.size)
-        if self.gathers and eager:
+        if eager:
             self.team.check_same_shape("inp", inp)
         if not self.sequence:
             return shape
