@@ -142,3 +142,12 @@ def test_dropout_is_unbiased_and_follows_its_key(rate):
     assert_near(np.mean(dropped(0), 0) - x[0], whole[0] - x[0], 0.05)
     assert np.array_equal(dropped(0), dropped(0))
     assert not np.array_equal(dropped(0), dropped(1))
+
+
+def test_decoding_leaves_a_cache_of_numpy_arrays_alone():
+    module, x = modules.MultiHeadAttention(8, 2), noise(0, 1, 4, 16)
+    variables = random_variables(module, x, x, decode=True)
+    step = jax.jit(lambda x: module.apply(variables, x, x, decode=True, mutable=["cache"]))
+    (out, _), _ = step(x[:, :2])
+    assert variables["cache"]["cache_index"] == 0
+    assert_near(out, jax.jit(lambda x: module.apply(variables, x, x))(x[:, :2])[0], 1e-5)

@@ -318,7 +318,7 @@ class MultiHeadAttention(nn.Module):
                 store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
             cached.append(store.value if append else new)
         if append:
-            index.value += key.shape[1]
+            index.value = index.value + key.shape[1]  # += would change a caller's NumPy array
         return cached
 
 
