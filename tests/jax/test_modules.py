@@ -151,3 +151,13 @@ def test_decoding_leaves_a_cache_of_numpy_arrays_alone():
     (out, _), _ = step(x[:, :2])
     assert variables["cache"]["cache_index"] == 0
     assert_near(out, jax.jit(lambda x: module.apply(variables, x, x))(x[:, :2])[0], 1e-5)
+
+
+@pytest.mark.parametrize("window", [None, (2, 0)])
+def test_decoding_takes_prompts_padded_on_the_right(window):
+    module = modules.MultiHeadAttention(8, 2, attn_mask_type="padding_causal", window_size=window)
+    x, mask = noise(0, 2, 8, 16), (np.arange(8) >= np.array([[6], [3]]))[:, None, None]
+    variables = random_variables(module, x, x, decode=True)
+    wanted, _ = jax.jit(lambda x: module.apply(variables, x, x, mask))(x)
+    prefill = jax.jit(lambda x: module.apply(variables, x, x, mask, decode=True, mutable=["cache"]))
+    assert_near(prefill(x[:, :6])[0][0], wanted[:, :6], 1e-5)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from lamina.common.attention_masks import canonical_mask_type
+from lamina.common.attention_masks import canonical_mask_type, fit_window
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
 from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, QKVLayout
 from lamina.jax.attention_call import Options, attend, check_float
@@ -208,6 +208,7 @@ class MultiHeadAttention(nn.Module):
         refuse_unbuilt(low_rank_adaptation_scope=self.low_rank_adaptation_scope.lower() != "none")
         qkv, normed, residual = self._projections(x, memory, add_input)
         mask_type = _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
+        window = self.window_size
         decoding = decode and self.has_variable("cache", "cached_key")
         first: Any = self.get_variable("cache", "cache_index") if decoding else 0
         if decode or self.enable_rotary_pos_emb:
@@ -219,10 +220,12 @@ class MultiHeadAttention(nn.Module):
             qkv[1:] = self._cache(qkv[1], qkv[2], decoding)
         if decoding:
             mask = mask if "padding" in mask_type else None
-            mask, bias = _decoding_view(first, x.shape[:2], qkv[1].shape[1], mask, bias)
+            mask, bias = _decoding_view(first, x.shape[:2], qkv[1].shape[1], window, mask, bias)
             mask_type = "padding_causal_bottom_right"
+            if not isinstance(mask, SequenceDescriptor):  # it holds the diagonal and the window
+                mask_type, window = "padding", None
         query, key, value = (*qkv, None, None)[:3]
-        core: Any = self._core(mask_type, len(qkv))
+        core: Any = self._core(mask_type, window, len(qkv))
         out = core(query, key, value, mask, bias, deterministic=deterministic)
         if decoding:  # a full cache cannot raise, since its index is on the device
             out = jnp.where(first + x.shape[1] <= qkv[1].shape[1], out, jnp.nan)
@@ -230,7 +233,7 @@ class MultiHeadAttention(nn.Module):
         y = dense._project(jax.lax.collapse(out, 2), residual)
         return y, normed if self.return_layernorm_output else None
 
-    def _core(self, mask_type: str, arrays: int) -> DotProductAttention:
+    def _core(self, mask_type: str, window: Any, arrays: int) -> DotProductAttention:
         return DotProductAttention(
             self.head_dim,
             self.num_attention_heads,
@@ -241,7 +244,7 @@ class MultiHeadAttention(nn.Module):
             dropout_rng_name=self.dropout_rng_name,
             qkv_layout=("bs3hd", "bshd_bs2hd", "bshd_bshd_bshd")[arrays - 1],
             scale_factor=None if self.scale_attn_logits else 1.0,
-            window_size=self.window_size,
+            window_size=window,
             softmax_type=self.softmax_type,
         )
 
@@ -331,7 +334,7 @@ def batch_first(name: str, x: Any, transposed: bool | None) -> Array:
 
 
 def _decoding_view(
-    first: Array, queries: tuple[int, ...], capacity: int, mask: Any, bias: Any
+    first: Array, queries: tuple[int, ...], capacity: int, window: Any, mask: Any, bias: Any
 ) -> tuple[Any, Any]:
     """The lengths or mask, and the bias, of ``[batch, rows]`` queries that start at ``first``."""
     batch, rows = queries
@@ -345,5 +348,12 @@ def _decoding_view(
         lengths = jnp.full(batch, rows), jnp.full(batch, jnp.minimum(first + rows, capacity))
         mask = SequenceDescriptor.from_seqlens(lengths)
     else:
-        mask = (own_rows(mask) != 0) | (jnp.arange(capacity) >= first + rows)
+        # The diagonal follows the cache's index, whichever keys the mask hides.
+        back = first + jnp.arange(rows)[:, None] - jnp.arange(capacity)
+        left, _ = fit_window("causal", window)
+        mask = (
+            (own_rows(mask) != 0)
+            | (back < 0)
+            | (back > (left if 0 <= left < capacity else capacity))
+        )
     return mask, None if bias is None else own_rows(bias)
