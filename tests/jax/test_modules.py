@@ -161,3 +161,10 @@ def test_decoding_takes_prompts_padded_on_the_right(window):
     wanted, _ = jax.jit(lambda x: module.apply(variables, x, x, mask))(x)
     prefill = jax.jit(lambda x: module.apply(variables, x, x, mask, decode=True, mutable=["cache"]))
     assert_near(prefill(x[:, :6])[0][0], wanted[:, :6], 1e-5)
+
+
+def test_a_mask_of_keys_alone_keeps_self_attentions_diagonal():
+    module = modules.DotProductAttention(8, 2, attn_mask_type="padding_causal_bottom_right")
+    qkv, mask = noise(0, 3, 1, 8, 2, 8), (np.arange(8) >= 5)[None, None, None]
+    attend = jax.jit(module.apply)
+    assert_near(attend({}, *qkv, mask)[:, :5], attend({}, *qkv[:, :, :5]), 1e-5)

@@ -64,8 +64,9 @@ def attend(
             return attention(problem, place, options.checkpoint_name, inputs)
     else:
         mask = _checked_mask(lengths, scores)
-        if "causal" not in options.mask_type and scores[2] == scores[3]:
-            problem = problem._replace(bottom_right=False)  # the mask may mark only the keys
+        # A square mask that may mark only the keys is self-attention's: queries are as many.
+        if scores[2] == scores[3] and ("causal" not in options.mask_type or lengths.shape[2] == 1):
+            problem = problem._replace(bottom_right=False)
     problem, inputs, tokens = _masked(problem, inputs, mask)
     return _cleared(attention(problem, place, options.checkpoint_name, inputs), tokens)
 
