@@ -81,7 +81,7 @@ def train(model: ByteLlama, text: Array, batch: int, context: int, steps: int) -
         updates, moments = optimizer.update(gradients["params"], moments, variables["params"])
         # The "gradient" of the FP8 collection is its next value, and bypasses the optimizer.
         params = optax.apply_updates(variables["params"], updates)
-        return te.update_collections({"params": params}, gradients), moments, loss
+        return te.update_collections({**gradients, "params": params}, variables), moments, loss
 
     variables = nn.unbox(jax.jit(model.init)(jax.random.key(0), jnp.zeros((batch, context), int)))
     moments, since, reported = jax.jit(optimizer.init)(variables["params"]), time.perf_counter(), 0

@@ -111,3 +111,24 @@ def test_update_collections_keeps_the_kind_of_mapping():
     merged = te.update_collections({"b": 3}, FrozenDict(a=1, b=2))
     assert isinstance(merged, FrozenDict)
     assert merged.unfreeze() == te.update_collections(FrozenDict(b=3), {"a": 1}) == {"a": 1, "b": 3}
+
+
+@pytest.mark.parametrize("kind", [dict, FrozenDict])
+def test_a_module_that_sits_out_a_step_keeps_its_state(kind):
+    x = 1e-4 * noise(0, 8, 16)
+
+    def step(variables, on):
+        grads = jax.grad(lambda v: jax.lax.cond(on, DENSE.apply, lambda v, x: x, v, x).sum())(
+            variables
+        )
+        return te.update_collections({**grads, "params": variables["params"]}, variables)
+
+    with te.autocast(True, RECIPE):
+        before = jax.jit(step)(kind(random_variables(DENSE, x)), True)
+        stacked = jax.tree.map(lambda x: np.stack([x, x]), before)
+        after = jax.jit(jax.vmap(step))(stacked, np.array([False, True]))
+        idle, busy = (jax.tree.map(lambda x, n=n: x[n], after) for n in range(2))
+        out = jax.jit(DENSE.apply)(idle, x)
+    assert_near(idle, before, 0)
+    assert state_of(busy)["scale"][0] == pytest.approx(448 / abs(x).max())
+    assert_near(out, x @ before["params"]["kernel"], 0.05)

@@ -11,6 +11,7 @@ from flax.core import FrozenDict
 from lamina.common.errors import refuse_unbuilt
 from lamina.common.precision import Precision, precision_of
 from lamina.common.recipe import DelayedScaling, Recipe
+from lamina.jax.functional.scaling import is_state, unless_unused
 from lamina.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
 
 __all__ = ["NVTE_FP8_COLLECTION_NAME", "autocast", "fp8_autocast", "update_collections"]
@@ -63,11 +64,19 @@ def fp8_autocast(
 
 
 def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Mapping[str, Any]:
-    """``original`` with each collection of ``new`` in place of its own, frozen if it was."""
+    """``original`` with each collection of ``new`` in place of its own, frozen if it was.
+
+    A GEMM that took no part in a step has zeros for its new FP8 state, and keeps ``original``'s.
+    """
     for name, value in (("new", new), ("original", original)):
         if not isinstance(value, Mapping):
             raise TypeError(
                 f"{name} is a {type(value).__name__}; it must be a dict or a FrozenDict"
             )
     merged = {**original, **new}
+    if (name := NVTE_FP8_COLLECTION_NAME) in new and name in original:
+        before = dict(jax.tree.leaves_with_path(original[name], is_state))
+        merged[name] = jax.tree.map_with_path(
+            lambda path, state: unless_unused(state, before.get(path)), new[name], is_leaf=is_state
+        )
     return FrozenDict(merged) if isinstance(original, FrozenDict) else merged

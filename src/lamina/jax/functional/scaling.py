@@ -10,10 +10,13 @@ One GEMM has three slots: its input, its kernel and its output's gradient. Its s
     JAX adds up the gradients of a module that ran several times, and this counts the terms.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from lamina.common.formats import FLOAT32_MAX
@@ -30,6 +33,25 @@ def new_state(rule: ScaleRule) -> State:
     return {"scale": ones(3), "amax_history": 0 * ones((rule.length, 3)), "uses": ones(())}
 
 
+def is_state(node: Any) -> bool:
+    """Whether this node of a collection is one GEMM's state, or a stack of them."""
+    return isinstance(node, Mapping) and isinstance(node.get("uses"), Array | np.ndarray)
+
+
+def unless_unused(new: Any, old: Any) -> Any:
+    """``new``, but ``old`` for a GEMM that did not run, whose "gradient" is all zeros."""
+    if not (is_state(new) and is_state(old)):
+        return new
+    if any(x.shape != old[name].shape for name, x in new.items()):
+        return new  # another model's or another recipe's
+    used = new["uses"] > 0
+
+    def chosen(path: Any, x: Array) -> Array:
+        return jnp.where(jnp.expand_dims(used, range(used.ndim, x.ndim)), x, old[path[0].key])
+
+    return jax.tree.map_with_path(chosen, new)
+
+
 def scales_from(state: State, rule: ScaleRule, recipe: Recipe | None) -> Array:
     """This step's scales. Their "gradient" must be the amax of each slot."""
     last = jax.tree.map(lambda x: x.astype(jnp.float32), jax.lax.stop_gradient(state))
@@ -37,7 +59,7 @@ def scales_from(state: State, rule: ScaleRule, recipe: Recipe | None) -> Array:
     # Row 0 stays a sum: that is at least the largest of the terms, so nothing will saturate.
     history = (last["amax_history"] / uses).at[0].set(last["amax_history"][0])
     scale = jnp.minimum(jnp.where(last["uses"] > 0, last["scale"] / uses, 1), FLOAT32_MAX)
-    scales: Array = _handing_back(state, *_advanced(scale, history, rule, recipe))
+    scales: Array = _handing_back(dict(state), *_advanced(scale, history, rule, recipe))
     return scales
 
 
