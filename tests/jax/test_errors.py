@@ -116,3 +116,13 @@ def test_missing_or_misfitting_fp8_state_is_named():
         pytest.raises(ValueError, match="amax_history_len is 1024; it must be 4"),
     ):
         dense.apply(variables, X)
+
+
+def test_self_attention_whose_input_jit_made_into_two_is_named():
+    fused, grouped = (te.flax.MultiHeadAttention(8, 2, groups) for groups in (2, 1))
+    with pytest.raises(ValueError, match="made for self-attention"):
+        jax.eval_shape(fused.apply, random_variables(fused, X, X), X, X)
+    with pytest.raises(ValueError, match="made for cross attention"):
+        fused.apply(random_variables(fused, X, X.copy()[:, :4]), X, X)
+    with pytest.warns(UserWarning, match="keys and values skip the norm"):
+        jax.eval_shape(grouped.apply, random_variables(grouped, X, X), X, X)

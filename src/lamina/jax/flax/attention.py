@@ -1,6 +1,7 @@
 """Attention as Flax modules."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,9 @@ from lamina.jax.primitives.attention_inputs import unpacked
 from lamina.jax.sequence_descriptor import SequenceDescriptor
 
 _ATTENTION_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
+_ONE_ARRAY = (
+    "for self-attention, give x once to jit, vmap or remat: lambda v, x: module.apply(v, x, x)"
+)
 
 
 def _spelt(name: str, value: Any, kind: Any) -> str:
@@ -183,6 +187,8 @@ class MultiHeadAttention(nn.Module):
 
         It is self-attention if ``inputs_kv`` is the very array ``inputs_q``. With ``decode``, the
         first call sizes the collection ``cache``, and later ones append their tokens to it.
+
+        A transformation such as ``jit`` makes two arrays of one that is passed to it twice.
         """
         x = batch_first("inputs_q", inputs_q, self.transpose_batch_sequence)
         memory = None
@@ -255,6 +261,7 @@ class MultiHeadAttention(nn.Module):
         size, groups, place = self.head_dim, _groups(self), Placement.around(x)
         q_width, kv_width = self.num_attention_heads * size, groups * size
         whole = self.fuse_qkv_params and memory is None and q_width == kv_width
+        self._check_sameness(x, memory, whole)
         normed_dense = partial(
             LayerNormDenseGeneral,
             enable_layernorm=self.input_layernorm,
@@ -282,6 +289,20 @@ class MultiHeadAttention(nn.Module):
             parts += [self._dense(DenseGeneral, "kv", (2, kv_width), axes)(memory)]
         qkv = [y.reshape(*y.shape[:-1], y.shape[-1] // size, size) for y in parts]
         return qkv, normed, residual
+
+    def _check_sameness(self, x: Array, memory: Array | None, whole: bool) -> None:
+        """Catch self-attention whose one input a transformation has made into two."""
+        fused, apart = (self.has_variable("params", name) for name in ("qkv", "kv"))
+        if (fused and memory is not None) or (apart and whole):
+            raise ValueError(
+                f"inputs_kv is {'not ' * fused}the array inputs_q, but the parameters were made "
+                f"for {'self-' if fused else 'cross '}attention; {_ONE_ARRAY}"
+            )
+        alike = isinstance(memory, jax.core.Tracer) and memory.shape == x.shape
+        causal = "causal" in _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
+        if alike and causal and self.input_layernorm:
+            message = "inputs_kv is not the array inputs_q, so keys and values skip the norm"
+            warnings.warn(f"{message}; {_ONE_ARRAY}", stacklevel=2)
 
     def _dense(self, kind: Any, name: str, features: Any, axes: Names) -> Any:
         def init(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
