@@ -132,3 +132,14 @@ def test_a_module_that_sits_out_a_step_keeps_its_state(kind):
     assert_near(idle, before, 0)
     assert state_of(busy)["scale"][0] == pytest.approx(448 / abs(x).max())
     assert_near(out, x @ before["params"]["kernel"], 0.05)
+
+
+@pytest.mark.parametrize("combine", [np.sum, np.max])
+def test_states_of_several_shards_combine_without_saturating(combine):
+    xs, step = noise(0, 4, 8, 16), both_passes(DENSE.apply)
+    xs[0] *= 20
+    with te.autocast(True, RECIPE):
+        variables = random_variables(DENSE, xs[0])
+        grads = jax.tree.map(lambda *x: combine(x, 0), *(step(x, variables, x)[1][0] for x in xs))
+        out, _ = step(xs[0], {**grads, "params": variables["params"]}, xs[0])
+    assert_near(out, xs[0] @ variables["params"]["kernel"], 0.05)
