@@ -46,6 +46,15 @@ def lengths(*values):
     return SequenceDescriptor.from_seqlens(np.array(values))
 
 
+def packed(descriptor):
+    return fused(sequence_descriptor=descriptor, qkv_layout=attention.QKVLayout.THD_THD_THD)
+
+
+def offsets(*second_row):
+    starts = np.array([[0, 2], second_row])
+    return SequenceDescriptor.from_seqlens_and_offsets(np.full((2, 2), 2), starts)
+
+
 def swapped_segments():
     ids = IDS, IDS[:, ::-1]
     descriptor = SequenceDescriptor.from_segment_ids_and_pos(ids, ids)
@@ -55,6 +64,9 @@ def swapped_segments():
 
 BAD = {
     ValueError: {
+        r"seq_offsets is \[3 0\] in row 1": packed(offsets(3, 0)),
+        r"seq_offsets is \[0 1\] in row 1": packed(offsets(0, 1)),
+        "seqlens holds -3": packed(lengths(-3, 1)),
         "num_attention_heads is 3; it must divide": layer(num_attention_heads=3),
         "num_gqa_groups is 3; it must divide": layer(num_gqa_groups=3),
         "inputs has 8 features": layer(X[..., :8]),
@@ -126,3 +138,8 @@ def test_self_attention_whose_input_jit_made_into_two_is_named():
         fused.apply(random_variables(fused, X, X.copy()[:, :4]), X, X)
     with pytest.warns(UserWarning, match="keys and values skip the norm"):
         jax.eval_shape(grouped.apply, random_variables(grouped, X, X), X, X)
+
+
+def test_traced_offsets_out_of_order_spoil_their_row():
+    out = jax.jit(lambda descriptor: packed(descriptor)())(offsets(3, 0))
+    assert np.isnan(out).any((1, 2, 3)).tolist() == [False, True]

@@ -62,20 +62,20 @@ class SequenceDescriptor:
 def read_spans(
     descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
 ) -> tuple[Spans, Spans, Array | None]:
-    """The spans of the queries and of the keys, and which rows have more than ``segments``."""
+    """The spans of the queries and of the keys, and which rows they could not describe."""
     if descriptor.segment_ids is not None:
         return _from_ids(descriptor.segment_ids, batch, rows, segments)
     if descriptor.seqlens is None:
         raise ValueError("sequence_descriptor is empty; build it with one of its from_ methods")
     offsets = descriptor.seq_offsets or (None,)
-    queries, keys = (
+    (queries, q_spoilt), (keys, kv_spoilt) = (
         _from_lengths(descriptor.seqlens[side], offsets[side], batch, rows[side])
         for side in (0, -1)
     )
     if queries.lengths.shape != keys.lengths.shape:
         shapes = [list(side.shape) for side in descriptor.seqlens]
         raise ValueError(f"seqlens has shapes {shapes}; queries and keys need as many sequences")
-    return queries, keys, None
+    return queries, keys, q_spoilt | kv_spoilt if descriptor.seq_offsets else None
 
 
 def _sides(name: str, value: Any) -> Sides:
@@ -90,7 +90,10 @@ def _sides(name: str, value: Any) -> Sides:
     return tuple(jnp.asarray(side, jnp.int32) for side in sides)
 
 
-def _from_lengths(lengths: Array, starts: Array | None, batch: int, rows: int) -> Spans:
+def _from_lengths(
+    lengths: Array, starts: Array | None, batch: int, rows: int
+) -> tuple[Spans, Array]:
+    """The spans, and the rows in which a sequence starts before the last one has ended."""
     if lengths.ndim not in (1, 2) or len(lengths) != batch or lengths.shape[1:] == (0,):
         raise ValueError(
             f"seqlens has shape {list(lengths.shape)}; it must be [{batch}] or [{batch}, segments]"
@@ -104,8 +107,17 @@ def _from_lengths(lengths: Array, starts: Array | None, batch: int, rows: int) -
     firsts = sound.cumsum(1) - sound if starts is None else starts[:, :segments]
     if (ends := _known(jnp.where(sound > 0, firsts + sound, 0).max(initial=0))) > rows:
         raise ValueError(f"seqlens reaches token {ends} of a row, which has only {rows}")
+    for name, numbers in (("seqlens", lengths), ("seq_offsets", firsts)):
+        if (least := _known(numbers.min(initial=0))) < -1:
+            raise ValueError(f"{name} holds {least}; it must be at least 0, or -1 if unused")
     spans = ordered(lengths, firsts, rows)
-    return Spans(spans.lengths) if starts is None and segments == 1 else spans
+    spoilt = ((sound > 0) & (firsts >= 0) & (spans.starts > firsts)).any(1)
+    if _known(spoilt.any()):
+        raise ValueError(
+            f"seq_offsets is {firsts[spoilt.argmax()]} in row {spoilt.argmax()}; each sequence "
+            "must start at or after the end of the one before it"
+        )
+    return Spans(spans.lengths) if starts is None and segments == 1 else spans, spoilt
 
 
 def _from_ids(
