@@ -198,3 +198,17 @@ def test_too_many_traced_segments_give_a_nan_in_their_row():
     assert np.isnan(jax.jit(module.apply)(*arguments, lengths)).any((1, 2, 3)).tolist() == [1, 0]
     with pytest.raises(ValueError, match="max_segments_per_seq is 2; a row of segment_ids has 3"):
         module.apply(*arguments, lengths)
+
+
+def test_known_lengths_work_inside_a_shard_map():
+    module, q = te.flax.DotProductAttention(8, 2, attn_mask_type="padding"), noise(0, 1, 5, 2, 8)
+
+    def attend(q):
+        return module.apply({}, q, q, q, SequenceDescriptor.from_seqlens(np.array([3])))
+
+    mesh, whole = jax.sharding.Mesh(jax.devices("cpu")[:2], "dp"), jax.sharding.PartitionSpec()
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    real = q[:, :3]
+    assert_near(
+        np.asarray(jax.jit(mapped)(q))[:, :3], jax.nn.dot_product_attention(real, real, real), 1e-5
+    )

@@ -64,6 +64,8 @@ def swapped_segments():
 
 BAD = {
     ValueError: {
+        "seqlens reaches token 30": attend(Q, Q, Q, lengths(30, 1)),
+        "seqlens reaches token 31": jax.jit(lambda: packed(lengths(31, 1))()),
         r"seq_offsets is \[3 0\] in row 1": packed(offsets(3, 0)),
         r"seq_offsets is \[0 1\] in row 1": packed(offsets(0, 1)),
         "seqlens holds -3": packed(lengths(-3, 1)),

@@ -1,5 +1,6 @@
 """The lengths of a padded or packed batch, as users give them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,6 +64,20 @@ def read_spans(
     descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
 ) -> tuple[Spans, Spans, Array | None]:
     """The spans of the queries and of the keys, and which rows they could not describe."""
+    with _eagerly(descriptor):
+        return _read_spans(descriptor, batch, rows, segments)
+
+
+def _eagerly(arrays: Any) -> AbstractContextManager[Any]:
+    """A region in which known ``arrays`` stay known under ``jit``, so that they can be checked."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
+    manual = jax.sharding.get_abstract_mesh().manual_axes  # nothing runs eagerly in a shard_map
+    return nullcontext() if traced or manual else jax.ensure_compile_time_eval()
+
+
+def _read_spans(
+    descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
+) -> tuple[Spans, Spans, Array | None]:
     if descriptor.segment_ids is not None:
         return _from_ids(descriptor.segment_ids, batch, rows, segments)
     if descriptor.seqlens is None:
@@ -87,7 +102,8 @@ def _sides(name: str, value: Any) -> Sides:
             raise TypeError(f"{name} is {side.dtype}; it must hold integers")
     if sides[0] is sides[-1]:
         sides = sides[:1]
-    return tuple(jnp.asarray(side, jnp.int32) for side in sides)
+    with _eagerly(sides):
+        return tuple(jnp.asarray(side, jnp.int32) for side in sides)
 
 
 def _from_lengths(
