@@ -145,3 +145,13 @@ def test_self_attention_whose_input_jit_made_into_two_is_named():
 def test_traced_offsets_out_of_order_spoil_their_row():
     out = jax.jit(lambda descriptor: packed(descriptor)())(offsets(3, 0))
     assert np.isnan(out).any((1, 2, 3)).tolist() == [False, True]
+
+
+def test_packing_that_a_layer_cannot_honour_is_named():
+    ids = SequenceDescriptor.from_segment_ids_and_pos(IDS, IDS)
+    padded = TransformerLayer(16, 16, 2, self_attn_mask_type="padding_causal")
+    with pytest.raises(ValueError, match="use from_seqlens"):
+        trace(padded, X, None, ids)()
+    for descriptor in (ids, lengths([2, 3], [4, 1])):
+        with pytest.warns(UserWarning, match="packed sequences attend to each other"):
+            trace(TransformerLayer(16, 16, 2), X, None, descriptor)()

@@ -18,7 +18,7 @@ from lamina.jax.functional.attention import attention
 from lamina.jax.placement import Placement
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
 from lamina.jax.primitives.sequences import Tokens, hidden_pairs
-from lamina.jax.sequence_descriptor import SequenceDescriptor, read_spans
+from lamina.jax.sequence_descriptor import SequenceDescriptor, may_pack, read_spans
 from lamina.planning.attention_choice import switched_off
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -54,6 +54,12 @@ def attend(
     )
     place, mask = Placement.around(qkv[0]), None
     if lengths is None or not (options.layout.startswith("t") or "padding" in options.mask_type):
+        if may_pack(lengths):
+            warnings.warn(
+                f"attn_mask_type {options.mask_type!r} ignores the SequenceDescriptor, so packed "
+                "sequences attend to each other; use a padding type, such as 'padding_causal'",
+                stacklevel=3,
+            )
         return attention(problem, place, options.checkpoint_name, inputs)
     if isinstance(lengths, SequenceDescriptor):
         queries, keys, spoilt = read_spans(lengths, scores[0], scores[2:], options.segments)

@@ -60,6 +60,14 @@ class SequenceDescriptor:
         return cls(segment_ids=ids)
 
 
+def may_pack(lengths: Any) -> bool:
+    """Whether ``lengths`` is a descriptor of a form that holds several sequences a row."""
+    if not isinstance(lengths, SequenceDescriptor):
+        return False
+    several = any(side.ndim == 2 and side.shape[1] > 1 for side in lengths.seqlens or ())
+    return several or lengths.segment_ids is not None
+
+
 def read_spans(
     descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
 ) -> tuple[Spans, Spans, Array | None]:
@@ -156,7 +164,10 @@ def _from_ids(
     if _known(count.min(initial=0)) < 0:
         raise ValueError("segment_ids has the keys' segments in another order than the queries'")
     if (most := _known(count.max(initial=0))) > segments:
-        raise ValueError(f"max_segments_per_seq is {segments}; a row of segment_ids has {most}")
+        raise ValueError(
+            f"max_segments_per_seq is {segments}; a row of segment_ids has {most}. Raise it, or "
+            "use from_seqlens, as TransformerLayer and MultiHeadAttention need for packed rows"
+        )
     return queries, keys, (count > segments) | (count < 0)
 
 
