@@ -96,6 +96,7 @@ BAD = {
         "attn_mask_type is 'causal'": fused(attn_mask_type="causal"),
     },
     TypeError: {
+        "enabled is .*DelayedScaling": te.autocast(DelayedScaling()).__enter__,
         "inputs is int64": layer(X.astype(np.int64)),
         "encoded is NoneType": layer(layer_type=te.flax.TransformerLayerType.DECODER),
         "activations is 'gelu'": trace(LayerNormMLP(activations="gelu"), X),

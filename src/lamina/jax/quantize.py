@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from flax.core import FrozenDict
 
 from lamina.common.errors import refuse_unbuilt
@@ -39,6 +40,8 @@ def autocast(
     ``recipe`` is ``DelayedScaling()``, the default, or ``Float8CurrentScaling()``. Without a
     ``mesh_resource``, that of the enclosing region stays in force.
     """
+    if not isinstance(enabled, int | np.bool_):
+        raise TypeError(f"enabled is {enabled!r}; it must be True or False, and the recipe follows")
     recipe = DelayedScaling() if recipe is None else recipe
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; it must be a recipe, such as DelayedScaling()")
