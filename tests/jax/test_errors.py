@@ -156,3 +156,18 @@ def test_packing_that_a_layer_cannot_honour_is_named():
     for descriptor in (ids, lengths([2, 3], [4, 1])):
         with pytest.warns(UserWarning, match="packed sequences attend to each other"):
             trace(TransformerLayer(16, 16, 2), X, None, descriptor)()
+
+
+def test_a_decoding_step_that_does_not_fit_the_cache_is_named():
+    module = te.flax.MultiHeadAttention(8, 2, attn_mask_type="padding_causal")
+    variables = random_variables(module, X, X, decode=True)
+
+    def step(x, *rest):
+        jax.eval_shape(lambda: module.apply(variables, x, x, *rest, decode=True, mutable=["cache"]))
+
+    with pytest.raises(TypeError, match="keys are float16; they must be float32"):
+        step(X[:, :1].astype(np.float16))
+    with pytest.raises(ValueError, match=r"mask has shape \[2, 5\]"):
+        step(X[:, :1], IDS)
+    with pytest.raises(ValueError, match=r"bias has shape \[1, 2, 3, 5\]"):
+        step(X[:, :1], None, np.zeros((1, 2, 3, 5), np.float32))

@@ -338,6 +338,11 @@ class MultiHeadAttention(nn.Module):
                     f"this step's keys have shape {list(new.shape)}; they must fit in {name}, "
                     f"whose shape is {list(store.value.shape)}"
                 )
+            if append and new.dtype != store.value.dtype:
+                raise TypeError(
+                    f"this step's keys are {new.dtype}; they must be {store.value.dtype}, like "
+                    f"the input from which {name} was made"
+                )
             if append:
                 store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
             cached.append(store.value if append else new)
@@ -360,7 +365,13 @@ def _decoding_view(
     """The lengths or mask, and the bias, of ``[batch, rows]`` queries that start at ``first``."""
     batch, rows = queries
 
-    def own_rows(x: Array) -> Array:
+    def own_rows(name: str, x: Array) -> Array:
+        shape = jnp.shape(x)
+        if len(shape) != 4 or shape[2] not in (1, rows, capacity) or shape[3] not in (1, capacity):
+            raise ValueError(
+                f"{name} has shape {list(shape)}; with decode it must be [b, h, s_q, {capacity}], "
+                f"where s_q is 1, this step's {rows} or the cache's {capacity}"
+            )
         return x if x.shape[2] in (1, rows) else jax.lax.dynamic_slice_in_dim(x, first, rows, 2)
 
     if isinstance(mask, SequenceDescriptor):
@@ -373,8 +384,8 @@ def _decoding_view(
         back = first + jnp.arange(rows)[:, None] - jnp.arange(capacity)
         left, _ = fit_window("causal", window)
         mask = (
-            (own_rows(mask) != 0)
+            (own_rows("mask", mask) != 0)
             | (back < 0)
             | (back > (left if 0 <= left < capacity else capacity))
         )
-    return mask, None if bias is None else own_rows(bias)
+    return mask, None if bias is None else own_rows("bias", bias)
