@@ -64,6 +64,12 @@ def swapped_segments():
 
 BAD = {
     ValueError: {
+        "hidden_dropout_dims is 5": layer(hidden_dropout_dims=(5,)),
+        r"rotary_pos_emb_windows is \(-1, 9\)": layer(
+            enable_rotary_pos_emb=True, rotary_pos_emb_windows=(-1, 9)
+        ),
+        "context_parallel_strategy is 'STAR'": attend(Q, Q, Q, context_parallel_strategy="STAR"),
+        "limt": layer(mlp_activation_params={"limt": 3}),
         "seqlens reaches token 30": attend(Q, Q, Q, lengths(30, 1)),
         "seqlens reaches token 31": jax.jit(lambda: packed(lengths(31, 1))()),
         r"seq_offsets is \[3 0\] in row 1": packed(offsets(3, 0)),
@@ -96,6 +102,7 @@ BAD = {
         "attn_mask_type is 'causal'": fused(attn_mask_type="causal"),
     },
     TypeError: {
+        "dtype is int32": layer(dtype=np.int32),
         "enabled is .*DelayedScaling": te.autocast(DelayedScaling()).__enter__,
         "inputs is int64": layer(X.astype(np.int64)),
         "encoded is NoneType": layer(layer_type=te.flax.TransformerLayerType.DECODER),

@@ -20,8 +20,9 @@ def fused_activation(names: Sequence[Any], params: Mapping[str, float] | None) -
     if not isinstance(names, tuple | list) or not names:
         raise TypeError(f"activations is {names!r}; it must be a tuple such as ('silu', 'linear')")
     first, *rest = (name.lower() if isinstance(name, str) else name for name in names)
+    clamped = activation_of("clamped_swiglu", params)  # checks params, though only it has any
     if [first, *rest] == ["clamped_silu", "clamped_linear"]:
-        return activation_of("clamped_swiglu", params)
+        return clamped
     name = _NAMES.get((_CURVES.get(first, first), bool(rest))) if rest in ([], ["linear"]) else None
     return None if name is None else activation_of(name, None)
 

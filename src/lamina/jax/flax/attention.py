@@ -13,7 +13,7 @@ from jax import Array
 
 from lamina.common.attention_masks import canonical_mask_type, fit_window
 from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
-from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, QKVLayout
+from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout
 from lamina.jax.attention_call import Options, attend, check_float
 from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP, Names
 from lamina.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
@@ -119,6 +119,8 @@ class DotProductAttention(nn.Module):
             context_parallel_axis=self.context_parallel_axis,
             context_parallel_causal_load_balanced=self.context_parallel_causal_load_balanced,
         )
+        strategy = getattr(self.context_parallel_strategy, "name", self.context_parallel_strategy)
+        check_choice("context_parallel_strategy", str(strategy).upper(), CPStrategy.__members__)
         check_count("head_dim", self.head_dim)
         check_range("attention_dropout", self.attention_dropout, 0, 1)
         bias_type = self.attn_bias_type or ("post_scale_bias" if biased else "no_bias")

@@ -22,6 +22,8 @@ def parameter(
     module: Any, name: str, init: Initializer, shape: tuple[int, ...], axes: Names
 ) -> Array:
     """A parameter of the module's ``dtype``, whose axes have logical names."""
+    if not jnp.issubdtype(module.dtype, jnp.floating):
+        raise TypeError(f"dtype is {jnp.dtype(module.dtype)}; parameters need a floating type")
     if axes and len(axes) != len(shape):
         raise ValueError(f"{name} has shape {list(shape)}; its axes {axes} need one name for each")
     boxed_init = nn.with_logical_partitioning(init, tuple(axes))

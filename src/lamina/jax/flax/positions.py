@@ -22,6 +22,8 @@ def rotated(x: Array, first: Array | int, windows: tuple[int, int], method: str)
     """
     check_choice("rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
     (shortest, longest), (rows, size) = windows, x.shape[1::2]
+    if not min(windows) > 0:
+        raise ValueError(f"rotary_pos_emb_windows is {windows}; both must be positive")
     if size % 2:
         raise ValueError(f"head_dim is {size}; enable_rotary_pos_emb needs an even one")
     values = widen(x)

@@ -139,6 +139,9 @@ class TransformerLayer(nn.Module):
         check_count("mlp_hidden_size", self.mlp_hidden_size)
         for name in ("hidden_dropout", "intermediate_dropout", "drop_path"):
             check_range(name, getattr(self, name), 0, 1)
+        for name in ("hidden_dropout_dims", "intermediate_dropout_dims"):
+            for dim in getattr(self, name):
+                check_choice(f"an entry of {name}", dim, range(-3, 3))
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"num_attention_heads is {self.num_attention_heads}; it must divide hidden_size, "
