@@ -39,6 +39,9 @@ def test_every_path_leads_to_laminas_own_objects():
 def test_the_jax_paths():
     flax = pytest.importorskip("lamina.jax.flax")
     assert transformer_engine.jax.flax.DenseGeneral is flax.DenseGeneral
+    for module, name in (("module", "LayerNormMLP"), ("transformer", "DotProductAttention")):
+        shim = import_module(f"transformer_engine.jax.flax.{module}")
+        assert getattr(shim, name) is getattr(flax, name)
     for name in ("flax.TransformerLayer", "attention.fused_attn", "sharding.MeshResource"):
         module, member = name.split(".")
         ours, theirs = (

@@ -113,6 +113,7 @@ BAD = {
         "recipe is 'delayed'": te.autocast(True, "delayed").__enter__,
     },
     NotImplementedError: {
+        "score_mod": attend(Q, Q, Q, score_mod=abs),
         "enable_low_rank_adaptation": trace(DenseGeneral(4, enable_low_rank_adaptation=True), X),
         "low_rank_adaptation_scope": layer(low_rank_adaptation_scope="all"),
         "context_parallel_axis": fused(context_parallel_axis="cp"),

@@ -63,6 +63,12 @@ def test_dense_contracts_any_axes(recipe, rows):
     assert_near(found, both_passes(theirs.apply)(grad, variables, x), 0.1 if recipe else 1e-5)
 
 
+@pytest.mark.parametrize("name", ["DenseGeneral", "LayerNormDenseGeneral", "LayerNormMLP"])
+def test_the_quantization_checkpoint_name_is_only_a_hint(name):
+    kind, x = getattr(modules, name), noise(0, 2, 4)
+    assert shapes_of(kind(8, quantization_checkpoint_name="q"), x) == shapes_of(kind(8), x)
+
+
 def clamped(a, b):
     a = jnp.minimum(a, 0.5)
     return a * jax.nn.sigmoid(1.702 * a) * (jnp.clip(b, -0.5, 0.5) + 1)

@@ -74,6 +74,7 @@ class DotProductAttention(nn.Module):
     context_parallel_strategy: str = "DEFAULT"
     context_checkpoint_name: str = "context"
     softmax_type: Any = "vanilla"
+    score_mod: Any = None
 
     @nn.compact
     def __call__(
@@ -118,6 +119,7 @@ class DotProductAttention(nn.Module):
         refuse_unbuilt(
             context_parallel_axis=self.context_parallel_axis,
             context_parallel_causal_load_balanced=self.context_parallel_causal_load_balanced,
+            score_mod=self.score_mod,
         )
         strategy = getattr(self.context_parallel_strategy, "name", self.context_parallel_strategy)
         check_choice("context_parallel_strategy", str(strategy).upper(), CPStrategy.__members__)

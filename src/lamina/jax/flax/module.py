@@ -19,6 +19,8 @@ from lamina.jax.functional.linear_plan import Chain, Inputs, Stage
 from lamina.jax.placement import Placement
 from lamina.jax.quantize import SETTINGS
 
+__all__ = ["DenseGeneral", "LayerNorm", "LayerNormDenseGeneral", "LayerNormMLP"]
+
 Extents = int | Sequence[int]
 
 
@@ -126,6 +128,7 @@ class DenseGeneral(nn.Module):
     dtype: Any = jnp.float32
     input_axes: Names = ()
     transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
 
     def __call__(self, inputs: Array) -> Array:
         """Project ``inputs``."""
@@ -171,6 +174,7 @@ class LayerNormDenseGeneral(nn.Module):
     dot_input_axes: Names | None = None
     depth_scaling: float | None = None
     transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
 
     def __call__(self, inputs: Array) -> tuple[Array, Array | None]:
         """The output, and the norm's if ``return_layernorm_output`` is set."""
@@ -229,6 +233,7 @@ class LayerNormMLP(nn.Module):
     ffn1_ckpt_name: str = "ffn1"
     ffn2_ckpt_name: str = "ffn2"
     transpose_batch_sequence: bool = False
+    quantization_checkpoint_name: str | None = None
 
     def __call__(self, inputs: Array, deterministic: bool = False) -> tuple[Array, Array | None]:
         """The output, and the norm's if ``return_layernorm_output`` is set."""

@@ -9,11 +9,20 @@ from flax import linen as nn
 from jax import Array
 
 from lamina.common.errors import check_choice, check_count, check_range
-from lamina.jax.flax.attention import MultiHeadAttention, batch_first
-from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP
+from lamina.jax.flax.attention import DotProductAttention, MultiHeadAttention, batch_first
+from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP, extend_logical_axis_rules
 from lamina.jax.flax.module import LayerNorm, LayerNormMLP
 from lamina.jax.flax.parameters import Initializer
 from lamina.jax.flax.positions import RelativePositionBiases
+
+__all__ = [  # what Transformer Engine's module of this name holds
+    "DotProductAttention",
+    "MultiHeadAttention",
+    "RelativePositionBiases",
+    "TransformerLayer",
+    "TransformerLayerType",
+    "extend_logical_axis_rules",
+]
 
 _SHARED_WITH_ATTENTION = (
     *("num_attention_heads", "num_gqa_groups", "attention_dropout", "dropout_rng_name", "dtype"),

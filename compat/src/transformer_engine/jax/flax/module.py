@@ -1,0 +1,3 @@
+"""Norms and dense layers."""
+
+from lamina.jax.flax.module import *

@@ -1,0 +1,3 @@
+"""Attention and the Transformer layer."""
+
+from lamina.jax.flax.transformer import *
