@@ -1,12 +1,15 @@
 """Bad input is refused while tracing, with a message that names it."""
 
+import sys
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 
 import lamina.jax as te
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling
-from lamina.jax import attention
+from lamina.jax import attention, bridge
 from lamina.jax.attention import SequenceDescriptor
 from lamina.jax.flax import DenseGeneral, DotProductAttention, LayerNormMLP, TransformerLayer
 from tests.jax.helpers import random_variables
@@ -179,3 +182,12 @@ def test_a_decoding_step_that_does_not_fit_the_cache_is_named():
         step(X[:, :1], IDS)
     with pytest.raises(ValueError, match=r"bias has shape \[1, 2, 3, 5\]"):
         step(X[:, :1], None, np.zeros((1, 2, 3, 5), np.float32))
+
+
+def test_a_gemm_that_cublaslt_refuses_is_named(monkeypatch):
+    plan = SimpleNamespace(suggestions=lambda count: [])
+    monkeypatch.setitem(
+        sys.modules, "lamina.vendor.cublaslt", SimpleNamespace(Plan=lambda *_: plan)
+    )
+    with pytest.raises(RuntimeError, match="no algorithm for this problem"):
+        bridge._bind_gemm("this problem", 0)

@@ -231,7 +231,9 @@ def _bind_gemm(problem: GemmProblem, ordinal: int) -> Launch:
     from lamina.vendor.cublaslt import Plan
 
     plan, lock = Plan(problem, ordinal), threading.Lock()
-    (algorithm,) = plan.suggestions(1)
+    if not (algorithms := plan.suggestions(1)):
+        raise RuntimeError(f"cuBLASLt has no algorithm for {problem}; run this layer without FP8")
+    algorithm = algorithms[0]
 
     def launch(stream: int, pointers: Pointers) -> None:
         a, b, a_scale, b_scale, bias, addend, out, workspace = pointers
