@@ -1,22 +1,21 @@
-"""What the modules with GEMMs share: FP8 state and the linear path."""
+"""What the modules with GEMMs share: parameters and the linear path."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.common.errors import check_choice, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Activation
-from lamina.pytorch.functional import held_weight, weight_cache
+from lamina.pytorch.functional import held_weight
 from lamina.pytorch.functional.delayed_wgrad import Backlog, DelayedGrads, run_oldest
 from lamina.pytorch.functional.linear import linear_chain
 from lamina.pytorch.functional.linear_plan import Chain, Local, Route, Stage
 from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
 from lamina.pytorch.functional.sequence import gather_rows
-from lamina.pytorch.module.held_weights import WeightHolder
+from lamina.pytorch.module.fp8_module import Fp8Module
 from lamina.pytorch.module.parameters import (
     Initializer,
     autocast_dtype,
@@ -25,15 +24,12 @@ from lamina.pytorch.module.parameters import (
     default_weight,
 )
 from lamina.pytorch.module.tensor_parallel import TensorParallel
-from lamina.pytorch.quant import storage
 from lamina.pytorch.quant.replay import active_key, read_scales
-from lamina.pytorch.quant.state import ScaleState
 from lamina.pytorch.quant.tensor import QuantizedTensor
 from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.operator import is_traced
-from lamina.pytorch.runtime.scope import SETTINGS, traits
+from lamina.pytorch.runtime.scope import traits
 
-Split = Sequence[str] | Mapping[str, int] | None
 _NOT_CACHED = (None, None, None, None)
 
 
@@ -56,38 +52,7 @@ class Result(NamedTuple):
     """The input in the compute type, for a residual branch to start from."""
 
 
-class UnevenSplitError(ValueError, RuntimeError):
-    """A bad argument, for which Transformer Engine's callers expect a RuntimeError."""
-
-
-def split_rows(
-    parameters_split: Split, out_features: int, ranks: int
-) -> tuple[tuple[str, int], ...]:
-    """One rank's pieces of a weight under ``parameters_split``, if ``ranks`` share its rows."""
-    if parameters_split is None:
-        return (("", out_features // ranks),)
-    if isinstance(parameters_split, str) or not isinstance(parameters_split, Sequence | Mapping):
-        raise TypeError(
-            f"parameters_split is {parameters_split!r}; pass a tuple of names or a dict"
-        )
-    names = [name.rstrip("_") + "_" for name in parameters_split]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"parameters_split is {parameters_split!r}; it needs distinct names")
-    rows = [out_features // len(names)] * len(names)
-    if isinstance(parameters_split, Mapping):
-        rows = list(parameters_split.values())
-    for count in rows:
-        check_count("a size in parameters_split", count, least=0)
-    if sum(rows) != out_features:
-        raise ValueError(f"parameters_split gives {rows} rows; they must add up to {out_features}")
-    if any(count % ranks for count in rows):
-        raise UnevenSplitError(
-            f"parameters_split gives {rows} rows; each must be a multiple of tp_size, {ranks}"
-        )
-    return tuple((name, count // ranks) for name, count in zip(names, rows, strict=True))
-
-
-class GemmModule(WeightHolder):
+class GemmModule(Fp8Module):
     """Parameters for some GEMMs and perhaps a norm, looked up anew at every call."""
 
     layer_norm_weight: torch.Tensor
@@ -109,7 +74,7 @@ class GemmModule(WeightHolder):
         rng_tracker_name: str | None = None,
         name: str | None,
     ) -> None:
-        super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
+        super().__init__(gemms, params_dtype, device, get_rng_state_tracker, rng_tracker_name)
         if parallel.overlaps:  # the operands would wait in buffers that the next layer overwrites
             refuse_unbuilt(**{"delay_wgrad_compute with ub_* overlap": delay_wgrad_compute})
         self.delay_wgrad_compute = bool(delay_wgrad_compute)
@@ -125,8 +90,6 @@ class GemmModule(WeightHolder):
         self.bias_names: list[str] = []
         self._gemms: list[Gemm] = []
         self._activation = Activation("", False, 0.0, 0.0, 0.0)
-        self._scale_state = ScaleState(gemms)
-        self._weight_cache: tuple[tuple[Any, ...], list[Sequence[Any]]] | None = None
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
@@ -136,49 +99,6 @@ class GemmModule(WeightHolder):
     def backward_dw(self) -> None:
         """With ``delay_wgrad_compute``, give the weights their oldest outstanding gradients."""
         run_oldest(self._backlog)
-
-    @property
-    def fp8(self) -> bool:
-        """Whether the last eager call ran in FP8."""
-        return traits(self._scale_state.key)[0]
-
-    @property
-    def fp8_calibration(self) -> bool:
-        """Whether the last eager call only recorded amax."""
-        return traits(self._scale_state.key) == (False, True)
-
-    @property
-    def fp8_meta(self) -> dict[str, Any]:
-        """The last recipe, and copies of the delayed scales that the next step will use."""
-        state = self._scale_state
-        meta: dict[str, Any] = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
-        if (snapshot := state.snapshot()) is not None:
-            for name, (scale, history, _) in zip(
-                ("fwd", "bwd"), state.slots(*snapshot[:2]), strict=True
-            ):
-                meta[f"scaling_{name}"] = SimpleNamespace(scale=scale, amax_history=history)
-        return {**meta, "fp8_checkpoint": snapshot is not None}
-
-    def reset_parameters(self, defer_init: bool = False) -> None:
-        """Initialise the parameters; those on the meta device get memory on the default device."""
-        super().reset_parameters(defer_init)
-        self._weight_cache = None
-
-    def get_extra_state(self) -> torch.Tensor:
-        """The delayed scales and their history; no bytes if there are none."""
-        snapshot = self._scale_state.snapshot()
-        return super().get_extra_state() if snapshot is None else storage.encode(snapshot)
-
-    def set_extra_state(self, state: Any) -> None:
-        """Restore what :meth:`get_extra_state` gave."""
-        if (snapshot := storage.decode(state, 5 * self._scale_state.gemms)) is not None:
-            self._scale_state.restore(snapshot)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        name = prefix + "_extra_state"
-        storage.check(state_dict.get(name), 5 * self._scale_state.gemms, name)  # before any change
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._weight_cache = None
 
     def _add_input_norm(
         self, features: int, normalization: str, eps: float, zero_centered_gamma: bool
@@ -359,29 +279,6 @@ class GemmModule(WeightHolder):
         refuse_unbuilt(**{"delay_wgrad_compute under FSDP": self._is_fsdp_managed_module})
         delayed = DelayedGrads(tuple(weights), main_grads, self._backlog, [])
         return delayed.stand_ins(), delayed
-
-    def _cached(
-        self,
-        weights: list[torch.Tensor],
-        key: str,
-        dtype: torch.dtype,
-        handle: Any,
-        scales: Any,
-        renew: bool,
-    ) -> list[Any]:
-        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-        valid_for = (key, dtype, weights[0].device, inference)
-        if renew or self._weight_cache is None or self._weight_cache[0] != valid_for:
-            self._weight_cache = (
-                valid_for,
-                [
-                    weight_cache.quantize_weight(
-                        weight_cache.Options(key, dtype, n), w.detach(), handle, scales
-                    )
-                    for n, w in enumerate(weights)
-                ],
-            )
-        return self._weight_cache[1]
 
     def _returned(self, result: Result, no_bias: Any = None) -> Any:
         """The output, extended to a tuple as the ``return_*`` arguments ask."""

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from lamina.common.errors import check_count
-from lamina.pytorch.module.gemm_module import Gemm, GemmModule, Split, split_rows
+from lamina.pytorch.module.gemm_module import Gemm, GemmModule
 from lamina.pytorch.module.parameters import Initializer
+from lamina.pytorch.module.parameters_split import Split, split_rows
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 
