@@ -49,7 +49,8 @@ class AttentionProblem(NamedTuple):
     needs_grad: bool = False
     needs_bias_grad: bool = False
     decode_tokens: int = 0
-    """A hint with "paged": the most queries that a sequence is expected to have, if few; else 0."""
+    """A hint with "paged": the most queries that a sequence is expected to have, if few; else 0.
+    With it, the lengths and the page table are older than the kernel launched last."""
     forced: str = ""
     """The back end that the user insists on."""
     switched_off: str = ""
