@@ -212,3 +212,13 @@ def test_known_lengths_work_inside_a_shard_map():
     assert_near(
         np.asarray(jax.jit(mapped)(q))[:, :3], jax.nn.dot_product_attention(real, real, real), 1e-5
     )
+
+
+@pytest.mark.parametrize("place", ["cpu", "interpreter", GPU])
+def test_rows_that_a_huge_bias_hides_average_their_keys(place):
+    case = Case(SEPARATE, "no_mask", bias="post_scale_bias")
+    q, k, v, grad = noise(0, 4, 2, 16, 4, 16, dtype="bfloat16")
+    bias = jnp.full((1, 4, 16, 16), -1e9, jnp.bfloat16)
+    out, pull = jax.vjp(lambda v: ours(case, None, q, k, v, bias, None), v)
+    for found, source in ((out, v), (pull(grad)[0], grad)):
+        assert_near(found, as_float64(source).mean(1, keepdims=True).repeat(16, 1), 0.01)

@@ -91,15 +91,15 @@ def _local(
 
 def _forward(
     problem: AttentionProblem, place: Placement, inputs: AttentionInputs
-) -> tuple[Array, Array]:
-    out, lse = attend("forward", *_local(problem, place, inputs))
+) -> tuple[Array, Array, list[Array]]:
+    out, lse, *corrections = attend("forward", *_local(problem, place, inputs))
     if inputs.sinks is not None:
         sinks = jnp.maximum(inputs.sinks.astype(lse.dtype), jnp.finfo(lse.dtype).min)[:, None]
         out = (out * jax.nn.sigmoid(lse - sinks).swapaxes(1, 2)[..., None]).astype(out.dtype)
         lse = jnp.logaddexp(lse, sinks)
     if inputs.spoilt is not None:
         out = out.at[:, 0, 0, 0].set(jnp.where(inputs.spoilt, jnp.nan, out[:, 0, 0, 0]))
-    return out, lse
+    return out, lse, corrections
 
 
 def _sink_grad(place: Placement, inputs: AttentionInputs, *saved: Array) -> Array | None:
@@ -113,8 +113,8 @@ def _sink_grad(place: Placement, inputs: AttentionInputs, *saved: Array) -> Arra
 
 
 def _sharded_forward(problem: AttentionProblem, place: Placement, inputs: AttentionInputs) -> Any:
-    takes = (_specs(place, inputs),)
-    return place.on_shards(partial(_forward, problem, place), takes, _result_specs(place))(inputs)
+    takes, (out, by_row) = (_specs(place, inputs),), _result_specs(place)
+    return place.on_shards(partial(_forward, problem, place), takes, (out, by_row, by_row))(inputs)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -126,16 +126,18 @@ def _attention_forward(
     problem: AttentionProblem, place: Placement, name: str, primals: Any
 ) -> tuple[Array, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
-    out, lse = checkpoint_name(_sharded_forward(problem, place, inputs), name)
+    out, lse, corrections = checkpoint_name(_sharded_forward(problem, place, inputs), name)
     # Residuals can only be arrays, so the bias stands a second time to say that it is trained.
     trained = inputs.bias if primals.bias is not None and primals.bias.perturbed else None
-    return out, (inputs, out, lse, trained)
+    return out, (inputs, out, lse, corrections, trained)
 
 
 def _attention_backward(
     problem: AttentionProblem, place: Placement, name: str, residuals: Any, dout: Array
 ) -> tuple[AttentionInputs]:
-    inputs, out, lse, trained = residuals
+    inputs, out, lse, corrections, trained = residuals
+    for correction in corrections:  # every gradient is linear in a row's probabilities times dout
+        dout = (dout * correction.swapaxes(1, 2)[..., None]).astype(dout.dtype)
     problem = problem._replace(needs_grad=True, needs_bias_grad=trained is not None)
     specs, (out_spec, lse_spec) = _specs(place, inputs), _result_specs(place)
 

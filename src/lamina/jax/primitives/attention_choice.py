@@ -95,7 +95,7 @@ def _compare_with_twin(problem: AttentionProblem) -> None:
     description = "hopper", problem, _sizes(problem, inputs)
     saved = jax.jit(_kernels("forward", *description))(inputs)
     found = saved[0], *jax.jit(_kernels("backward", *description))(inputs, *saved, dout)[:3]
-    saved = attention_twin.forward(problem, inputs)
-    wanted = saved[0], *attention_twin.backward(problem, inputs, *saved, dout)[:3]
+    out, lse = attention_twin.forward(problem, inputs)
+    wanted = out, *attention_twin.backward(problem, inputs, out, lse, dout)[:3]
     for ours, theirs in zip(found, wanted, strict=True):
         np.testing.assert_allclose(ours.astype("f"), theirs.astype("f"), rtol=0.03, atol=0.03)

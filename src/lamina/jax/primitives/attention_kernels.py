@@ -40,20 +40,22 @@ def hopper() -> Any:
 
 def forward(
     name: str, problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """See :func:`lamina.jax.primitives.attention_twin.forward`."""
 
     def program(gpu: Recorder, *refs: Any) -> Any:
         pointers = _pointers(problem, sizes, *refs)
         if name == "hopper":
             return hopper().forward(gpu.launch, problem, sizes, gpu.facts.processors, pointers)
-        return _general(gpu, problem, sizes, pointers).forward()[:2]
+        out, lse, _, correction = _general(gpu, problem, sizes, pointers).forward()
+        return (out, lse, correction) if problem.bias else (out, lse)
 
-    out, lse = bridge.run(program, *_operands(problem, inputs))
+    out, *by_row = bridge.run(program, *_operands(problem, inputs))
     tokens = inputs.qkv[0].shape[:2]
     if problem.q_format == "thd":
-        return out.reshape(*tokens, *out.shape[1:]), lse.reshape(-1, *tokens).swapaxes(0, 1)
-    return out, lse
+        out = out.reshape(*tokens, *out.shape[1:])
+        by_row = [x.reshape(-1, *tokens).swapaxes(0, 1) for x in by_row]
+    return out, *by_row
 
 
 def backward(

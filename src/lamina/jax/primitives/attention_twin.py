@@ -35,12 +35,18 @@ class _Dense:
         return jnp.exp(self.scores - jnp.where(lse == -jnp.inf, 0, lse)[..., None])
 
 
-def forward(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Array, Array]:
-    """The output, and each row's log-sum-exp as ``[b, h, s_q]``."""
+def forward(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Array, ...]:
+    """The output, and each row's log-sum-exp as ``[b, h, s_q]``.
+
+    With a bias, also each row's true probabilities over ``exp(score - lse)``. That is 1 but for the
+    rounding of ``lse``, which loses the whole sum in a row whose every score is near -1e9.
+    """
     dense = _Dense(problem, inputs)
     lse = jax.nn.logsumexp(dense.scores, -1)
-    out = jnp.einsum("bhqk,bkhd->bqhd", dense.probabilities(lse) * dense.kept, dense.v)
-    return out.astype(problem.dtype), lse
+    weights = dense.probabilities(lse)
+    correction = 1 / jnp.where(lse == -jnp.inf, 1, weights.sum(-1))
+    out = jnp.einsum("bhqk,bkhd->bqhd", weights * correction[..., None] * dense.kept, dense.v)
+    return out.astype(problem.dtype), lse, *([correction] if problem.bias else [])
 
 
 def backward(
