@@ -17,6 +17,8 @@ RECIPES = {
     "lamina current": recipe.Float8CurrentScaling(),
     "lamina block": recipe.Float8BlockScaling(),
 }
+GRAPHED = {f"{name}, graphed": RECIPES[name] for name in ("lamina bf16", "lamina delayed")}
+"""Timed on the small workload, which is bound by the host."""
 PEERS = {
     "llama": ("eager", "compile", "torchao", "torchao rowwise"),
     "gpt": ("eager", "torchao"),
@@ -29,7 +31,9 @@ class Contender:
 
     def __init__(self, name: str, workload: Workload, x: torch.Tensor, grad: torch.Tensor) -> None:
         self.x, self.grad = x, grad
-        self.layer, self.forward = (_ours if name in RECIPES else _peer)(name, workload)
+        self.layer, self.forward = (
+            _ours(name, workload, x) if name in RECIPES | GRAPHED else _peer(name, workload)
+        )
 
     def step(self) -> None:
         """Forward and backward. The weights are cast again, as they are after an update."""
@@ -59,18 +63,24 @@ def contenders(workload: str, names: Sequence[str]) -> dict[str, Contender]:
 
 def run(workloads: Sequence[str], json: Path | None) -> None:
     """Time each workload. A column "vs PEER" is that peer's time over the row's."""
-    fields = {name: contenders(name, [*RECIPES, *PEERS[name]]) for name in workloads}
+    fields = {
+        name: contenders(name, [*RECIPES, *(GRAPHED if name == "small" else ()), *PEERS[name]])
+        for name in workloads
+    }
     rows = []
     for workload, field in fields.items():
         times = timing.interleaved({name: contender.step for name, contender in field.items()})
         for name, contender in field.items():
             row = {"workload": workload, "layer": name, "ms": times[name]}
             ratios = {f"vs {peer}": times[peer] / times[name] for peer in PEERS[workload]}
-            rows.append({**row, "held MiB": round(contender.held_mib()), **ratios})
+            held = None if name in GRAPHED else round(contender.held_mib())  # a graph keeps its own
+            rows.append({**row, "held MiB": held, **ratios})
     report.publish("One layer, forward and backward", rows, json)
 
 
-def _ours(name: str, workload: Workload) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
+def _ours(
+    name: str, workload: Workload, sample: torch.Tensor
+) -> tuple[torch.nn.Module, Callable[..., torch.Tensor]]:
     _, length, hidden, ffn, heads, kv_heads, gpt = workload
     layer = te.TransformerLayer(
         hidden,
@@ -88,9 +98,13 @@ def _ours(name: str, workload: Workload) -> tuple[torch.nn.Module, Callable[...,
         attn_input_format="bshd",
     )
     angles = None if gpt else te.RotaryPositionEmbedding(hidden // heads)(length)
+    chosen = (RECIPES | GRAPHED)[name]
+    fp8: dict[str, Any] = {"enabled": chosen is not None, "recipe": chosen}
+    if name in GRAPHED:
+        te.make_graphed_callables(layer, (sample,), sample_kwargs={"rotary_pos_emb": angles}, **fp8)
 
     def forward(x: torch.Tensor) -> torch.Tensor:
-        with te.autocast(enabled=RECIPES[name] is not None, recipe=RECIPES[name]):
+        with te.autocast(**fp8):
             return layer(x, rotary_pos_emb=angles)
 
     return layer, forward

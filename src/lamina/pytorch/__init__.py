@@ -10,6 +10,7 @@ from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_
 from lamina.pytorch.cross_entropy import parallel_cross_entropy
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from lamina.pytorch.functional.gemm import gemm
+from lamina.pytorch.graph import make_graphed_callables
 from lamina.pytorch.module.grouped_linear import GroupedLinear
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
@@ -74,6 +75,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",

@@ -6,6 +6,8 @@ usual step takes one kernel and one collective for the whole model.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from lamina.pytorch.runtime.scope import Settings, in_backward
 class _Clock:
     step_ended = False
     """Whether a region that trains or calibrates has closed since the last update."""
+    paused = False
 
 
 clock = _Clock()
@@ -66,10 +69,14 @@ class Ledger:
 
     def note_forward(self) -> None:
         """A member is about to record the amax of forward tensors."""
+        if clock.paused:
+            return
         self.forward_ran, self._shared = True, False
 
     def note_backward(self) -> None:
         """A member is about to read its backward scales."""
+        if clock.paused:
+            return
         if self._backward_ended:
             self.update(forward=False, backward=True)
         if not self.backward_ran and in_backward():
@@ -117,8 +124,21 @@ class Ledger:
 
 def settle() -> None:
     """Make every update that is owed. A step calls this before it first reads a scale."""
+    if clock.paused:
+        return
     for key, ledger in list(_LEDGERS.items()):
         ledger.update(*ledger.owed())
         if not ledger.members:
             del _LEDGERS[key]
     clock.step_ended = False
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Passes inside the block cause no update, which a CUDA graph would otherwise capture."""
+    settle()
+    clock.paused = True
+    try:
+        yield
+    finally:
+        clock.paused = clock.step_ended = False

@@ -1,0 +1,105 @@
+"""A graphed module equals the eager one, and refuses whatever its graphs cannot serve."""
+
+import copy
+
+import pytest
+import torch
+
+import lamina.pytorch as te
+from tests.layers.oracle import RECIPES
+from tests.layers.training import assert_same, region, small_layer, train
+
+SHAPE = (16, 2, 32)
+
+
+def graphed(module, recipe, **options):
+    like = next(module.parameters())
+    sample = torch.randn(SHAPE).to(like).requires_grad_()
+    fp8 = {"enabled": recipe != "off", "recipe": RECIPES[recipe]()}
+    return te.make_graphed_callables(module, (sample,), **fp8, **options)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_twenty_steps_with_dropout(device, recipe):
+    layer = small_layer(device, hidden_dropout=0.1, params_dtype=torch.bfloat16)
+    twin = copy.deepcopy(layer)
+    steps = range(20 if device.type == "cuda" else 2)
+    with te.attention_backend("triton" if device.type == "cuda" else "reference"):  # repeatable
+        graphed(twin, recipe)
+        assert_same(*(train(m, m, recipe, SHAPE, steps, torch.bfloat16) for m in (twin, layer)))
+    assert_same(twin.state_dict(), layer.state_dict())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_accumulation_with_cached_weights(device, fused):
+    results = []
+    for graph_it in (False, True):
+        torch.manual_seed(0)
+        mlp = te.LayerNormMLP(32, 48, fuse_wgrad_accumulation=fused, device=device)
+        weights = (mlp.fc1_weight, mlp.fc2_weight)
+        for weight in weights:
+            weight.main_grad = torch.ones_like(weight)
+        if graph_it:
+            graphed(mlp, "delayed", cache_quantized_params=True)
+        seen = [weight.main_grad.clone() for weight in weights]
+        torch.manual_seed(1)
+        for first in (True, False, False) * 3:
+            x = torch.randn(SHAPE).to(device).requires_grad_()
+            with region("delayed"):
+                y = mlp(x, is_first_microbatch=first)
+            y.square().sum().backward()
+            seen += [y, x.grad, *((w.main_grad if fused else w.grad).clone() for w in weights)]
+            mlp.fc1_weight.data.mul_(1.1)
+        results.append(seen)
+    assert_same(*results)
+
+
+def test_several_modules_with_keywords_and_evaluation(device):
+    pair = (
+        te.LayerNormLinear(32, 32, return_bias=True, device=device),
+        te.Linear(32, 8, device=device),
+    )
+    twins = copy.deepcopy(pair)
+    x = torch.randn(SHAPE, device=device, requires_grad=True)
+    twins = te.make_graphed_callables(
+        twins, ((x,), ()), sample_kwargs=({}, {"inp": x}), fp8_enabled=(True, False)
+    )
+
+    def run(first, second):
+        def call(x):
+            with te.autocast():
+                y, bias = first(x)
+            return second(inp=y + bias)
+
+        trained = train(torch.nn.ModuleList([first, second]), call, "off", SHAPE)
+        return trained, first.eval()(x[:3])
+
+    assert_same(run(*twins), run(*pair))
+
+
+def test_other_calls_are_refused(device):
+    layer = graphed(te.Linear(32, 32, device=device), "current")
+    x = torch.randn(SHAPE, device=device)
+    with pytest.raises(ValueError, match="recipe"):
+        layer(x)
+    with region("current"):
+        with pytest.raises(ValueError, match=r"\(15, 2, 32\).*needs.*\(16, 2, 32\)"):
+            layer(x[1:])
+        with pytest.raises(ValueError, match="is_first_microbatch"):
+            layer(x, is_first_microbatch=True)
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+        with pytest.raises(RuntimeError, match="replaced"):
+            layer(x)
+    with pytest.raises(ValueError, match="fp8_enabled"):
+        te.make_graphed_callables(layer, (x,), enabled=True, fp8_enabled=True)
+
+
+@pytest.mark.gpu
+def test_a_replay_runs_no_python_and_guards_its_activations(monkeypatch):
+    layer = graphed(te.Linear(32, 32), "off")
+    monkeypatch.setattr(type(layer), "_run", lambda *_, **__: pytest.fail("the module ran"))
+    x = torch.randn(SHAPE, device="cuda", requires_grad=True)
+    earlier, later = layer(x), layer(2 * x)
+    torch.testing.assert_close(later, 2 * earlier)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        earlier.sum().backward()
