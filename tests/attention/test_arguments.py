@@ -231,6 +231,13 @@ def test_state_dict_keys_and_the_meta_device():
     assert copy.deepcopy(module).state_dict()["softmax_offset"].tolist() == [1] * 4
 
 
+def test_offsets_on_the_meta_device_are_not_read(monkeypatch):
+    monkeypatch.setenv("NVTE_DEBUG", "1")
+    x, offsets = X.to("meta"), cu(0, 4, 9).to("meta")
+    module = DotProductAttention(4, 8, attn_mask_type="padding")
+    assert module(x, x, x, cu_seqlens_q=offsets, cu_seqlens_kv=offsets).shape == (6, 2, 32)
+
+
 def test_dropout_draws_from_the_tracker_and_only_in_training(device):
     if device.type == "cpu" and torch.cuda.is_available():
         pytest.skip("the tracker stands in for the GPU's generator")

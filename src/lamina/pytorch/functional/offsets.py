@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
-from lamina.common import env
 from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.comm.collectives import may_inspect
 from lamina.pytorch.primitives.backends.protocol import AttentionInputs
 
 
@@ -23,9 +22,7 @@ def cut_offsets(problem: AttentionProblem, inputs: AttentionInputs) -> Attention
 def checked_offsets(problem: AttentionProblem, inputs: AttentionInputs) -> AttentionInputs:
     """:func:`cut_offsets`, which first raises for bad ones on the CPU or under ``NVTE_DEBUG``."""
     cut = cut_offsets(problem, inputs)
-    if inputs.q.is_cpu or (
-        env.flag("NVTE_DEBUG", False) and not torch.cuda.is_current_stream_capturing()
-    ):
+    if may_inspect(inputs.q):
         assert inputs.cu_q is not None and inputs.cu_kv is not None
         batch, q_rows, kv_rows = cut.sizes(problem)
         _check("cu_seqlens_q", inputs.cu_q, inputs.starts_q, batch, q_rows)
