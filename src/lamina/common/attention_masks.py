@@ -1,5 +1,6 @@
 """Transformer Engine's rules for mask types and sliding windows."""
 
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -48,6 +49,17 @@ def fit_window(mask_type: str, window: Sequence[int] | None) -> Window:
             f"or {form} with nothing negative"
         )
     return left, 0 if causal else right
+
+
+def fit_window_aloud(mask_type: str, window: Sequence[int] | None, stacklevel: int = 3) -> Window:
+    """:func:`fit_window`, with a warning if that changes the window."""
+    fitted = fit_window(mask_type, window)
+    if fitted != tuple(window or fitted):
+        warnings.warn(
+            f"window_size {window} does not suit attn_mask_type {mask_type!r}; using {fitted}",
+            stacklevel=stacklevel,
+        )
+    return fitted
 
 
 def aligns_bottom_right(mask_type: str, bottom_right_diagonal: bool | None) -> bool:

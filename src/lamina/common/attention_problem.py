@@ -14,6 +14,10 @@ A causal mask is ``right == 0``. Query head ``n`` reads key head ``n // (heads /
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lamina.common.dropout import Rate
+
+QKV_FORMATS = ("sbhd", "bshd", "thd")
+
 
 class AttentionProblem(NamedTuple):
     """Everything that chooses a back end or a compiled kernel. Sizes that vary are not here."""
@@ -105,9 +109,9 @@ def lse_shape(problem: AttentionProblem, sizes: Sizes) -> tuple[int, ...]:
 
 def dropout_threshold(dropout: float) -> int:
     """A probability is kept when the top 24 bits of its random word are at least this."""
-    return round(dropout * 2**24)
+    return Rate.of(dropout).threshold
 
 
 def dropout_gain(dropout: float) -> float:
     """What the kept probabilities are multiplied by."""
-    return 1 / (1 - dropout) if dropout < 1 else 0.0
+    return Rate.of(dropout).gain

@@ -26,6 +26,16 @@ def check_range(name: str, value: object, low: float, high: float = float("inf")
         raise ValueError(f"{name} is {value}; it must be from {low} to {high}")
 
 
+def key_heads(heads: int, groups: int | None) -> int:
+    """Check ``num_attention_heads`` and ``num_gqa_groups``, and return the latter's value."""
+    groups = heads if groups is None else groups
+    check_count("num_attention_heads", heads)
+    check_count("num_gqa_groups", groups)
+    if heads % groups:
+        raise ValueError(f"num_gqa_groups is {groups}; it must divide num_attention_heads, {heads}")
+    return int(groups)
+
+
 def share(name: str, value: int, tp_size: int) -> int:
     """One tensor-parallel rank's share of ``value``, which must divide evenly."""
     if value % tp_size:

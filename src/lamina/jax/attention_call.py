@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lamina.common import env
-from lamina.common.attention_masks import aligns_bottom_right, fit_window
+from lamina.common.attention_masks import aligns_bottom_right, fit_window_aloud
 from lamina.common.attention_problem import AttentionProblem
 from lamina.common.errors import check_count, check_range
 from lamina.jax.functional.attention import attention
@@ -19,7 +18,7 @@ from lamina.jax.placement import Placement
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
 from lamina.jax.primitives.sequences import Tokens, hidden_pairs
 from lamina.jax.sequence_descriptor import SequenceDescriptor, may_pack, read_spans
-from lamina.planning.attention_choice import switched_off
+from lamina.planning.attention_choice import must_repeat, switched_off
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -74,7 +73,7 @@ def attend(
         if scores[2] == scores[3] and ("causal" not in options.mask_type or lengths.shape[2] == 1):
             problem = problem._replace(bottom_right=False)
     problem, inputs, tokens = _masked(problem, inputs, mask)
-    return _cleared(attention(problem, place, options.checkpoint_name, inputs), tokens)
+    return tokens.cleared(attention(problem, place, options.checkpoint_name, inputs))
 
 
 def check_float(name: str, value: Any) -> Array:
@@ -100,23 +99,16 @@ def _masked(
         mask = hidden if mask is None else hidden | mask
         problem = problem._replace(left=-1, right=-1, bottom_right=False)
     # Padding may hold NaN, which a mask alone would not keep out.
-    qkv = tuple(map(_cleared, unpacked(inputs.qkv), (queries, keys, keys)))
+    qkv = tuple(map(Tokens.cleared, (queries, keys, keys), unpacked(inputs.qkv)))
     inputs = inputs._replace(qkv=qkv, mask=mask, q_spans=None, kv_spans=None)
     return problem._replace(mask=True), inputs, queries
-
-
-def _cleared(x: Array, tokens: Tokens) -> Array:
-    return jnp.where(tokens.real[..., None, None], x, 0)
 
 
 def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
     check_range("the scale factor", options.scale, -3e38, 3e38)
     check_range("the dropout probability", options.dropout, 0, 1)
     check_count("max_segments_per_seq", options.segments)
-    left, right = window = fit_window(options.mask_type, options.window)
-    if window != tuple(options.window or window):
-        message = f"window_size {options.window} does not suit attn_mask_type {options.mask_type!r}"
-        warnings.warn(f"{message}; using {window}", stacklevel=4)
+    left, right = window = fit_window_aloud(options.mask_type, options.window, stacklevel=5)
     return AttentionProblem(
         q.dtype.name,
         heads=q.shape[2],
@@ -129,7 +121,7 @@ def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
         bottom_right=window != (-1, -1) and aligns_bottom_right(options.mask_type, None),
         bias="" if options.bias_type == "no_bias" else options.bias_type,
         dropout=float(options.dropout),
-        deterministic=not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True),
+        deterministic=must_repeat(),
         switched_off=switched_off(),
     )
 

@@ -26,6 +26,11 @@ def switched_off() -> str:
     return " ".join([name for name in _VARIABLES if not env.flag(name, True)])
 
 
+def must_repeat() -> bool:
+    """Whether the environment asks for a backward that gives the same bits on every run."""
+    return not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True)
+
+
 def ranked(problem: AttentionProblem, sizes: Sizes, major: int) -> tuple[str, ...]:
     """The back ends, fastest first, for a GPU of this major compute capability.
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lamina.common.attention_masks import MASK_TYPES
+from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_range
 from lamina.pytorch.attention.multi_head import Call, Mask, MultiheadAttention, Rotary
 from lamina.pytorch.functional.dropout import bias_dropout_add
@@ -87,7 +88,7 @@ class TransformerLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
-        check_choice("attn_input_format", attn_input_format, ("sbhd", "bshd", "thd"))
+        check_choice("attn_input_format", attn_input_format, QKV_FORMATS)
         _check_mask_types(self_attn_mask_type, enc_dec_attn_mask_type)
         check_range("hidden_dropout", hidden_dropout, 0, 1)
         check_range("drop_path_rate", drop_path_rate, 0, 1)

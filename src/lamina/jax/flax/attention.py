@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 
-from lamina.common.attention_masks import canonical_mask_type, fit_window
-from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt
+from lamina.common.attention_masks import canonical_mask_type
+from lamina.common.errors import check_choice, check_count, check_range, key_heads, refuse_unbuilt
 from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout
 from lamina.jax.attention_call import Options, attend, check_float
 from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP, Names
+from lamina.jax.flax.decoding import cached, decoding_view
 from lamina.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
 from lamina.jax.flax.parameters import Initializer
 from lamina.jax.flax.positions import rotated
@@ -39,14 +40,8 @@ def _spelt(name: str, value: Any, kind: Any) -> str:
 
 def _groups(module: Any) -> int:
     """The module's number of key heads, checked together with its other extents."""
-    heads = module.num_attention_heads
-    groups = heads if module.num_gqa_groups is None else module.num_gqa_groups
     check_count("head_dim", module.head_dim)
-    check_count("num_attention_heads", heads)
-    check_count("num_gqa_groups", groups)
-    if heads % groups:
-        raise ValueError(f"num_gqa_groups is {groups}; it must divide num_attention_heads, {heads}")
-    return int(groups)
+    return key_heads(module.num_attention_heads, module.num_gqa_groups)
 
 
 class DotProductAttention(nn.Module):
@@ -227,10 +222,10 @@ class MultiHeadAttention(nn.Module):
             settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method.lower()
             qkv[:2] = (rotated(part, first, *settings) for part in qkv[:2])
         if decode:
-            qkv[1:] = self._cache(qkv[1], qkv[2], decoding)
+            qkv[1:] = cached(self, qkv[1], qkv[2], decoding)
         if decoding:
             mask = mask if "padding" in mask_type else None
-            mask, bias = _decoding_view(first, x.shape[:2], qkv[1].shape[1], window, mask, bias)
+            mask, bias = decoding_view(first, x.shape[:2], qkv[1].shape[1], window, mask, bias)
             mask_type = "padding_causal_bottom_right"
             if not isinstance(mask, SequenceDescriptor):  # it holds the diagonal and the window
                 mask_type, window = "padding", None
@@ -330,30 +325,6 @@ class MultiHeadAttention(nn.Module):
             name=name,
         )
 
-    def _cache(self, key: Array, value: Array, append: bool) -> list[Array]:
-        """All keys and values so far. The first call only makes room for as many as it has."""
-        index = self.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
-        cached = []
-        for name, new in (("cached_key", key), ("cached_value", value)):
-            store = self.variable("cache", name, jnp.zeros_like, new)
-            (batch, capacity, *heads), rows = store.value.shape, new.shape[1]
-            if new.shape != (batch, rows, *heads) or rows > capacity:
-                raise ValueError(
-                    f"this step's keys have shape {list(new.shape)}; they must fit in {name}, "
-                    f"whose shape is {list(store.value.shape)}"
-                )
-            if append and new.dtype != store.value.dtype:
-                raise TypeError(
-                    f"this step's keys are {new.dtype}; they must be {store.value.dtype}, like "
-                    f"the input from which {name} was made"
-                )
-            if append:
-                store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
-            cached.append(store.value if append else new)
-        if append:
-            index.value = index.value + key.shape[1]  # += would change a caller's NumPy array
-        return cached
-
 
 def batch_first(name: str, x: Any, transposed: bool | None) -> Array:
     """A layer's input, checked, as ``[batch, length, hidden]``."""
@@ -361,35 +332,3 @@ def batch_first(name: str, x: Any, transposed: bool | None) -> Array:
     if x.ndim != 3:
         raise ValueError(f"{name} has shape {list(x.shape)}; it must be [batch, length, hidden]")
     return x.swapaxes(0, 1) if transposed else x
-
-
-def _decoding_view(
-    first: Array, queries: tuple[int, ...], capacity: int, window: Any, mask: Any, bias: Any
-) -> tuple[Any, Any]:
-    """The lengths or mask, and the bias, of ``[batch, rows]`` queries that start at ``first``."""
-    batch, rows = queries
-
-    def own_rows(name: str, x: Array) -> Array:
-        shape = jnp.shape(x)
-        if len(shape) != 4 or shape[2] not in (1, rows, capacity) or shape[3] not in (1, capacity):
-            raise ValueError(
-                f"{name} has shape {list(shape)}; with decode it must be [b, h, s_q, {capacity}], "
-                f"where s_q is 1, this step's {rows} or the cache's {capacity}"
-            )
-        return x if x.shape[2] in (1, rows) else jax.lax.dynamic_slice_in_dim(x, first, rows, 2)
-
-    if isinstance(mask, SequenceDescriptor):
-        raise TypeError("mask is a SequenceDescriptor; with decode it must be an array or None")
-    if mask is None:
-        lengths = jnp.full(batch, rows), jnp.full(batch, jnp.minimum(first + rows, capacity))
-        mask = SequenceDescriptor.from_seqlens(lengths)
-    else:
-        # The diagonal follows the cache's index, whichever keys the mask hides.
-        back = first + jnp.arange(rows)[:, None] - jnp.arange(capacity)
-        left, _ = fit_window("causal", window)
-        mask = (
-            (own_rows("mask", mask) != 0)
-            | (back < 0)
-            | (back > (left if 0 <= left < capacity else capacity))
-        )
-    return mask, None if bias is None else own_rows("bias", bias)

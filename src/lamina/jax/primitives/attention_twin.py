@@ -19,8 +19,8 @@ class _Dense:
         q, k, v = unpacked(inputs.qkv)
         self.queries = Tokens.within(inputs.q_spans, *q.shape[:2])
         keys = Tokens.within(inputs.kv_spans, *k.shape[:2])
-        self.q, group = _cleared(q, self.queries), problem.heads // problem.kv_heads
-        self.k, self.v = (_cleared(x, keys).repeat(group, 2) for x in (k, v))
+        self.q, group = self.queries.cleared(widen(q)), problem.heads // problem.kv_heads
+        self.k, self.v = (keys.cleared(widen(x)).repeat(group, 2) for x in (k, v))
         self.hidden = hidden_pairs(problem, self.queries, keys)
         if inputs.mask is not None:
             self.hidden |= inputs.mask
@@ -54,7 +54,7 @@ def backward(
 ) -> tuple[Array, Array, Array, Array | None]:
     """The gradients of q, k, v and, if the problem wants it, the bias."""
     dense = _Dense(problem, inputs)
-    weights, dout = dense.probabilities(lse), _cleared(dout, dense.queries)
+    weights, dout = dense.probabilities(lse), dense.queries.cleared(widen(dout))
     dweights = jnp.einsum("bqhd,bkhd->bhqk", dout, dense.v) * dense.kept
     row_sums = (widen(out) * dout).sum(-1).swapaxes(1, 2)[..., None]
     dscores = jnp.where(dense.hidden, 0, weights * (dweights - row_sums))
@@ -73,10 +73,6 @@ def summed_like(grad: Array, bias: Array) -> Array:
     """``grad``, summed along the axes that ``bias`` is broadcast along."""
     axes = [axis for axis, extent in enumerate(bias.shape) if extent != grad.shape[axis]]
     return grad.sum(axes, keepdims=True).astype(bias.dtype)
-
-
-def _cleared(x: Array, tokens: Tokens) -> Array:
-    return jnp.where(tokens.real[..., None, None], widen(x), 0)
 
 
 def _kept(

@@ -42,6 +42,10 @@ class Tokens(NamedTuple):
         """Which tokens are not padding."""
         return self.segment >= 0
 
+    def cleared(self, x: Array) -> Array:
+        """``x [batch, rows, heads, size]`` with zeros for padding."""
+        return jnp.where(self.real[..., None, None], x, 0)
+
     @classmethod
     def among(cls, real: Array) -> "Tokens":
         """One sequence a row, which runs from its first token to the last that is ``real``."""

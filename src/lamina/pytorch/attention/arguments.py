@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lamina.common.errors import check_choice
+from lamina.pytorch.module.parameters import FLOATS, autocast_dtype
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 _QKV = ("query_layer", "key_layer", "value_layer")
 Offsets = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -122,14 +122,13 @@ def read_rest(
 
 def check_float(name: str, value: Any, q: Tensor | None = None) -> None:
     """Raise unless ``value`` is a floating-point tensor, on q's device if q is given."""
-    _check_tensor(name, value, _FLOATS, q)
+    _check_tensor(name, value, FLOATS, q)
 
 
 def cast_type(tensor: Tensor) -> torch.dtype:
     """The tensor's type, but for float32 under ``torch.autocast``."""
-    if tensor.dtype == torch.float32 and not tensor.is_meta:
-        kind = tensor.device.type
-        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+    if tensor.dtype == torch.float32:
+        return autocast_dtype(tensor) or tensor.dtype
     return tensor.dtype
 
 

@@ -2,38 +2,44 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lamina.common import env
 from lamina.common.attention_masks import (
     Window,
     aligns_bottom_right,
     canonical_mask_type,
     fit_window,
+    fit_window_aloud,
 )
-from lamina.common.attention_problem import AttentionProblem
-from lamina.common.errors import check_choice, check_count, check_range, refuse_unbuilt, share
-from lamina.planning.attention_choice import switched_off
+from lamina.common.attention_problem import QKV_FORMATS, AttentionProblem
+from lamina.common.errors import (
+    check_choice,
+    check_count,
+    check_range,
+    key_heads,
+    refuse_unbuilt,
+    share,
+)
+from lamina.common.formats import FLOAT32_MAX
+from lamina.planning.attention_choice import must_repeat, switched_off
 from lamina.pytorch.attention import arguments, cached
 from lamina.pytorch.attention.arguments import Arguments
 from lamina.pytorch.attention.context import Context
 from lamina.pytorch.attention.forcing import FORCED
-from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.functional.attention import attention
 from lamina.pytorch.functional.compaction import Compaction
 from lamina.pytorch.functional.offsets import cut_offsets
 from lamina.pytorch.module.base import BaseModule
+from lamina.pytorch.module.tensor_parallel import group_size
 from lamina.pytorch.primitives.backends import selection
 from lamina.pytorch.primitives.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
 from lamina.pytorch.runtime.rng import TrackedSeeds, draw_seed
 
-_FORMATS = ("sbhd", "bshd", "thd")
 _UNBUILT = (
     "fp8_output",
     "score_mod",
@@ -41,7 +47,6 @@ _UNBUILT = (
     "score_mod_tensors",
     "score_mod_bprop_tensors",
 )
-_LARGEST = torch.finfo(torch.float32).max
 _WIDEST_WINDOW = 2**30
 """Kernels add a window to a position in 32 bits. No sequence is as long as this."""
 
@@ -89,34 +94,32 @@ class DotProductAttention(BaseModule):
         softcap: float | None = None,
     ) -> None:
         super().__init__()
-        check_count("tp_size", tp_size)
-        if tp_group is not None:
-            tp_size = Team.of("tp_group", tp_group).size
-        heads, groups = _heads(num_attention_heads, num_gqa_groups)
-        self.num_attention_heads = share("num_attention_heads", heads, tp_size)
+        tp_size = group_size(tp_group, tp_size)
+        groups = key_heads(num_attention_heads, num_gqa_groups)
+        self.num_attention_heads = share("num_attention_heads", int(num_attention_heads), tp_size)
         self.num_gqa_groups = share("num_gqa_groups", groups, tp_size)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self.head_sizes = _head_sizes(kv_channels)
         if softmax_scale is None:
             softmax_scale = 1 / math.sqrt(self.head_sizes[0])
-        check_range("softmax_scale", softmax_scale, -_LARGEST, _LARGEST)
-        check_range("softcap", 0 if softcap is None else softcap, 0, _LARGEST)
+        check_range("softmax_scale", softmax_scale, -FLOAT32_MAX, FLOAT32_MAX)
+        check_range("softcap", 0 if softcap is None else softcap, 0, FLOAT32_MAX)
         check_range("attention_dropout", attention_dropout, 0, 1)
-        check_choice("qkv_format", qkv_format, _FORMATS)
+        check_choice("qkv_format", qkv_format, QKV_FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         self.softmax_scale, self.softcap = float(softmax_scale), float(softcap or 0)
         self.attention_dropout = float(attention_dropout)
         self.qkv_format, self.attention_type = qkv_format, attention_type
         self.attn_mask_type = canonical_mask_type(attn_mask_type)
-        self.window_size = _window(self.attn_mask_type, window_size)
+        self.window_size = fit_window_aloud(self.attn_mask_type, window_size)
         self.bottom_right_diagonal = bottom_right_diagonal
         self.softmax_type, self.return_max_logit = softmax_type, bool(return_max_logit)
         self.tp_size, self.tp_group, self.sequence_parallel = tp_size, tp_group, sequence_parallel
         self.get_rng_state_tracker = get_rng_state_tracker
         self._seeds = None if get_rng_state_tracker is None else TrackedSeeds(get_rng_state_tracker)
         self.layer_number, self.name = 1 if layer_number is None else layer_number, name
-        self.deterministic = not env.flag("NVTE_ALLOW_NONDETERMINISTIC_ALGO", True)
+        self.deterministic = must_repeat()
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
             offsets = torch.zeros(self.num_attention_heads, device=resolve(None))
@@ -291,11 +294,12 @@ class DotProductAttention(BaseModule):
         """The attributes are checked too: clients assign to them between calls."""
         layout = self.qkv_format if given.qkv_format is None else given.qkv_format
         mask_type = self.attn_mask_type if given.attn_mask_type is None else given.attn_mask_type
-        check_choice("qkv_format", layout, _FORMATS)
+        check_choice("qkv_format", layout, QKV_FORMATS)
         mask_type = canonical_mask_type(mask_type)
         if given.window_size is None:
             return layout, mask_type, fit_window(mask_type, self.window_size)
-        return layout, mask_type, _window(mask_type, given.window_size)
+        fit = fit_window if torch.compiler.is_compiling() else fit_window_aloud
+        return layout, mask_type, fit(mask_type, given.window_size)
 
     def _inputs(
         self, checked: arguments.Checked, layout: str, alibi: bool
@@ -372,15 +376,6 @@ class DotProductAttention(BaseModule):
         return self._seeds.draw(q)
 
 
-def _heads(heads: int, groups: int | None) -> tuple[int, int]:
-    groups = heads if groups is None else groups
-    check_count("num_attention_heads", heads)
-    check_count("num_gqa_groups", groups)
-    if heads % groups:
-        raise ValueError(f"num_gqa_groups is {groups}; it must divide num_attention_heads, {heads}")
-    return int(heads), int(groups)
-
-
 def _head_sizes(kv_channels: int | Sequence[int]) -> tuple[int, int]:
     sizes = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels, kv_channels)
     if len(sizes) != 2:
@@ -388,16 +383,6 @@ def _head_sizes(kv_channels: int | Sequence[int]) -> tuple[int, int]:
     for size in sizes:
         check_count("kv_channels", size)
     return int(sizes[0]), int(sizes[1])
-
-
-def _window(mask_type: str, window_size: Sequence[int] | None) -> Window:
-    window = fit_window(mask_type, window_size)
-    if not torch.compiler.is_compiling() and window != tuple(window_size or window):
-        warnings.warn(
-            f"window_size {window_size} does not suit attn_mask_type {mask_type!r}; using {window}",
-            stacklevel=3,
-        )
-    return window
 
 
 def _slopes(given: Tensor | None, heads: int, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lamina.common.append_problem import AppendProblem
+from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count
 from lamina.kernels.spec import ceil_div
 from lamina.pytorch.attention.cache_managers import (
@@ -28,7 +29,6 @@ from lamina.pytorch.runtime.device import resolve
 
 __all__ = ["InferenceParams", "KVCacheManager", "NonPagedKVCacheManager", "PagedKVCacheManager"]
 
-_FORMATS = ("bshd", "sbhd", "thd")
 _MOST_DECODED = 16
 
 
@@ -80,7 +80,7 @@ class InferenceParams:
         self.max_ctx_len = None if max_ctx_len is None else _count("max_ctx_len", max_ctx_len)
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be one of {FLOATS}")
-        check_choice("qkv_format", qkv_format, _FORMATS)
+        check_choice("qkv_format", qkv_format, QKV_FORMATS)
         self.dtype, self.is_paged, self.qkv_format = dtype, bool(is_paged), qkv_format
         self.cache_manager: Any = self._manager(custom_cache_manager, total_num_pages, page_size)
         # Unless a manager stores tokens in its own way, the layers write straight to its pages.
@@ -186,7 +186,7 @@ class InferenceParams:
         Returns the cached keys and values, ``cu_seqlens_q``, ``cu_seqlens_kv``,
         ``max_sequence_length`` and the name of the two layouts.
         """
-        check_choice("qkv_format", qkv_format, _FORMATS)
+        check_choice("qkv_format", qkv_format, QKV_FORMATS)
         self._check(new_k, new_v, (new_k.dtype, new_v.dtype), qkv_format)
         self._open(layer_number, new_k.device)
         offsets = self.cu_seqlens_q, self.cu_seqlens_kv

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.functional.rope import rotate
@@ -236,7 +237,7 @@ def angles_for(freqs: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
 
 
 def _check_heads(name: str, t: torch.Tensor, tensor_format: str) -> None:
-    check_choice("tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
+    check_choice("tensor_format", tensor_format, QKV_FORMATS)
     if not isinstance(t, torch.Tensor) or t.dtype not in FLOATS:
         raise TypeError(f"{name} must be a tensor of one of {FLOATS}")
     if t.dim() != len(tensor_format):
