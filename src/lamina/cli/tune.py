@@ -12,14 +12,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from lamina.planning import gemm_store
-from lamina.planning.gemm_shapes import (
-    Shape,
-    check_size,
-    dtype_name,
-    model_weights,
-    walk,
-    with_backward,
-)
+from lamina.planning.gemm_model import model_weights
+from lamina.planning.gemm_shapes import Shape, check_size, dtype_name, walk, with_backward
 from lamina.planning.gemm_sheet import read_shapes
 from lamina.planning.gemm_store import Result
 from lamina.planning.gemm_tuner import BUDGET
