@@ -7,6 +7,8 @@ distance round it, every rank sends to one rank and receives from one, so no lin
 from functools import lru_cache
 from typing import NamedTuple
 
+from lamina.kernels.spec import ceil_div
+
 LANES = 4
 """Chunks take turns on this many streams, so that small ones share the GPU."""
 
@@ -54,8 +56,8 @@ def scatter_schedule(rank: int, size: int, rows: int, splits: int, unit: int = 1
 def _schedule(
     rank: int, size: int, rows: int, splits: int, unit: int, distances: tuple[int, ...]
 ) -> Schedule:
-    pieces = -(-splits // size)
-    height = max(-(-rows // (pieces * unit)), 1) * unit
+    pieces = ceil_div(splits, size)
+    height = max(ceil_div(rows, pieces * unit), 1) * unit
     cuts = [(start, min(start + height, rows)) for start in range(0, rows, height)]
     chunks = [
         ((rank + distance) % size, (rank - distance) % size, *cut)

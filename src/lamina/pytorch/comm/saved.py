@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lamina.kernels.spec import ceil_div
 from lamina.pytorch.comm.collectives import Team
 
 
@@ -28,7 +29,7 @@ def distributing(function: Any, args: Sequence[Any], tp_group: Any) -> Any:
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
         if tensor is not first():
             return tensor.detach(), False
-        flat, length = tensor.detach().flatten(), -(-tensor.numel() // team.size)
+        flat, length = tensor.detach().flatten(), ceil_div(tensor.numel(), team.size)
         part = flat[team.rank * length : (team.rank + 1) * length]
         return pad(part, (0, length - len(part))), True  # a copy, even with nothing to add
 

@@ -98,7 +98,7 @@ def initialize_ub(
     timeout = world.timeout(world.group._device_types[0])
     bootstrap = dist.new_group(timeout=timeout, backend=backend)
     group, _ = dist.new_subgroups(int(tp_size), timeout=timeout, backend=backend)
-    capacity = -(-tokens // tp_size) * hidden * dtype.itemsize
+    capacity = tokens // tp_size * hidden * dtype.itemsize
     buffers = share_buffers(bootstrap, Team.of("group", group), capacity)
     _process.overlap = Overlap(int(tp_size), settings["ub_cfgs"], buffers, (group, bootstrap))
 
