@@ -2,6 +2,7 @@
 
 import ast
 from functools import cache
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -12,14 +13,15 @@ LAYERS = [
     ["common"],
     ["kernels", "vendor"],
     ["planning"],
-    ["pytorch.runtime"],
-    ["pytorch.primitives"],
-    ["pytorch.quant", "pytorch.comm"],
-    ["pytorch.functional"],
-    ["pytorch.module"],
-    ["pytorch.attention"],
+    ["pytorch.runtime", "jax.bridge", "jax.sharding"],
+    ["pytorch.primitives", "jax.primitives"],
+    ["pytorch.quant", "pytorch.comm", "jax.placement", "jax.sequence_descriptor"],
+    ["pytorch.functional", "jax.functional"],
+    ["pytorch.module", "jax.attention_call", "jax.quantize"],
+    ["pytorch.attention", "jax.attention"],
+    ["jax.flax"],
     ["pytorch", "jax"],
-    ["pytorch.hf"],
+    ["pytorch.checks", "pytorch.hf", "pytorch.tuning"],
     ["bench"],
     ["cli"],
 ]
@@ -61,10 +63,27 @@ def test_every_module_has_a_layer():
     assert [name for name, found in layers.items() if found is None] == []
 
 
+def test_no_package_falls_into_a_front_ends_layer_unnamed():
+    packages = {package for _, package, _ in modules()}
+    front_ends = {"lamina.pytorch", "lamina.jax"}
+    assert {package for package in packages if layer(package) in front_ends} == front_ends
+
+
 def test_imports_point_down():
     crossings = [(a, b) for a, b in imports() if layer(a) and layer(b) not in (None, layer(a))]
     assert crossings
     assert [(a, b) for a, b in crossings if HEIGHTS[layer(b)] >= HEIGHTS[layer(a)]] == []
+
+
+def test_no_modules_import_each_other():
+    """Within a layer too. Importing a module from its package does not count as using that."""
+    graph = {name: set() for name, _, _ in modules()}
+    for importer, imported in imports():
+        source = imported if imported in graph else imported.rpartition(".")[0]
+        if source in graph:
+            graph[importer].add(source)
+    assert any(graph.values())
+    TopologicalSorter(graph).prepare()  # raises CycleError, which lists the cycle
 
 
 def test_the_shared_layers_import_no_framework():
