@@ -2,6 +2,7 @@
 
 from typing import Any
 
+__all__ = ["tune_cublaslt_gemm"]
 __version__ = "0.1.0"
 
 

@@ -18,6 +18,7 @@ from lamina.jax.sharding import MeshResource, global_mesh_resource, global_shard
 __all__ = ["NVTE_FP8_COLLECTION_NAME", "autocast", "fp8_autocast", "update_collections"]
 
 NVTE_FP8_COLLECTION_NAME = "fp8_metas"
+"""The Flax collection that holds delayed scales. Its gradient is its next value."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,10 @@ def shard_sequences(
     cu_seqlens_padded: Tensor | None = None,
     dim: int = 0,
 ) -> Tensor:
-    """The tokens of ``cp_rank``: chunks ``cp_rank`` and ``2 * cp_size - 1 - cp_rank`` of each."""
+    """One rank's tokens: of each sequence, chunks ``cp_rank`` and ``2 * cp_size - 1 - cp_rank``.
+
+    Tokens lie along ``dim``. A packed batch needs the offsets that :func:`pad_sequences` returned.
+    """
     check_count("cp_size", cp_size)
     check_count("cp_rank", cp_rank, least=0)
     check_range("cp_rank", cp_rank, 0, cp_size - 1)

@@ -62,9 +62,13 @@ class RMSNorm(norm.RMSNorm, FusibleOperation):
 
 
 class BasicLinear(Linear, FusibleOperation):
-    """:class:`lamina.pytorch.Linear` without a bias. ``userbuffers_options`` is an ignored hint.
+    """:class:`lamina.pytorch.Linear` without a bias, whose weight starts as ``torch.nn.Linear``'s.
 
-    The weight starts as ``torch.nn.Linear``'s does.
+    :param tensor_parallel_mode: ``"column"`` or ``"row"``, as ``parallel_mode`` is for that class.
+    :param tensor_parallel_group: By default all ranks.
+    :param rng_state_tracker_function: That class's ``get_rng_state_tracker``.
+    :param accumulate_into_main_grad: Its ``fuse_wgrad_accumulation``.
+    :param userbuffers_options: A hint, which is ignored.
     """
 
     def __init__(
@@ -129,8 +133,6 @@ class Bias(ParameterModule, FusibleOperation):
 
 
 class _Activation(FusibleOperation):
-    """``cache_quantized_input`` is a hint, and is ignored."""
-
     _name: str
 
     def __init__(self, *, cache_quantized_input: bool = False) -> None:
@@ -138,7 +140,7 @@ class _Activation(FusibleOperation):
         self._activation = activation_of(self._name, None)
 
     def forward(self, x: Tensor) -> Tensor:
-        """A gated form gives ``f(first half) * second half`` of the last dimension."""
+        """Apply the activation. ``cache_quantized_input`` is a hint, and changes nothing."""
         check_tensor("the input x", x, (None,) * max(1, getattr(x, "ndim", 1)))
         width, gated = x.shape[-1], self._activation.gated
         if width == 0 or (gated and width % 2):
@@ -156,7 +158,7 @@ class GELU(_Activation):
 
 
 class GEGLU(_Activation):
-    """Gated GELU."""
+    """``gelu(first half) * second half`` of the last dimension."""
 
     _name = "geglu"
 
@@ -168,7 +170,7 @@ class ReLU(_Activation):
 
 
 class ReGLU(_Activation):
-    """Gated ReLU."""
+    """``relu(first half) * second half`` of the last dimension."""
 
     _name = "reglu"
 
@@ -180,7 +182,7 @@ class SiLU(_Activation):
 
 
 class SwiGLU(_Activation):
-    """Gated SiLU."""
+    """``silu(first half) * second half`` of the last dimension."""
 
     _name = "swiglu"
 

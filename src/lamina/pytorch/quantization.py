@@ -26,6 +26,8 @@ def autocast(
     ``recipe`` defaults to ``DelayedScaling()``. With ``enabled=False, calibrating=True`` the GEMMs
     stay in high precision and record amax, from which later regions take their delayed scales.
     ``amax_reduction_group`` holds the ranks that share amax; ``None`` means all.
+
+    Regions nest, and hold for the whole process. See ``docs/fp8.md``.
     """
     _check_context(enabled, recipe)
     key = ""

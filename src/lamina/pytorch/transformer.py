@@ -25,8 +25,23 @@ class TransformerLayer(torch.nn.Module):
 
     Each block gives ``residual + drop_path(dropout(output + bias))``. A GPT or Llama block is the
     default ``layer_type="encoder"``, which is causal. Where nothing is dropped, the bias and the
-    residual are added inside the block's last GEMM. ``checkpoint_mlp`` makes backward compute the
-    MLP's activations again, which are most of what a layer keeps.
+    residual are added inside the block's last GEMM.
+
+    Arguments not listed here are those of :class:`MultiheadAttention` and :class:`LayerNormMLP`.
+    The ``enc_dec_*`` ones are cross-attention's.
+
+    :param hidden_dropout: The chance that an element of a block's output is dropped.
+    :param self_attn_mask_type: Self-attention's ``attn_mask_type``.
+    :param apply_residual_connection_post_layernorm: Take each residual from its norm's output.
+    :param output_layernorm: Normalise the layer's output, and not self-attention's input.
+    :param parallel_attention_mlp: Give attention and the MLP the same input, and add their outputs.
+    :param drop_path_rate: The chance that self-attention's or the MLP's whole output is dropped,
+        for each index of dimension 0.
+    :param ub_tp_comm_overlap: Switch on the other ``ub_*`` flags, which do nothing without it.
+    :param attn_input_format: ``"sbhd"``, ``"bshd"`` or ``"thd"``: the input is ``[s, b, hidden]``,
+        ``[b, s, hidden]`` or ``[t, hidden]``.
+    :param checkpoint_mlp: Make backward compute the MLP's activations again, which are most of what
+        a layer keeps.
     """
 
     def __init__(
@@ -189,7 +204,7 @@ class TransformerLayer(torch.nn.Module):
         cp_stream: Any,
         cp_comm_type: str = "p2p",
     ) -> None:
-        """Pass the group on to each attention."""
+        """See :meth:`DotProductAttention.set_context_parallel_group`."""
         for child in self.children():
             if isinstance(child, MultiheadAttention):
                 child.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
@@ -222,7 +237,11 @@ class TransformerLayer(torch.nn.Module):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> Tensor:
-        """Apply the layer. The ``_kv`` lengths and ``enc_dec_*`` reach only cross-attention."""
+        """Apply the layer. The output has the shape of ``hidden_states``.
+
+        The arguments are those of :meth:`MultiheadAttention.forward`. ``encoder_output``, the
+        ``_kv`` lengths and ``enc_dec_*`` reach only cross-attention.
+        """
         check_input("hidden_states", hidden_states, (self.hidden_size,))
         _check_mask_types(self_attn_mask_type, enc_dec_attn_mask_type)
         both = {

@@ -47,7 +47,17 @@ def _groups(module: Any) -> int:
 class DotProductAttention(nn.Module):
     """Attention on queries, keys and values ``[batch, length, heads, head_dim]``.
 
-    The scale is ``1 / sqrt(head_dim)`` unless ``scale_factor`` is given. Scores are always float32.
+    An option with an enumeration in :mod:`lamina.jax.attention` takes a member or its value. Scores
+    are always float32, whatever ``dtype`` and ``float32_logits`` say. Context parallelism and
+    ``score_mod`` are not supported.
+
+    :param num_gqa_groups: The key and value heads; by default one for each query head.
+    :param attn_bias_type: By default ``"post_scale_bias"`` if a bias is given.
+    :param scale_factor: By default ``1 / sqrt(head_dim)``.
+    :param transpose_batch_sequence: The arrays are ``[length, batch, ...]``.
+    :param window_size: The keys that a query sees before and after the diagonal.
+    :param max_segments_per_seq: The most sequences in a row of segment ids.
+    :param context_checkpoint_name: What the policies of ``jax.checkpoint`` call the output.
     """
 
     head_dim: int
@@ -139,6 +149,18 @@ class MultiHeadAttention(nn.Module):
 
     As in T5, the scores are not scaled unless ``scale_attn_logits`` is set; the query's kernel
     starts smaller instead.
+
+    Fields not listed here are those of :class:`DotProductAttention` and
+    :class:`LayerNormDenseGeneral`. ``enable_sequence_parallel`` has no effect.
+
+    :param input_layernorm: Normalise ``inputs_q`` first.
+    :param rotary_pos_emb_windows: With ``enable_rotary_pos_emb``, the shortest and the longest time
+        scale.
+    :param rotary_pos_emb_group_method: ``"consecutive"`` pairs neighbouring channels, and
+        ``"alternate"`` the two halves.
+    :param fuse_qkv_params: Keep one kernel for k and v, and for q too in self-attention without
+        grouped heads.
+    :param scaled_query_init: Divide the query kernel's first values by ``sqrt(head_dim)``.
     """
 
     head_dim: int

@@ -92,7 +92,14 @@ def _head(module: Any, rows: _Rows) -> tuple[Chain, Inputs]:
 
 
 class LayerNorm(nn.Module):
-    """LayerNorm or RMSNorm over the last axis. Its parameters are ``scale`` and ``ln_bias``."""
+    """LayerNorm or RMSNorm over the last axis. Its parameters are ``scale`` and ``ln_bias``.
+
+    :param layernorm_type: ``"layernorm"`` or ``"rmsnorm"``, which has no ``ln_bias``.
+    :param zero_centered_gamma: The gain is ``1 + scale``, which starts at zero.
+    :param scale_axes: Logical names for the axes of ``scale``, as ``bias_axes`` are for
+        ``ln_bias``.
+    :param dtype: The parameters' type. The computation has the input's.
+    """
 
     epsilon: float = 1e-6
     layernorm_type: str = "layernorm"
@@ -113,7 +120,18 @@ class LayerNorm(nn.Module):
 
 
 class DenseGeneral(nn.Module):
-    """A linear map of the input's ``axis`` to ``features``, with a ``kernel`` and a ``bias``."""
+    """A linear map of the input's ``axis`` to ``features``, with a ``kernel`` and a ``bias``.
+
+    It runs in FP8 inside :func:`~lamina.jax.autocast`. Low-rank adaptation is not supported, and
+    ``quantization_checkpoint_name`` has no effect.
+
+    :param features: The output's last extent, or its last few.
+    :param kernel_axes: Logical names for the kernel's axes. The layer is split along one that maps
+        to the mesh's tensor axis.
+    :param dtype: The parameters' type. The computation has the input's.
+    :param input_axes: Logical names that constrain the input's sharding.
+    :param transpose_batch_sequence: The input is ``[length, batch, ...]``.
+    """
 
     features: Extents
     kernel_init: Initializer | None = None
@@ -148,7 +166,15 @@ class DenseGeneral(nn.Module):
 
 
 class LayerNormDenseGeneral(nn.Module):
-    """A norm and a linear map, with ``scale``, ``ln_bias``, ``kernel`` and ``bias``."""
+    """A norm and a linear map, with ``scale``, ``ln_bias``, ``kernel`` and ``bias``.
+
+    Fields not listed here are those of :class:`LayerNorm` and :class:`DenseGeneral`.
+    ``dot_input_axes`` has no effect.
+
+    :param enable_layernorm: ``False`` leaves the norm out.
+    :param layernorm_input_axes: Logical names that constrain the input's sharding.
+    :param depth_scaling: What the output is divided by.
+    """
 
     features: Extents
     enable_layernorm: bool = True
@@ -198,6 +224,17 @@ class LayerNormMLP(nn.Module):
 
     ``wi_kernel`` is ``[in, len(activations), intermediate_dim]``. Each of its parts goes through
     its own function and the results multiply, so SwiGLU is ``("silu", "linear")``.
+
+    Fields not listed here are those of :class:`LayerNormDenseGeneral`; the endings ``_1`` and
+    ``_2`` name the two maps.
+
+    :param activations: Functions, names of functions in ``jax.nn``, ``"linear"``, ``"quick_gelu"``
+        or ``"squared_relu"``; or the pair ``("clamped_silu", "clamped_linear")``.
+    :param activation_params: For that pair: ``limit``, ``alpha`` and ``glu_linear_offset``.
+    :param intermediate_dropout_rate: Dropout after the activation, with one mask along
+        ``intermediate_hidden_dropout_dims``.
+    :param ffn1_ckpt_name: What the policies of ``jax.checkpoint`` call the first map's output, as
+        ``ffn2_ckpt_name`` is for the second's.
     """
 
     intermediate_dim: int = 2048

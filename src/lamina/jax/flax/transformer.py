@@ -44,6 +44,19 @@ class TransformerLayer(nn.Module):
     """Self-attention, cross attention in a decoder, and an MLP, each on a residual branch.
 
     The defaults are T5's: a relative position bias, and no scale on the scores.
+
+    Fields not listed here are those of :class:`MultiHeadAttention` and :class:`LayerNormMLP`, some
+    with a prefix that says which.
+
+    :param hidden_dropout: Dropout on each branch's output, with one mask along
+        ``hidden_dropout_dims``.
+    :param intermediate_dropout: The same after the MLP's activation.
+    :param apply_residual_connection_post_layernorm: Take each residual from its norm's output.
+    :param output_layernorm: Normalise the layer's output, and not self-attention's input.
+    :param relative_embedding: With ``enable_relative_embedding``, the module that gives the bias;
+        by default :class:`RelativePositionBiases` with 32 buckets and a ``max_distance`` of 128.
+    :param drop_path: The chance that self-attention's or the MLP's whole output is dropped, for
+        each sequence.
     """
 
     hidden_size: int = 512
@@ -100,7 +113,11 @@ class TransformerLayer(nn.Module):
         decode: bool = False,
         max_decode_length: int | None = None,
     ) -> Array:
-        """The output, shaped like ``inputs``. Each mask may also be a ``SequenceDescriptor``."""
+        """The output, shaped like ``inputs``. Each mask may also be a ``SequenceDescriptor``.
+
+        A decoder attends to ``encoded`` under ``encoder_decoder_mask``. ``deterministic`` switches
+        dropout off, and ``decode`` is that of :class:`MultiHeadAttention`.
+        """
         x = batch_first("inputs", inputs, self.transpose_batch_sequence)
         self._check(x)
         decoder = self.layer_type is TransformerLayerType.DECODER

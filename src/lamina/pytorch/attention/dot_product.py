@@ -62,8 +62,28 @@ class _Call(NamedTuple):
 class DotProductAttention(BaseModule):
     """``softmax(scale * q @ k.T + bias) @ v`` for every layout and mask, in linear memory.
 
-    The arguments are Transformer Engine's, plus ``softcap``, which bounds the scaled scores with
-    ``softcap * tanh(score / softcap)``. ``docs/attention.md`` describes them.
+    ``docs/attention.md`` defines the masks and the scores. The ``cp_*`` arguments are those of
+    :meth:`set_context_parallel_group`.
+
+    :param num_attention_heads: The query heads of all tensor-parallel ranks together.
+    :param kv_channels: The head size; or a pair, for q and k and for v.
+    :param num_gqa_groups: The key and value heads; by default one for each query head.
+    :param attention_dropout: The chance that a probability is dropped, in training mode.
+    :param qkv_format: ``"sbhd"``, ``"bshd"``, or ``"thd"`` for packed sequences.
+    :param attn_mask_type: ``"no_mask"``, ``"causal"``, ``"causal_bottom_right"``, ``"padding"``,
+        ``"padding_causal"``, ``"padding_causal_bottom_right"`` or ``"arbitrary"``.
+    :param window_size: The keys that a query sees before and after the diagonal.
+    :param bottom_right_diagonal: Without a causal mask, ``False`` starts the diagonal at the top
+        left.
+    :param get_rng_state_tracker: Returns the tracker that dropout draws from, unless
+        ``sequence_parallel`` is set.
+    :param layer_number: Which layer of a KV cache this module uses.
+    :param attention_type: ``"self"`` or ``"cross"``.
+    :param softmax_scale: By default ``1 / sqrt(head size)``.
+    :param softmax_type: ``"off-by-one"`` adds 1 to the denominator, and ``"learnable"`` adds
+        ``exp(softmax_offset[head])``.
+    :param return_max_logit: Also return each head's largest visible score.
+    :param softcap: Bound the scaled scores with ``softcap * tanh(score / softcap)``.
     """
 
     def __init__(
@@ -146,6 +166,7 @@ class DotProductAttention(BaseModule):
     ) -> None:
         """Share each sequence among the ranks of ``cp_group``; ``None`` turns that off.
 
+        ``cp_comm_type`` is ``"p2p"``, ``"all_gather"`` or ``"a2a"``; see ``docs/parallelism.md``.
         Transfers run on the group's own streams, so ``cp_global_ranks`` and ``cp_stream`` may be
         ``None``.
         """
@@ -192,6 +213,21 @@ class DotProductAttention(BaseModule):
         An argument left ``None`` takes the constructor's value. ``max_seqlen_q``,
         ``max_seqlen_kv``, ``checkpoint_core_attention``, ``fast_zero_fill``, ``bf16_backward`` and
         ``num_splits`` are hints that no back end needs.
+
+        :param attention_mask: Bool, where True hides. With ``"arbitrary"`` it broadcasts to
+            ``[b, h, s_q, s_kv]``. With a padding type it is ``[b, 1, 1, s]``, or a pair of them for
+            cross attention, and stands in for the lengths.
+        :param cu_seqlens_q: Int32 ``[b + 1]``, the running totals of the queries' real lengths.
+            ``cu_seqlens_kv`` has the keys'.
+        :param cu_seqlens_q_padded: With ``"thd"``, the row where each sequence starts, if there are
+            gaps. ``cu_seqlens_kv_padded`` has the keys'.
+        :param core_attention_bias_type: ``"no_bias"``, ``"pre_scale_bias"``, ``"post_scale_bias"``
+            or ``"alibi"``.
+        :param core_attention_bias: ``[b, h, s_q, s_kv]``, where any of the first three may be 1.
+        :param alibi_slopes: ``[h]`` or ``[b, h]``, in place of the standard slopes.
+        :param inference_params: An :class:`InferenceParams`. q, k and v then hold only new tokens.
+        :param qkv_layer: q, k and v in one tensor, along ``qkv_interleave_dim``. ``kv_layer`` is
+            the same for k and v.
         """
         if (
             fp8_output

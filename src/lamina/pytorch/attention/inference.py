@@ -54,7 +54,15 @@ class InferenceParams:
 
     Call :meth:`pre_step` before each pass through the model, and give the layers this object as
     ``inference_params``. All its tensors keep their addresses, so one CUDA graph serves every step
-    whose input has the same shape. ``docs/inference.md`` describes the arguments.
+    whose input has the same shape. ``num_heads_kv``, ``head_dim_k`` and ``dtype`` are required.
+    ``qkv_format`` and ``max_ctx_len`` have no effect. See ``docs/inference.md``.
+
+    :param max_batch_size: The most sequences in a step.
+    :param max_sequence_length: The most tokens in a sequence.
+    :param head_dim_v: By default ``head_dim_k``.
+    :param is_paged: Keep all sequences in one pool of pages, of ``page_size`` tokens each.
+    :param total_num_pages: The size of that pool; by default the worst case.
+    :param custom_cache_manager: The class of the storage, in place of the built-in one.
     """
 
     def __init__(
@@ -195,7 +203,10 @@ class InferenceParams:
         return k, v, *offsets, self.max_sequence_length, layouts
 
     def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, Tensor]:
-        """Copies ``[b, max_sequence_length, g, d]`` of the running batch, padded with zeros."""
+        """Copies of a layer's keys and values for the running batch.
+
+        Each is ``[b, max_sequence_length, heads, head size]``, padded with zeros.
+        """
         check_choice("layer_number", layer_number, self.cache_manager.cache)
         batch, length = len(self.sequences), self.max_sequence_length
         table, lengths = self.cache_manager.page_table[:batch], self.cu_seqlens_kv.diff()[:batch]

@@ -43,8 +43,19 @@ class MultiheadAttention(torch.nn.Module):
     """An optional norm, the QKV projection, RoPE, an optional QK norm, attention and ``proj``.
 
     Input and output are ``[s, b, hidden]``, ``[b, s, hidden]`` or ``[t, hidden]``, by
-    ``qkv_format``. With ``fuse_qkv_params`` the projection has one weight, whose rows are grouped
-    by key head if ``qkv_weight_interleaved``; otherwise it has three.
+    ``qkv_format``. Arguments not listed here are those of :class:`DotProductAttention` and
+    :class:`LayerNormLinear`. ``seq_length`` and ``micro_batch_size`` are ignored.
+
+    :param kv_channels: The head size; by default ``hidden_size // num_attention_heads``.
+    :param output_layer_init_method: Fills ``proj``'s weight, as ``init_method`` fills the others.
+    :param input_layernorm: Normalise the input first, with ``layernorm_epsilon``.
+    :param attention_type: With ``"cross"``, keys and values come from ``encoder_output``.
+    :param set_parallel_mode: Split the heads among the tensor-parallel ranks.
+    :param fuse_qkv_params: Keep one weight for q, k and v. Three are stacked again on every call.
+    :param qkv_weight_interleaved: Group the rows of that one weight by key head.
+    :param rotary_pos_interleaved: RoPE pairs neighbouring channels, rather than the two halves.
+    :param qk_norm_type: ``"L2Normalization"``, ``"RMSNorm"`` or ``"LayerNorm"`` on each query and
+        key head, with ``qk_norm_eps``. It follows RoPE, unless ``qk_norm_before_rope`` is set.
     """
 
     def __init__(
@@ -193,7 +204,7 @@ class MultiheadAttention(torch.nn.Module):
             self.key_value = projection(key_value, False, not fused)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """Pass the group on to the children."""
+        """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
         for child in self.children():
             if hasattr(child, "set_tensor_parallel_group"):
                 child.set_tensor_parallel_group(tp_group)  # type: ignore[operator]
@@ -205,7 +216,7 @@ class MultiheadAttention(torch.nn.Module):
         cp_stream: Any,
         cp_comm_type: str = "p2p",
     ) -> None:
-        """Pass the group on to the attention."""
+        """See :meth:`DotProductAttention.set_context_parallel_group`."""
         self.core_attention.set_context_parallel_group(
             cp_group, cp_global_ranks, cp_stream, cp_comm_type
         )
@@ -234,7 +245,12 @@ class MultiheadAttention(torch.nn.Module):
         fast_zero_fill: bool = True,
         pad_between_seqs: bool | None = None,
     ) -> Any:
-        """Return the output, then ``proj``'s bias and the norm's output if they were asked for."""
+        """Return the output, then ``proj``'s bias and the norm's output if they were asked for.
+
+        ``rotary_pos_emb`` is a table from :class:`RotaryPositionEmbedding`, or a pair for the
+        queries and the keys. The other arguments are those of :meth:`DotProductAttention.forward`
+        and :meth:`Linear.forward`.
+        """
         core = {
             "attention_mask": attention_mask,
             "attn_mask_type": attn_mask_type,

@@ -21,6 +21,9 @@ class RotaryPositionEmbedding(torch.nn.Module):
 
     Positions are interpolated if both ``seq_len_interpolation_factor`` and
     ``pretrained_max_position_embeddings`` are set. ``inv_freq`` stays float32 under ``.to(dtype)``.
+
+    ``interleaved`` lays the table out for pairs of neighbouring channels, rather than the two
+    halves. Give the same to whatever applies it.
     """
 
     inv_freq: torch.Tensor

@@ -76,9 +76,16 @@ def initialize_ub(
 ) -> None:
     """Prepare the ``ub_*`` flags. Every rank calls this alike, before it builds its modules.
 
-    ``shape`` is ``[tokens, hidden]`` for the whole sequence. With ``dtype`` it sizes the symmetric
-    memory; larger inputs go through the process group instead. Tensor-parallel groups are runs of
-    ``tp_size`` consecutive ranks.
+    :param shape: ``[tokens, hidden]`` for the whole sequence. With ``dtype`` it sizes the symmetric
+        memory; larger inputs go through the process group instead.
+    :param tp_size: Tensor-parallel groups are runs of this many consecutive ranks.
+    :param use_fp8: Short for one of ``quantization_modes``.
+    :param quantization_modes: The precisions that ``ub_cfgs`` describes.
+    :param ub_cfgs: Options by GEMM, such as ``{"fc2_fprop": {"num_splits": 8}}``; or a list with
+        one such dict for each mode.
+    :param bootstrap_backend: ``"mpi"``, ``"gloo"`` or ``"nccl"``, for the set-up; by default the
+        first that PyTorch has.
+    :param with_cublasmp: Not supported.
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("initialize_ub needs torch.distributed.init_process_group first")

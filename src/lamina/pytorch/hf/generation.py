@@ -37,10 +37,18 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's new tokens, up to and including its first stop token.
 
-    ``model`` comes from :func:`convert`. Prompts that do not fit into the batch or the cache wait
-    for their turn. ``stop_tokens`` defaults to the model's end-of-sequence tokens, and
-    ``max_sequence_length`` to its ``max_position_embeddings``. ``page_size=None`` gives a cache
-    without pages. ``docs/huggingface.md`` has the details.
+    Prompts that do not fit into the batch or the cache wait for their turn. See
+    ``docs/huggingface.md``.
+
+    :param model: What :func:`convert` returned.
+    :param prompts: Lists of token ids.
+    :param temperature: 0 is greedy. Sampling draws on PyTorch's generator.
+    :param top_p: Sample from the likeliest tokens whose chances add up to this.
+    :param stop_tokens: By default the model's end-of-sequence tokens.
+    :param max_sequence_length: The limit for a prompt and its new tokens; by default the model's
+        ``max_position_embeddings``.
+    :param page_size: The tokens in a page of the cache; ``None`` gives a cache without pages.
+    :param total_num_pages: By default what a full batch needs, within 80% of the GPU's free memory.
     """
     decoder = _find_decoder(model)
     check_count("max_new_tokens", max_new_tokens, least=0)

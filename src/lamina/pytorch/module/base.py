@@ -6,7 +6,8 @@ import torch
 
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
 
-__all__ = ["BaseModule", "UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
+# Transformer Engine's users know these three as ``module.base.initialize_ub`` and so on.
+__all__ = ["UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
 
 
 class BaseModule(torch.nn.Module):

@@ -16,7 +16,16 @@ from lamina.pytorch.runtime.device import DeviceLike
 class LayerNormLinear(GemmModule):
     """A LayerNorm or RMSNorm, fused with the FP8 cast of the :class:`Linear` that follows it.
 
-    ``return_layernorm_output`` appends the norm's output, which is differentiable, to the result.
+    The norm's parameters are ``layer_norm_weight`` and ``layer_norm_bias``. Arguments not listed
+    here are those of :class:`Linear`, except that ``parallel_mode`` cannot be ``"row"``.
+
+    :param eps: What the norm adds to the variance.
+    :param normalization: ``"LayerNorm"`` or ``"RMSNorm"``.
+    :param return_layernorm_output: Append the norm's output, which is differentiable, to the
+        result.
+    :param return_layernorm_output_gathered: Under ``sequence_parallel``, return all ranks' rows of
+        it.
+    :param zero_centered_gamma: The gain is ``1 + layer_norm_weight``, which starts at zero.
     """
 
     def __init__(

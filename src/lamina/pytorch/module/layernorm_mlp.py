@@ -16,8 +16,20 @@ from lamina.pytorch.runtime.device import DeviceLike
 class LayerNormMLP(GemmModule):
     """``fc2(activation(fc1(norm(x))))``, each prologue fused with the FP8 cast of its GEMM.
 
-    A gated activation cuts fc1's output in two and gives ``f(first half) * second half``.
-    ``checkpoint`` keeps only the input for backward, and computes the rest again there.
+    The GEMMs' parameters are ``fc1_weight``, ``fc1_bias``, ``fc2_weight`` and ``fc2_bias``.
+    Arguments not listed here are those of :class:`LayerNormLinear`. ``seq_length`` and
+    ``micro_batch_size`` are ignored.
+
+    :param ffn_hidden_size: The width of fc2's input. With a gated activation, fc1 has twice as many
+        outputs.
+    :param activation: ``"gelu"`` (the tanh form), ``"qgelu"``, ``"relu"``, ``"srelu"`` or
+        ``"silu"``; or a gated one, which gives ``f(first half) * second half``: ``"geglu"``,
+        ``"qgeglu"``, ``"reglu"``, ``"sreglu"``, ``"swiglu"``, ``"glu"`` or ``"clamped_swiglu"``.
+    :param activation_params: For ``"clamped_swiglu"``: ``limit`` (7), ``alpha`` (1.702) and
+        ``glu_linear_offset`` (1).
+    :param output_layer_init_method: Fills fc2's weight, as ``init_method`` fills fc1's.
+    :param set_parallel_mode: Make fc1 column-parallel and fc2 row-parallel.
+    :param checkpoint: Keep only the input for backward, and compute the rest again there.
     """
 
     def __init__(

@@ -16,10 +16,30 @@ from lamina.pytorch.runtime.device import DeviceLike
 class Linear(GemmModule):
     """``y = x @ weight.T + bias``, in FP8 inside :func:`~lamina.pytorch.autocast`.
 
-    ``parameters_split`` stores the weight as named pieces, ``<name>_weight`` and ``<name>_bias``.
-    ``return_bias`` returns ``(y, bias)`` without adding the bias. ``fuse_wgrad_accumulation`` adds
-    the weight's gradient to ``weight.main_grad``. ``save_original_input`` and ``symmetric_ar_type``
-    are hints, and are ignored.
+    Sizes are those of the whole layer, however many ranks share it. The ``ub_*`` arguments overlap
+    transfers with GEMMs, as ``docs/parallelism.md`` describes. ``save_original_input`` and
+    ``symmetric_ar_type`` are hints, and are ignored.
+
+    :param sequence_parallel: Split dimension 0 of a column-parallel layer's input, or of a
+        row-parallel layer's output, among the ranks.
+    :param fuse_wgrad_accumulation: Add the weight's gradient to ``weight.main_grad``, which the
+        caller allocates, and leave ``weight.grad`` unset.
+    :param tp_group: The tensor-parallel process group.
+    :param tp_size: Its number of ranks, if it comes later through ``set_tensor_parallel_group``.
+    :param get_rng_state_tracker: Returns the :class:`CudaRNGStatesTracker` whose stream initialises
+        the parameters.
+    :param rng_tracker_name: That stream's name, if it is not the default one.
+    :param init_method: Fills the weight in place. The default is normal, with a deviation of 0.023.
+    :param return_bias: Return ``(y, bias)`` without adding the bias.
+    :param params_dtype: The parameters' type; by default PyTorch's default.
+    :param parallel_mode: ``"column"`` splits the output features among the ranks, and ``"row"`` the
+        input features.
+    :param parameters_split: Store the rows in pieces, ``<name>_weight`` and ``<name>_bias``: equal
+        ones for a tuple of names, or as many as a dict says.
+    :param device: By default PyTorch's default device if one is set, and otherwise the GPU if there
+        is one.
+    :param delay_wgrad_compute: Leave the weight's gradient out of backward, for ``backward_dw``.
+    :param name: A label, which is only stored.
     """
 
     def __init__(

@@ -78,16 +78,19 @@ class _Norm(ParameterModule):
 class LayerNorm(_Norm):
     """``(x - mean) / sqrt(variance + eps) * gain + bias``.
 
-    The gain is ``weight``, or ``1 + weight`` with ``zero_centered_gamma``.
+    :param normalized_shape: The size of the last dimension, or the sizes of the last few.
+    :param sequence_parallel: Set as an attribute of the parameters, by which a trainer knows to sum
+        their gradients over the ranks.
+    :param params_dtype: The older name of ``dtype``.
+    :param zero_centered_gamma: The gain is ``1 + weight`` in place of ``weight``.
+    :param hidden_size: The older name of ``normalized_shape``.
+    :param sm_margin: A hint, which is ignored.
     """
 
     _centered = True
 
 
 class RMSNorm(_Norm):
-    """``x / sqrt(mean(x**2) + eps) * gain``.
-
-    The gain is ``weight``, or ``1 + weight`` with ``zero_centered_gamma``.
-    """
+    """``x / sqrt(mean(x**2) + eps) * gain``, with the arguments of :class:`LayerNorm`."""
 
     _centered = False
