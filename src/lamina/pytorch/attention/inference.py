@@ -63,6 +63,11 @@ class InferenceParams:
     :param is_paged: Keep all sequences in one pool of pages, of ``page_size`` tokens each.
     :param total_num_pages: The size of that pool; by default the worst case.
     :param custom_cache_manager: The class of the storage, in place of the built-in one.
+    :ivar sequences: Each id's length, this step included.
+    :ivar cu_seqlens_q: Running totals of this step's new tokens.
+    :ivar cu_seqlens_kv: Running totals of all tokens.
+    :ivar cache_manager: The storage. Its ``cache`` holds each layer's keys and values, and its
+        ``page_table`` each sequence's pages.
     """
 
     def __init__(
