@@ -1,16 +1,95 @@
-"""The code samples of the manual run."""
+"""The Python samples of the README and the manual run, and the charts show the current results.
 
+A page's samples run in order, as one script. One that follows ``<!-- needs a GPU -->`` is left out
+on a CPU.
+"""
+
+import hashlib
+import os
 import re
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[1] / "docs"
+from tests.parallel.world import LOOPBACK
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
+SAMPLE = re.compile(r"^(<!-- needs a GPU -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# Two have their own tests below. tests/jax/test_example.py runs the third, with JAX set up.
+APART = ("huggingface.md", "parallelism.md", "jax.md")
 
 
-@pytest.mark.parametrize("page", ["experts.md", "fp8.md", "layers.md"])
-def test_samples_run(page):
-    samples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(compile(sample, page, "exec"), {})
+def script(page, gpu=False):
+    """The page with all but its samples blanked, so that a traceback gives the page's lines."""
+    text, code = PAGES[page].read_text(encoding="utf-8"), ""
+    for sample in SAMPLE.finditer(text):
+        if gpu or not sample[1]:
+            code += "\n" * (text.count("\n", 0, sample.start(2)) - code.count("\n")) + sample[2]
+    return code
+
+
+def run(page, gpu=False):
+    exec(compile(script(page, gpu), PAGES[page], "exec"), {})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in APART and script(page)])
+def test_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in APART and script(page, gpu=True)]
+)
+def test_samples_run_on_a_gpu(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page, gpu=True)
+
+
+def test_the_hugging_face_samples_run(capsys):
+    pytest.importorskip("transformers")
+    try:
+        run("huggingface.md")
+    except OSError as reason:
+        pytest.skip(f"cannot fetch the model: {reason}")
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_the_parallel_samples_run_on_two_ranks(tmp_path):
+    (tmp_path / "samples.py").write_text(script("parallelism.md"))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
+    result = subprocess.run(
+        [*launcher, *address, tmp_path / "samples.py"],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_no_sample_escapes():
+    """The exception is a fragment, which tests/layers/test_state_dict.py gives a checkpoint."""
+    missed = []
+    for page, path in PAGES.items():
+        rest = SAMPLE.sub("", path.read_text(encoding="utf-8"))
+        missed += [page for _ in re.findall(r"(?:```|~~~) *py", rest, re.IGNORECASE)]
+    assert missed == ["fp8.md"]
+
+
+@pytest.mark.parametrize("chart", sorted(DOCS.glob("charts/*.svg")), ids=lambda path: path.name)
+def test_charts_show_the_current_results(chart):
+    name, digest = re.search(r"([\w.-]+) sha256:(\w+)", chart.read_text(encoding="utf-8")).groups()
+    results = (DOCS / "results" / name).read_text(encoding="utf-8")
+    assert hashlib.sha256(results.encode()).hexdigest() == digest, "run ./run charts"
+    assert any(f"charts/{chart.name}" in page.read_text("utf-8") for page in PAGES.values())

@@ -63,3 +63,8 @@ def test_it_installs_only_into_its_own_environment_and_only_once(run, tmp_path):
 
 def test_an_unknown_command_runs_nothing(run):
     assert run("tset") == (2, [])
+
+
+def test_the_manual_goes_into_the_folder_named(run):
+    code, (call,) = run("docs", "my site")
+    assert code == 0 and call.endswith("build.py|my site")
