@@ -61,8 +61,9 @@ def test_several_modules_with_keywords_and_evaluation(device):
     )
     twins = copy.deepcopy(pair)
     x = torch.randn(SHAPE, device=device, requires_grad=True)
+    pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
     twins = te.make_graphed_callables(
-        twins, ((x,), ()), sample_kwargs=({}, {"inp": x}), fp8_enabled=(True, False)
+        twins, ((x,), ()), sample_kwargs=({}, {"inp": x}), fp8_enabled=(True, False), pool=pool
     )
 
     def run(first, second):
@@ -92,6 +93,24 @@ def test_other_calls_are_refused(device):
             layer(x)
     with pytest.raises(ValueError, match="fp8_enabled"):
         te.make_graphed_callables(layer, (x,), enabled=True, fp8_enabled=True)
+
+
+def test_a_replaced_main_grad_is_refused(device):
+    layer = te.Linear(32, 32, fuse_wgrad_accumulation=True, device=device)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    graphed(layer, "off")
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    with pytest.raises(RuntimeError, match="main_grad"):
+        layer(torch.randn(SHAPE, device=device))
+
+
+def test_dropout_from_a_tracker_is_refused():
+    layer = small_layer(attention_dropout=0.1)
+    layer.self_attention.core_attention = te.DotProductAttention(
+        2, 16, attention_dropout=0.1, get_rng_state_tracker=te.CudaRNGStatesTracker
+    )
+    with pytest.raises(NotImplementedError, match="get_rng_state_tracker"):
+        graphed(layer, "off")
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from lamina.common.errors import check_count, refuse_unbuilt
 from lamina.common.recipe import Recipe
+from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.capture import Capture, differentiate
 from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.quant import ledger
@@ -51,7 +52,8 @@ def make_graphed_callables(
 
     Later calls take arguments like the samples, inside an ``autocast`` region like the one that
     ``enabled``, ``calibrating`` and ``recipe`` describe. With ``cache_quantized_params`` they pass
-    ``is_first_microbatch``. The modules are returned, with their ``forward`` replaced.
+    ``is_first_microbatch``. The modules are returned, with their ``forward`` replaced. ``pool`` is
+    ignored: each module has its own.
     """
     refuse_unbuilt(_order=_order, capture_time_hooks=capture_time_hooks)
     check_count("num_warmup_iters", num_warmup_iters)
@@ -76,7 +78,7 @@ def make_graphed_callables(
     hooks = (pre_warmup_hook, post_warmup_hook)
     for each, on in zip(graphed, switches, strict=True):
         region = partial(autocast, bool(on), bool(calibrating), recipe, group)
-        each.capture(region, num_warmup_iters, hooks, pool, retain_graph_in_backward)
+        each.capture(region, num_warmup_iters, hooks, retain_graph_in_backward)
     for each in graphed:
         each.module.forward = each
     return modules[0] if single else tuple(modules)
@@ -112,6 +114,10 @@ class _Graphed:
         self.module, self.eager, self.training = module, module.forward, module.training
         self.layers = [layer for layer in module.modules() if isinstance(layer, GemmModule)]
         refuse_unbuilt(delay_wgrad_compute=any(layer.delay_wgrad_compute for layer in self.layers))
+        if any(isinstance(m, DotProductAttention) and m._tracks_dropout for m in module.modules()):
+            raise NotImplementedError(
+                "a graph cannot capture attention dropout that draws from get_rng_state_tracker"
+            )
         self.parameters = list(module.parameters())
         self.variants = (True, False) if caching else (kwargs.get(_FIRST),)
         leaves, self.structure = _flatten(args, {k: v for k, v in kwargs.items() if k != _FIRST})
@@ -131,13 +137,15 @@ class _Graphed:
         self._flagged: list[Any] = []
         self._kept: list[Any] = []
         self._addresses = self._current_addresses()
+        self._main_grads: list[tuple[Any, int]] = [
+            (p, p.main_grad.data_ptr()) for p in self.parameters if hasattr(p, "main_grad")
+        ]
 
     def capture(
         self,
         region: Callable[[], AbstractContextManager[None]],
         warmups: int,
         hooks: tuple[Any, Any],
-        pool: Any,
         retain: bool,
     ) -> None:
         """Warm up and capture each variant. On a CPU there is nothing to capture."""
@@ -156,7 +164,8 @@ class _Graphed:
                 del results, outputs
             for hook in filter(None, hooks[1:]):
                 hook()
-            pool = pool or torch.cuda.graph_pool_handle()
+            # In a pool shared with another module, its forward would overwrite these activations.
+            pool = torch.cuda.graph_pool_handle()
             for first in self.variants:
                 run = partial(self._run, region, first)
                 self.captures[first] = Capture(run, self.inputs, self.parameters, pool, retain)
@@ -174,7 +183,7 @@ class _Graphed:
         for state in states:
             state.join(self.key, self.device)
         self._histories = [(state, state.history) for state in states]
-        main_grads = [p.main_grad for p in self.parameters if hasattr(p, "main_grad")]
+        main_grads = [parameter.main_grad for parameter, _ in self._main_grads]
         written = [*(state.amax for state in states), *self.module.buffers(), *main_grads]
         originals = [tensor.clone() for tensor in written]
         hooked: list[Any] = [p for p in self.parameters if hasattr(p, "grad_added_to_main_grad")]
@@ -233,6 +242,8 @@ class _Graphed:
             raise ValueError("autocast, its recipe or torch.autocast is not what was graphed")
         if self._current_addresses() != self._addresses:
             raise RuntimeError("parameters were replaced, moved or frozen after graphing")
+        if any(p.main_grad.data_ptr() != address for p, address in self._main_grads):
+            raise RuntimeError("a main_grad was replaced after graphing")
 
     def _current_addresses(self) -> list[tuple[int, bool]]:
         return [(p.data_ptr(), p.requires_grad) for p in self.module.parameters()]

@@ -406,6 +406,11 @@ class DotProductAttention(BaseModule):
             return q.new_zeros(self.num_attention_heads, dtype=wide)
         return offset.to(wide).reshape(self.num_attention_heads).contiguous()
 
+    @property
+    def _tracks_dropout(self) -> bool:
+        drops = self.training and self.attention_dropout > 0
+        return drops and self._seeds is not None and not self.sequence_parallel
+
     def _seed(self, q: Tensor) -> Tensor:
         if self._seeds is None or self.sequence_parallel:
             return draw_seed(q.device)
