@@ -19,7 +19,8 @@ CHECKS = all_checks()
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 def test_check_passes(check, kernel_device):
     on_gpu = kernel_device.type == "cuda"
-    if not check.suits(torch.cuda.get_device_capability() if on_gpu else (8, 9)):
+    interpreted = (9, 0) if check.name.startswith("experts") else (8, 9)  # the others are Gluon
+    if not check.suits(torch.cuda.get_device_capability() if on_gpu else interpreted):
         pytest.skip("not meant for this device")
     assert check.error(kernel_device) <= check.tolerance
 

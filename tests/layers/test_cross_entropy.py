@@ -6,14 +6,14 @@ import torch.nn.functional as F
 
 import lamina.pytorch as te
 from lamina.pytorch import cross_entropy as front
-from lamina.pytorch.functional import cross_entropy
+from lamina.pytorch.primitives.twins import softmax
 from tests.layers.oracle import doubled
 from tests.support.measure import error
 
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr(softmax, "CHUNK_ELEMENTS", 500)
 
 
 def problem(device, dtype=torch.float32, offset=0.0):
@@ -39,6 +39,29 @@ def test_it_follows_the_oracle(device, dtype, offset, tolerance, smoothing, redu
     loss.backward(grad.to(device))
     expected.backward(grad.double())
     assert error(logits.grad, wide.grad) < tolerance and torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("width", [1, 4096, 9001])
+def test_the_kernels_follow_the_oracle(kernel_device, width, smoothing):
+    rising = 3 * torch.randn(1, 5, width + 3) + torch.linspace(1e3, 1e3 + 20, width + 3)
+    logits = rising.to(kernel_device)[..., 3:].requires_grad_()
+    target, grad = torch.tensor([[0, width - 1, -100, width // 2, 0]]), torch.randn(1, 5)
+    with torch.no_grad():
+        logits[0, 2] = torch.nan
+        if not smoothing:
+            logits[0, 1, :-1] = -torch.inf
+    wide = doubled(logits.nan_to_num(0, neginf=-torch.inf))
+    loss = te.parallel_cross_entropy(logits, target.to(kernel_device), smoothing)
+    options = {"label_smoothing": smoothing, "reduction": "none"}
+    expected = F.cross_entropy(wide.transpose(1, 2), target, **options)
+    loss.backward(grad.to(kernel_device))
+    expected.backward(grad.double())
+    for found, wanted in ((loss, expected), (logits.grad, wide.grad)):
+        torch.testing.assert_close(found.double().cpu(), wanted, rtol=1e-6, atol=1e-6)
+    with torch.no_grad():
+        logits[0, 3, -1] = torch.nan
+    assert te.parallel_cross_entropy(logits, target.to(kernel_device))[0, 3].isnan()
 
 
 def test_masked_logits_and_ignored_rows(device):

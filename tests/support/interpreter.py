@@ -1,4 +1,4 @@
-"""Repairs for Triton's interpreter, which rounds bfloat16 and FP8 wrongly.
+"""Repairs for Triton's interpreter, which rounds bfloat16 and FP8 wrongly, and has no TMA sum.
 
 Arithmetic in bfloat16 stays broken, so kernels compute in float32.
 """
@@ -6,6 +6,7 @@ Arithmetic in bfloat16 stays broken, so kernels compute in float32.
 import numpy as np
 import torch
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.runtime import interpreter
 
 _TYPES = {
@@ -35,6 +36,12 @@ def repair(monkeypatch):
         a, b = (self.cast_impl(t, tl.float32) if t.dtype == tl.bfloat16 else t for t in (a, b))
         return create_dot(self, a, b, *rest)
 
+    def reduce(self, kind, descriptor, value, indices):
+        assert kind == ir.DESCRIPTOR_REDUCE_KIND.ADD
+        old = self.create_descriptor_load(descriptor, indices, None, None)
+        total = self.create_fadd(*(self.cast_impl(t, tl.float32) for t in (old, value)))
+        self.create_descriptor_store(descriptor, self.cast_impl(total, value.dtype), indices)
+
     def patch(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -42,3 +49,4 @@ def repair(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
     monkeypatch.setattr(builder, "create_dot", dot)
+    monkeypatch.setattr(builder, "create_descriptor_reduce", reduce, raising=False)

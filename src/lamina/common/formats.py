@@ -1,5 +1,6 @@
 """The layouts of FP8 matrices."""
 
+import math
 from typing import NamedTuple
 
 FP8_MAX = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -39,6 +40,15 @@ class Encoding(NamedTuple):
         if self.scaling == "tiles":
             return rows // BLOCK, (columns // BLOCK + 3) // 4 * 4
         return (1,)
+
+    def scale_count(self, rows: int, columns: int) -> int:
+        """The number of inverse scales, padding included."""
+        return math.prod(self.scale_shape(rows, columns))
+
+
+def expert_tiles(rows: int, experts: int) -> int:
+    """Enough tiles of ``BLOCK`` rows for each expert's to begin a new one, however they divide."""
+    return rows // BLOCK + experts
 
 
 class Sink(NamedTuple):

@@ -21,7 +21,6 @@ from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced
 from lamina.pytorch.quant.quantizers import Quantizers, warn_if_emulated
-from lamina.pytorch.quant.replay import check_replay
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 
@@ -88,11 +87,7 @@ def _forward(
 def _backward(
     chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Local | None
 ) -> Tensors:
-    route = None
-    if local is not None:
-        check_replay(local.state, local.version)
-        if (route := local.route) is not None:
-            route.check()
+    route = local.begin_backward() if local else None
     if chain.recompute:
         saved = _run(chain, saved, needs, finish=False)[1]
     return backward(chain, saved, grads, needs, route)

@@ -91,9 +91,7 @@ def _transposed_weight(
 ) -> Operand:
     data, scale = kept.weight, kept.weight_scale
     if chain.recast:
-        target = quantizers._replace(scales=scale, amax=None).weight(index, for_backward=True)
-        if quantizers.precision.gradient is not None:
-            target = target._replace(sink=target.sink._replace(rowwise=False))
+        target = quantizers.recast_weight(index, scale)
         data, scale = quantizers.keep(engine_for(data).cast(data, quantizers.dtype, target))
     return quantizers.transposed(data, scale, quantizers.precision.weight, shape)
 

@@ -8,6 +8,7 @@ import torch
 from lamina.common.prologue import Activation, Norm
 from lamina.pytorch.functional.delayed_wgrad import DelayedGrads
 from lamina.pytorch.functional.main_grad import MainGrads
+from lamina.pytorch.quant.replay import check_replay
 from lamina.pytorch.quant.state import ScaleState
 
 Route = MainGrads | DelayedGrads | None
@@ -104,6 +105,13 @@ class Local(NamedTuple):
     route: Route
     state: ScaleState
     version: int
+
+    def begin_backward(self) -> Route:
+        """The route, once it is clear that it and any recompute are sound."""
+        check_replay(self.state, self.version)
+        if self.route is not None:
+            self.route.check()
+        return self.route
 
     def only(self, index: int) -> "Local":
         """The same for a chain that has just this one of the module's GEMMs."""

@@ -6,25 +6,31 @@ from typing import Any, NamedTuple
 import torch
 
 from lamina.pytorch.primitives.engine import engine_for
-from lamina.pytorch.quant.quantizers import Quantizers
+from lamina.pytorch.quant.quantizers import FORWARD_SLOTS, Quantizers
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 
 class Options(NamedTuple):
-    """Which weight, and how it is cast."""
+    """Which weights, and how they are cast."""
 
     key: str
     dtype: torch.dtype
     stage: int
+    stacked: bool = False
+    """The weights are all experts', and the results are stacks."""
 
 
 def _forward(
     options: Options, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
-    weight, handle, scales = inputs
+    *weights, handle, scales = inputs
     quantizers = Quantizers.for_forward(options.key, options.dtype, handle, scales)
-    target = quantizers.weight(options.stage, for_backward=True)
-    _, rowwise, columnwise, _ = engine_for(weight).cast(weight, options.dtype, target)
+    target, engine = quantizers.weight(options.stage, for_backward=True), engine_for(weights[0])
+    if options.stacked:
+        cast = engine.experts.cast_weights(weights, options.dtype, target, FORWARD_SLOTS)
+    else:
+        cast = engine.cast(weights[0], options.dtype, target)
+    _, rowwise, columnwise, _ = cast
     return (*rowwise[:2], *(columnwise or (None, None))[:2]), ()
 
 
@@ -33,4 +39,4 @@ def _no_backward(*arguments: Any) -> Tensors:
 
 
 quantize_weight = Operator("quantize_weight", Options, _forward, _no_backward, outputs=4)
-"""``(options, weight, handle, scales)`` gives the four ``cached`` fields of a Stage."""
+"""``(options, *weights, handle, scales)`` gives the four ``cached`` fields of a Stage."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lamina.pytorch.functional import weight_cache
+from lamina.pytorch.functional.weight_cache import Options, quantize_weight
 from lamina.pytorch.module.held_weights import WeightHolder
 from lamina.pytorch.quant import storage
 from lamina.pytorch.quant.state import ScaleState
@@ -72,18 +72,21 @@ class Fp8Module(WeightHolder):
         handle: Any,
         scales: Any,
         renew: bool,
+        stacked: bool = False,
     ) -> list[Any]:
-        """The weights in FP8, cast again if ``renew`` is set or the kept ones do not fit."""
+        """The weights in FP8, cast again if ``renew`` is set or the kept ones do not fit.
+
+        With ``stacked`` there is one entry, for all of them.
+        """
         inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-        valid_for = (key, dtype, weights[0].device, inference)
+        valid_for = (key, dtype, weights[0].device, inference, stacked)
         if renew or self._weight_cache is None or self._weight_cache[0] != valid_for:
+            detached = [weight.detach() for weight in weights]
             self._weight_cache = (
                 valid_for,
                 [
-                    weight_cache.quantize_weight(
-                        weight_cache.Options(key, dtype, n), w.detach(), handle, scales
-                    )
-                    for n, w in enumerate(weights)
+                    quantize_weight(Options(key, dtype, n, stacked), *group, handle, scales)
+                    for n, group in enumerate([detached] if stacked else [[w] for w in detached])
                 ],
             )
         return self._weight_cache[1]

@@ -30,7 +30,7 @@ from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.operator import is_traced
 from lamina.pytorch.runtime.scope import traits
 
-_NOT_CACHED = (None, None, None, None)
+NOT_CACHED = (None, None, None, None)
 
 
 class Gemm(NamedTuple):
@@ -241,27 +241,33 @@ class GemmModule(Fp8Module):
 
         ``head`` is the input in the compute type, then any norm's parameters.
         """
-        x, state, (in_fp8, delayed) = head[0], self._scale_state, traits(key)
-        stand_ins, route = self._divert(weights, bool(is_first_microbatch), traced)
-        handle = scales = None
-        if delayed and not x.is_meta:
-            handle, scales = state.handle, read_scales(state, key, x)
-        cached: list[Any] = [_NOT_CACHED] * len(weights)
+        x = head[0]
+        scaling, stand_ins, local = self._begin(x, key, weights, bool(is_first_microbatch), traced)
+        cached: list[Any] = [NOT_CACHED] * len(weights)
         if self._holding is not None:
             for n, weight in enumerate(weights):
                 if isinstance(weight, QuantizedTensor):
                     upstream = (*head, *weights[:n], *biases[:n])
                     weights[n], cached[n] = held_weight.stage_inputs(weight, key, upstream)
-        elif in_fp8 and is_first_microbatch is not None:
-            cached = self._cached(weights, key, x.dtype, handle, scales, is_first_microbatch)
+        elif is_first_microbatch is not None and traits(key)[0]:
+            cached = self._cached(weights, key, x.dtype, *scaling, is_first_microbatch)
         stages = [
             Stage(weight if stand_in is None else weight.detach(), bias, stand_in, *fp8)
             for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True)
         ]
+        return scaling, stages, local
+
+    def _begin(
+        self, x: torch.Tensor, key: str, weights: list[Any], first: bool, traced: bool
+    ) -> tuple[tuple[Any, Any], list[Any], Local | None]:
+        """A call's ``handle`` and ``scales``, each weight's ``stand_in``, and its ``local``."""
+        state, (stand_ins, route) = self._scale_state, self._divert(weights, first, traced)
+        scaling: tuple[Any, Any] = None, None
+        if traits(key)[1] and not x.is_meta:
+            scaling = state.handle, read_scales(state, key, x)
         if traced:
-            return (handle, scales), stages, None
-        version = state.last_read[1] if state.last_read else 0
-        return (handle, scales), stages, Local(route, state, version)
+            return scaling, stand_ins, None
+        return scaling, stand_ins, Local(route, state, state.last_read[1] if state.last_read else 0)
 
     def _divert(
         self, weights: list[torch.Tensor], first: bool, traced: bool

@@ -19,7 +19,8 @@ def read_splits(
     if len(sizes) != count:
         raise ValueError(f"{name} has {len(sizes)} entries; it must have {count}, one an expert")
     for size in sizes:
-        check_count(f"an entry of {name}", size, least=0)
+        if type(size) is not int or size < 0:
+            check_count(f"an entry of {name}", size, least=0)
     if rows is not None and sum(sizes) != rows:
         raise ValueError(f"{name} adds up to {sum(sizes)}; inp has {rows} rows")
     return list(sizes)

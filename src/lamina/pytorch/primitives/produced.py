@@ -1,7 +1,7 @@
 """What a producer is asked for, and what it hands back."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,15 @@ class Produced(NamedTuple):
     rowwise: Operand | None = None
     columnwise: Operand | None = None
     sums: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, outputs: Sequence[Any], scaling: str) -> "Produced":
+        """Group the six outputs of a producer kernel."""
+        plain, data, scale, data_t, scale_t, sums = outputs
+        rowwise = None if data is None else Operand(data, scale, scaling)
+        return cls(
+            plain, rowwise, None if data_t is None else Operand(data_t, scale_t, scaling), sums
+        )
 
     def operand(self) -> Operand:
         """The matrix, for a GEMM that reduces along its rows."""

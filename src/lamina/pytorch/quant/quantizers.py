@@ -15,6 +15,9 @@ from lamina.pytorch.quant.state import ScaleState
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 from lamina.pytorch.runtime.scope import SETTINGS, in_backward
 
+FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
+"""The delayed scales of each GEMM."""
+
 
 class Quantizers(NamedTuple):
     """A precision, the compute type and, under delayed scaling, one pass's view of the state."""
@@ -51,11 +54,18 @@ class Quantizers(NamedTuple):
 
     def input(self, stage: int, for_backward: bool, plain: bool = False) -> Target:
         """A GEMM's input; with ``plain``, also in high precision."""
-        return self._forward(self.precision.input, 3 * stage, for_backward, plain)
+        return self._forward(self.precision.input, FORWARD_SLOTS * stage, for_backward, plain)
 
     def weight(self, stage: int, for_backward: bool) -> Target:
         """A GEMM's weight."""
-        return self._forward(self.precision.weight, 3 * stage + 1, for_backward, False)
+        return self._forward(self.precision.weight, FORWARD_SLOTS * stage + 1, for_backward, False)
+
+    def recast_weight(self, stage: int, scales: Any) -> Target:
+        """A weight in backward, with the delayed ``scales`` that forward saw, for :meth:`keep`."""
+        target = self._replace(scales=scales, amax=None).weight(stage, for_backward=True)
+        if self.precision.gradient is None:
+            return target
+        return target._replace(sink=target.sink._replace(rowwise=False))
 
     def gradient(self, stage: int, dgrad: bool, wgrad: bool, bias_grad: bool) -> Target:
         """A GEMM's output gradient, for the gradients that are wanted."""
@@ -64,7 +74,7 @@ class Quantizers(NamedTuple):
         if encoding is None or not (dgrad or wgrad):
             return Target(Sink(name, sums=sums))
         gemm = self.first + stage
-        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + 2 * gemm
+        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + BACKWARD_SLOTS * gemm
         return Target(Sink(None, encoding, dgrad, wgrad, sums), self.scales, self.amax, slot)
 
     def keep(self, matrix: Produced) -> tuple[Any, Any]:
@@ -94,7 +104,7 @@ class Quantizers(NamedTuple):
         columnwise = for_backward and precision.gradient is not None
         name = DTYPE_NAMES[self.dtype] if plain else None
         sink = Sink(name, encoding, encoding is not None, columnwise)
-        slot = 0 if self.scales is None else 3 * self.first + slot
+        slot = 0 if self.scales is None else FORWARD_SLOTS * self.first + slot
         return Target(sink, self.scales, self.amax, slot)
 
 

@@ -10,16 +10,19 @@ from lamina.kernels.spec import Buffer, KernelSpec
 from lamina.pytorch.runtime.device import DTYPES
 
 Launcher = Callable[[list[int | None]], None]
+_ANY_NUMBER = 2**40 + 1
+"""Triton types this as 64 bits, and assumes nothing else of it."""
 allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 """``allocate(shape, strides, dtype)`` on the current GPU: ``torch.empty`` without its dispatch."""
 
 
-def launch(spec: KernelSpec, *inputs: torch.Tensor | None) -> list[Any]:
+def launch(spec: KernelSpec, *inputs: Any) -> list[Any]:
     """Run ``spec`` on the current stream and return its outputs, ``None`` where it has none.
 
-    The first input must be a tensor: it names the device.
+    The first input must be a tensor: it names the device. Others may be ``None``, or a tuple of
+    64-bit integers, whose length the spec fixes.
     """
-    device = inputs[0].device  # type: ignore[union-attr]
+    device = inputs[0].device
     index = device.index  # None on the CPU, where Triton's interpreter runs
     if index is not None and torch._C._cuda_getDevice() != index:
         with torch.cuda.device(device):
@@ -44,16 +47,16 @@ def _layout(buffer: Buffer) -> tuple[tuple[int, ...], tuple[int, ...], torch.dty
     return shape, torch.empty(shape, device="meta").stride(), DTYPES[buffer.dtype]
 
 
-def _run(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], device: torch.device) -> None:
+def _run(spec: KernelSpec, tensors: Sequence[Any], device: torch.device) -> None:
     if device.index is None:
-        spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
+        spec.kernel[spec.grid](*_described(spec, tensors), **spec.scalars, **spec.options)
         return
     # Beyond what the spec fixes, a binary depends on each pointer's type and alignment.
     key: list[Any] = [device.index]
-    pointers: list[int | None] = []
+    pointers: list[Any] = []
     for tensor in tensors:
-        if tensor is None:
-            pointers.append(None)
+        if tensor is None or tensor.__class__ is tuple:
+            pointers.append(tensor)
             key.append(None)
         else:
             pointer = tensor.data_ptr()
@@ -68,11 +71,14 @@ def _run(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], device: torch
 
 def compile_spec(spec: KernelSpec, tensors: Sequence[torch.Tensor | None]) -> Any:
     """Triton's binary for ``spec`` on pointers like these."""
-    arguments = [
-        spec.maps[name].describe(tensor) if name in spec.maps else tensor
-        for name, tensor in zip(spec.kernel.arg_names, tensors, strict=False)
-    ]
+    general = [(_ANY_NUMBER,) * len(t) if isinstance(t, tuple) else t for t in tensors]
+    arguments = _described(spec, general)
     return spec.kernel.run(*arguments, grid=spec.grid, warmup=True, **spec.scalars, **spec.options)
+
+
+def _described(spec: KernelSpec, tensors: Sequence[Any]) -> list[Any]:
+    named = zip(spec.kernel.arg_names, tensors, strict=False)
+    return [spec.maps[name].describe(t) if name in spec.maps else t for name, t in named]
 
 
 def _bind(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], index: int) -> Launcher:

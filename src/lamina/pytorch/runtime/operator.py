@@ -19,7 +19,14 @@ Forward = Callable[[Any, Tensors, Sequence[bool], Any], tuple[Tensors, Tensors]]
 Backward = Callable[[Any, Tensors, Tensors, Sequence[bool], Any], Tensors]
 
 LIBRARY = torch.library.Library("lamina", "FRAGMENT")
-_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+    tuple[int, ...]: "SymInt[]",
+}
 # An operator may return neither None nor one of its arguments, so an empty tensor of this type
 # stands in: its width is 0 for None, and otherwise 1 + the position of the tensor it stands for.
 _MARKER = torch.int16
@@ -49,7 +56,7 @@ class Operator:
     ``backward(options, saved, output_grads, needs, local)`` returns one gradient per input.
 
     - ``options`` is a ``NamedTuple`` of bools, ints, floats, strings and dtypes. Sizes that vary
-      belong in the tensors' shapes.
+      belong in the tensors' shapes, or in a tuple of ints.
     - ``needs`` says which inputs want a gradient. An unused output's gradient is ``None``.
     - ``local`` is any object that the caller hands to both bodies; it is ``None`` when traced.
     - Whatever a body returns is ``None``, one of the tensors it was given, or shares memory with

@@ -9,7 +9,6 @@ from lamina.common.formats import Sink
 from lamina.kernels.cast import add_rows_spec, cast_spec
 from lamina.kernels.spec import KernelSpec
 from lamina.pytorch.primitives import twins
-from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced, Target
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 from lamina.pytorch.runtime.launch import launch
@@ -49,14 +48,10 @@ def produce(
             launch(spec_for(_AMAX_ONLY, 0), *inputs, None, scales)
         if share is not None:
             share(scales)
-    plain, data, scale, data_t, scale_t, sums = launch(spec_for(sink, slot), *inputs, scales, amax)
-    scaling = encoding.scaling if encoding else ""
-    return Produced(
-        plain,
-        None if data is None else Operand(data, scale, scaling),
-        None if data_t is None else Operand(data_t, scale_t, scaling),
-        add_rows(sums, sink.sums) if sink.sums else None,
-    )
+    outputs = launch(spec_for(sink, slot), *inputs, scales, amax)
+    if sink.sums:
+        outputs[-1] = add_rows(outputs[-1], sink.sums)
+    return Produced.of(outputs, encoding.scaling if encoding else "")
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, target: Target) -> Produced:

@@ -1,0 +1,1 @@
+"""Casts and GEMMs that serve all experts of a layer in one launch."""
