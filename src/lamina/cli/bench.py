@@ -108,6 +108,18 @@ def layer(
 
 
 @app.command()
+def experts(
+    json: JsonPath = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.4,
+) -> None:
+    """GroupedLinear and cross entropy, forward and backward, beside PyTorch. Takes 40 GB."""
+    require_gpu(json)
+    from lamina.bench.experts import run
+
+    run(seconds, json)
+
+
+@app.command()
 def generate(
     rounds: Annotated[int, typer.Option(min=1, help="How often each model is timed.")] = 3,
     json: JsonPath = None,

@@ -1,0 +1,94 @@
+"""``lamina bench experts``: GroupedLinear and cross entropy, forward and backward, eagerly."""
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import lamina.pytorch as te
+from lamina.bench import report, timing
+from lamina.bench.layer import RECIPES
+
+EXPERTS, ROWS, INPUTS, OUTPUTS = 64, 65536, 2048, 1408
+TOKENS, VOCABULARY = 16384, 128256
+
+
+def uneven_splits() -> list[int]:
+    """Rows for each expert. Positive multiples of 16 are the easiest for the peer."""
+    draw = random.Random(0)
+    shares = [draw.gammavariate(2, 1) for _ in range(EXPERTS)]
+    chosen = draw.choices(range(EXPERTS), shares, k=ROWS // 16 - EXPERTS)
+    return [16 + 16 * chosen.count(expert) for expert in range(EXPERTS)]
+
+
+def _step(forward: Callable[[], Tensor], grad: Tensor, leaves: Sequence[Tensor]) -> timing.Step:
+    def step() -> tuple[Tensor, Tensor | None]:
+        output = forward()
+        output.backward(grad)
+        results = output.detach(), leaves[0].grad
+        for leaf in leaves:
+            leaf.grad = None
+        return results
+
+    return step
+
+
+def grouped_steps() -> dict[str, timing.Step]:
+    """Each contender's step, which returns the output and the input's gradient."""
+    splits = uneven_splits()
+    x = torch.randn(ROWS, INPUTS, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    grad = torch.randn(ROWS, OUTPUTS, device="cuda", dtype=torch.bfloat16)
+    stack = (0.02 * torch.randn(EXPERTS, OUTPUTS, INPUTS, device="cuda")).bfloat16()
+    ends = torch.tensor(list(itertools.accumulate(splits)), device="cuda", dtype=torch.int32)
+
+    def ours(name: str) -> timing.Step:
+        module = te.GroupedLinear(EXPERTS, INPUTS, OUTPUTS, bias=False, params_dtype=x.dtype)
+        weights, recipe = [getattr(module, f"weight{n}") for n in range(EXPERTS)], RECIPES[name]
+        for weight, values in zip(weights, stack, strict=True):
+            weight.data.copy_(values)
+
+        def forward() -> Tensor:
+            with te.autocast(enabled=recipe is not None, recipe=recipe):
+                return module(x, splits)
+
+        return _step(forward, grad, [x, *weights])
+
+    steps, peer = {name: ours(name) for name in RECIPES}, stack.requires_grad_()
+    return {"pytorch": _step(lambda: torch._grouped_mm(x, peer.mT, ends), grad, [x, peer]), **steps}
+
+
+def loss_steps() -> dict[str, timing.Step]:
+    """The same for a float32 loss of bfloat16 logits, and for PyTorch's loss in bfloat16."""
+    logits = torch.randn(TOKENS, VOCABULARY, device="cuda", dtype=torch.bfloat16).requires_grad_()
+    target = torch.randint(VOCABULARY, (TOKENS,), device="cuda")
+    losses: dict[str, Callable[[], Tensor]] = {
+        "pytorch": lambda: torch.nn.functional.cross_entropy(logits.float(), target),
+        "pytorch, loss in bf16": lambda: torch.nn.functional.cross_entropy(logits, target).float(),
+        "lamina": lambda: te.parallel_cross_entropy(logits[None], target[None], reduce_loss=True),
+    }
+    return {
+        name: _step(loss, torch.ones((), device="cuda"), [logits]) for name, loss in losses.items()
+    }
+
+
+def _peak_mib(step: timing.Step) -> int:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+
+def run(seconds: float, json: Path | None) -> None:
+    """Time both workloads. "peak MiB" is what a step allocates, its results included."""
+    rows: list[report.Row] = []
+    for workload, make in (("experts", grouped_steps), ("cross entropy", loss_steps)):
+        steps = make()
+        times = timing.interleaved(steps, seconds=seconds)
+        for name, step in steps.items():
+            row = {"workload": workload, "contender": name, "ms": times[name]}
+            ratio = times["pytorch"] / times[name]
+            rows.append({**row, "peak MiB": _peak_mib(step), "vs pytorch": ratio})
+    report.publish("Experts and loss, forward and backward", rows, json)
