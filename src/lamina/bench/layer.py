@@ -19,6 +19,9 @@ RECIPES = {
 }
 GRAPHED = {f"{name}, graphed": RECIPES[name] for name in ("lamina bf16", "lamina delayed")}
 """Timed on the small workload, which is bound by the host."""
+RECOMPUTING = {"lamina delayed, checkpoint_mlp": RECIPES["lamina delayed"]}
+OURS = RECIPES | GRAPHED | RECOMPUTING
+EXTRAS = {"llama": [*RECOMPUTING], "gpt": [], "small": [*GRAPHED]}
 PEERS = {
     "llama": ("eager", "compile", "torchao", "torchao rowwise"),
     "gpt": ("eager", "torchao"),
@@ -32,7 +35,7 @@ class Contender:
     def __init__(self, name: str, workload: Workload, x: torch.Tensor, grad: torch.Tensor) -> None:
         self.x, self.grad = x, grad
         self.layer, self.forward = (
-            _ours(name, workload, x) if name in RECIPES | GRAPHED else _peer(name, workload)
+            _ours(name, workload, x) if name in OURS else _peer(name, workload)
         )
 
     def step(self) -> None:
@@ -63,10 +66,7 @@ def contenders(workload: str, names: Sequence[str]) -> dict[str, Contender]:
 
 def run(workloads: Sequence[str], json: Path | None) -> None:
     """Time each workload. A column "vs PEER" is that peer's time over the row's."""
-    fields = {
-        name: contenders(name, [*RECIPES, *(GRAPHED if name == "small" else ()), *PEERS[name]])
-        for name in workloads
-    }
+    fields = {name: contenders(name, [*RECIPES, *EXTRAS[name], *PEERS[name]]) for name in workloads}
     rows = []
     for workload, field in fields.items():
         times = timing.interleaved({name: contender.step for name, contender in field.items()})
@@ -96,9 +96,10 @@ def _ours(
         activation="gelu" if gpt else "swiglu",
         normalization="LayerNorm" if gpt else "RMSNorm",
         attn_input_format="bshd",
+        checkpoint_mlp=name in RECOMPUTING,
     )
     angles = None if gpt else te.RotaryPositionEmbedding(hidden // heads)(length)
-    chosen = (RECIPES | GRAPHED)[name]
+    chosen = OURS[name]
     fp8: dict[str, Any] = {"enabled": chosen is not None, "recipe": chosen}
     if name in GRAPHED:
         te.make_graphed_callables(layer, (sample,), sample_kwargs={"rotary_pos_emb": angles}, **fp8)
