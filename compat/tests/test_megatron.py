@@ -159,8 +159,10 @@ def test_packed_sequences_do_not_see_each_other(device):
     assert error(model(tokens, None, None, packed_seq_params=packing), apart) < 1e-5
 
 
-def test_delayed_weight_gradients_reach_its_gradient_buffers(device):
-    model, plain = gpt(device, **EXPERTS), gpt(device, **EXPERTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-8)])
+def test_delayed_weight_gradients_reach_its_gradient_buffers(device, dtype, tolerance):
+    options = {"params_dtype": dtype, "bf16": dtype is torch.bfloat16, **EXPERTS}
+    model, plain = (gpt(device, **options).to(dtype) for _ in range(2))
     plain.load_state_dict(model.state_dict())
     layers = [module for module in model.modules() if hasattr(module, "fp8_meta")]
     for layer in layers:  # through the config, these need Apex and several ranks
@@ -173,7 +175,7 @@ def test_delayed_weight_gradients_reach_its_gradient_buffers(device):
     for layer in layers:
         te.Linear.backward_dw(layer)  # its subclasses would ask the config
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-        assert ours.grad is None and error(ours.main_grad, theirs.grad) < 1e-5
+        assert ours.grad is None and error(ours.main_grad, theirs.grad) < tolerance
 
 
 def test_sharded_checkpoints_work_except_for_experts_in_fp8(device):

@@ -104,6 +104,13 @@ def test_a_replaced_main_grad_is_refused(device):
         layer(torch.randn(SHAPE, device=device))
 
 
+@pytest.mark.gpu
+def test_a_sample_that_the_host_would_read_is_refused():
+    samples = torch.randn(4, 8, device="cuda"), torch.tensor([1, 3])
+    with pytest.raises(ValueError, match="a sample is on cpu"):
+        te.make_graphed_callables(te.GroupedLinear(2, 8, 8), samples)
+
+
 def test_dropout_from_a_tracker_is_refused():
     layer = small_layer(attention_dropout=0.1)
     layer.self_attention.core_attention = te.DotProductAttention(

@@ -128,8 +128,14 @@ class _Graphed:
         ]
         self.inputs = [t for t in self.samples if isinstance(t, torch.Tensor)]
         self.device = next(
-            (t.device for t in (*self.inputs, *self.parameters)), torch.device("cpu")
+            (t.device for t in (*self.parameters, *self.inputs)), torch.device("cpu")
         )
+        for tensor in self.inputs:
+            if tensor.device != self.device:  # a replay would keep the sample's values
+                raise ValueError(
+                    f"a sample is on {tensor.device}, and the graph on {self.device}; "
+                    "move it, or pass plain numbers"
+                )
         self.captures: dict[bool | None, Capture] = {}
         self.key, self.forced = "", _torch_autocast()
         self.replays, self.has_weights = 0, False
