@@ -32,13 +32,14 @@ class Tiling(NamedTuple):
 TILINGS = {
     ("rows", "16-bit"): Tiling(1, 256, 8, 4, 1, 256),
     ("rows", "fast"): Tiling(1, 256, 8, 4, 1, 256),
-    ("rows", "precise"): Tiling(2, 128, 8, 4, 1, 256),
-    ("rows", "blocked"): Tiling(2, 128, 8, 4, 1, 256),
-    ("columns", "16-bit"): Tiling(1, 256, 8, 4, 1, 256),
+    ("rows", "precise"): Tiling(1, 128, 4, 3, 0, 128),
+    ("rows", "blocked"): Tiling(2, 128, 8, 4, 0, 256),
+    ("columns", "16-bit"): Tiling(1, 256, 8, 3, 1, 512),
     ("columns", "fast"): Tiling(1, 256, 8, 4, 1, 256),
-    ("columns", "precise"): Tiling(2, 128, 8, 4, 1, 256),
-    ("columns", "blocked"): Tiling(2, 128, 8, 4, 1, 256),
+    ("columns", "precise"): Tiling(1, 128, 4, 3, 2, 128),
+    ("columns", "blocked"): Tiling(2, 128, 8, 4, 0, 256),
 }
+"""Chosen on ``lamina bench experts``. Block scales need parts of 128 columns."""
 
 
 class Product(NamedTuple):
