@@ -7,7 +7,7 @@ from torch import Tensor
 from lamina.common.errors import check_count, check_range
 from lamina.pytorch.comm.collectives import Team, may_inspect
 from lamina.pytorch.functional.cross_entropy import Options, cross_entropy
-from lamina.pytorch.module.parameters import check_tensor
+from lamina.pytorch.module.inputs import check_tensor
 from lamina.pytorch.runtime.operator import is_traced
 
 

@@ -14,17 +14,12 @@ from lamina.common.errors import check_count, share
 from lamina.common.prologue import activation_of
 from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.functional.activation import activate
-from lamina.pytorch.functional.rank_sums import all_reduce, reduce_scatter
+from lamina.pytorch.functional.collectives import all_reduce, reduce_scatter
 from lamina.pytorch.module import norm
 from lamina.pytorch.module.base import BaseModule
+from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter, check_tensor
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import (
-    ParameterModule,
-    autocast_dtype,
-    check_input,
-    check_parameter,
-    check_tensor,
-)
+from lamina.pytorch.module.parameters import ParameterModule
 from lamina.pytorch.runtime.device import DeviceLike
 
 __all__ = [

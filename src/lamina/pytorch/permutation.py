@@ -13,8 +13,8 @@ from torch import Tensor
 from lamina.common.errors import check_choice, check_count
 from lamina.pytorch.comm.collectives import may_inspect
 from lamina.pytorch.functional.routing import combine, origins_of, pick, spread
+from lamina.pytorch.module.inputs import check_tensor
 from lamina.pytorch.module.padding import Splits, read_splits
-from lamina.pytorch.module.parameters import check_tensor
 from lamina.pytorch.runtime.operator import is_traced
 
 __all__ = [

@@ -12,10 +12,11 @@ from lamina.common.errors import check_choice, check_range
 from lamina.pytorch.attention.multi_head import Call, Mask, MultiheadAttention, Rotary
 from lamina.pytorch.functional.dropout import bias_dropout_add
 from lamina.pytorch.module.fusion import is_untouched
+from lamina.pytorch.module.inputs import autocast_dtype, check_input
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
-from lamina.pytorch.module.parameters import Initializer, autocast_dtype, check_input
+from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 

@@ -23,7 +23,7 @@ from lamina.pytorch.attention.cache_managers import (
 )
 from lamina.pytorch.attention.rope import token_positions
 from lamina.pytorch.functional.kv_cache import append
-from lamina.pytorch.module.parameters import FLOATS
+from lamina.pytorch.module.inputs import FLOATS
 from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
 from lamina.pytorch.runtime.device import resolve
 

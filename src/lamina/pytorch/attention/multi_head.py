@@ -13,14 +13,10 @@ from lamina.pytorch.attention.inference import Rotation
 from lamina.pytorch.attention.qk_norm import make_qk_norm
 from lamina.pytorch.attention.rope import angles_for, check_table, rotate_heads, token_positions
 from lamina.pytorch.module.fusion import is_untouched
+from lamina.pytorch.module.inputs import autocast_dtype, check_input
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import (
-    Initializer,
-    ParameterModule,
-    autocast_dtype,
-    check_input,
-)
+from lamina.pytorch.module.parameters import Initializer, ParameterModule
 from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
 from lamina.pytorch.runtime.operator import is_traced

@@ -9,7 +9,7 @@ from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.functional.rope import rotate
-from lamina.pytorch.module.parameters import FLOATS
+from lamina.pytorch.module.inputs import FLOATS
 from lamina.pytorch.runtime.device import resolve
 from lamina.pytorch.runtime.operator import is_traced
 

@@ -1,13 +1,13 @@
 """Turn a padding mask into lengths, by moving each sequence's real tokens to its front."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lamina.pytorch.runtime.operator import Operator, Tensors
+from lamina.pytorch.runtime.operator import NoOptions, Operator, Tensors
 
 
 class Compaction:
@@ -46,11 +46,7 @@ class Compaction:
 
 
 def _reorder(tensor: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-    return _PERMUTE(_NoOptions(), tensor.flatten(0, 1), sources, targets)[0].view(tensor.shape)
-
-
-class _NoOptions(NamedTuple):
-    pass
+    return _PERMUTE(NoOptions(), tensor.flatten(0, 1), sources, targets)[0].view(tensor.shape)
 
 
 def _forward(_: Any, inputs: Tensors, needs: Sequence[bool], local: Any) -> tuple[Tensors, Tensors]:
@@ -63,4 +59,4 @@ def _backward(_: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], loc
 
 
 # Autograd would add the gradient up with atomics, not knowing that this is a permutation.
-_PERMUTE = Operator("permute_rows", _NoOptions, _forward, _backward)
+_PERMUTE = Operator("permute_rows", NoOptions, _forward, _backward)

@@ -9,9 +9,9 @@ from torch import Tensor
 from lamina.common.attention_problem import AttentionProblem
 from lamina.pytorch.comm.collectives import Pending, Team, may_inspect
 from lamina.pytorch.functional.attention import attention
+from lamina.pytorch.functional.collectives import gather_rows
 from lamina.pytorch.functional.context_blocks import token_axis
 from lamina.pytorch.functional.context_order import check_slots, token_order
-from lamina.pytorch.functional.sequence import gather_rows
 from lamina.pytorch.primitives.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime.operator import Operator, Tensors
 

@@ -1,14 +1,14 @@
 """The append to a KV cache, as an operator that a compiler can see."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from lamina.common.append_problem import AppendProblem
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
-from lamina.pytorch.runtime.operator import Operator, Tensors, define, is_traced
+from lamina.pytorch.runtime.operator import NoOptions, Operator, Tensors, define, is_traced
 
 
 def append(problem: AppendProblem, inputs: AppendInputs) -> Tensor | None:
@@ -42,13 +42,9 @@ _append = define(
 )
 
 
-class _NoOptions(NamedTuple):
-    pass
-
-
 def refuse_backward(out: Tensor, *sources: Tensor) -> Tensor:
     """``out``, tied to ``sources`` so that a backward pass raises instead of passing them by."""
-    return _forward_only(_NoOptions(), out, *sources)[0]
+    return _forward_only(NoOptions(), out, *sources)[0]
 
 
 def _copy(options: Any, inputs: Tensors, needs: Sequence[bool], local: Any) -> Any:
@@ -63,4 +59,4 @@ def _blank(options: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], 
     return [None, *(source.new_empty(source.shape) for source in saved)]
 
 
-_forward_only = Operator("forward_only", _NoOptions, _copy, _refuse, fakes=(_copy, _blank))
+_forward_only = Operator("forward_only", NoOptions, _copy, _refuse, fakes=(_copy, _blank))

@@ -6,18 +6,13 @@ Whatever has no place goes to, or comes from, one extra row; so no size depends 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lamina.pytorch.primitives.twins.sink import widen
-from lamina.pytorch.runtime.operator import Operator, Tensors
-
-
-class _NoOptions(NamedTuple):
-    pass
+from lamina.pytorch.runtime.operator import NoOptions, Operator, Tensors
 
 
 def origins_of(row_map: Tensor, rows: int) -> Tensor:
@@ -35,12 +30,12 @@ def pick(values: Tensor, origins: Tensor) -> Tensor:
 
 def spread(x: Tensor, row_map: Tensor, origins: Tensor) -> Tensor:
     """``[rows, width]`` from ``x [tokens, width]``."""
-    return _SPREAD(_NoOptions(), x, row_map, origins)[0]
+    return _SPREAD(NoOptions(), x, row_map, origins)[0]
 
 
 def combine(x: Tensor, row_map: Tensor, origins: Tensor, weights: Tensor | None) -> Tensor:
     """``[tokens, width]`` from ``x [rows, width]`` and ``weights [rows]``, summed in float32."""
-    return _COMBINE(_NoOptions(), x, row_map, origins, weights)[0]
+    return _COMBINE(NoOptions(), x, row_map, origins, weights)[0]
 
 
 def _copies(x: Tensor, row_map: Tensor, origins: Tensor) -> Tensor:
@@ -55,25 +50,25 @@ def _sums(x: Tensor, row_map: Tensor, origins: Tensor, weights: Tensor | None = 
 
 
 def _spread(
-    options: _NoOptions, inputs: Tensors, needs: Sequence[bool], local: None
+    options: NoOptions, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     return (_copies(*inputs),), inputs[1:]
 
 
 def _spread_backward(
-    options: _NoOptions, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+    options: NoOptions, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     return _sums(grads[0], *saved), None, None
 
 
 def _combine(
-    options: _NoOptions, inputs: Tensors, needs: Sequence[bool], local: None
+    options: NoOptions, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     return (_sums(*inputs),), (inputs[0] if needs[3] else None, *inputs[1:])
 
 
 def _combine_backward(
-    options: _NoOptions, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+    options: NoOptions, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     x, row_map, origins, weights = saved
     copies, weights_grad = _copies(grads[0], row_map, origins), None
@@ -84,5 +79,5 @@ def _combine_backward(
     return copies if needs[0] else None, None, None, weights_grad
 
 
-_SPREAD = Operator("moe_spread", _NoOptions, _spread, _spread_backward)
-_COMBINE = Operator("moe_combine", _NoOptions, _combine, _combine_backward)
+_SPREAD = Operator("moe_spread", NoOptions, _spread, _spread_backward)
+_COMBINE = Operator("moe_combine", NoOptions, _combine, _combine_backward)

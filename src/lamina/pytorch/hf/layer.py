@@ -8,10 +8,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lamina.pytorch.hf.keys import export_keys, import_keys
 from lamina.pytorch.module.fusion import is_untouched
+from lamina.pytorch.module.inputs import autocast_dtype
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import autocast_dtype
 from lamina.pytorch.transformer import TransformerLayer
 
 ACTIVATIONS = {

@@ -8,10 +8,10 @@ from torch import Tensor
 from lamina.common.thin_problem import MOST_ROWS, ThinProblem
 from lamina.pytorch.hf.layer import DecoderLayer, Pass
 from lamina.pytorch.module.fusion import is_untouched
+from lamina.pytorch.module.inputs import autocast_dtype
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import autocast_dtype
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.quant.tensor import QuantizedTensor

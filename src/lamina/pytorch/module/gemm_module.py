@@ -10,19 +10,14 @@ from torch import nn
 from lamina.common.errors import check_choice, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Activation
 from lamina.pytorch.functional import held_weight
+from lamina.pytorch.functional.collectives import gather_rows
 from lamina.pytorch.functional.delayed_wgrad import Backlog, DelayedGrads, run_oldest
 from lamina.pytorch.functional.linear import linear_chain
 from lamina.pytorch.functional.linear_plan import Chain, Local, Route, Stage
 from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
-from lamina.pytorch.functional.sequence import gather_rows
 from lamina.pytorch.module.fp8_module import Fp8Module
-from lamina.pytorch.module.parameters import (
-    Initializer,
-    autocast_dtype,
-    check_input,
-    check_parameter,
-    default_weight,
-)
+from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter
+from lamina.pytorch.module.parameters import Initializer, default_weight
 from lamina.pytorch.module.tensor_parallel import TensorParallel
 from lamina.pytorch.quant.replay import active_key, read_scales
 from lamina.pytorch.quant.tensor import QuantizedTensor

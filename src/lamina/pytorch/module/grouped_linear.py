@@ -12,8 +12,9 @@ from lamina.pytorch.functional import grouped
 from lamina.pytorch.functional.linear import linear_chain
 from lamina.pytorch.functional.linear_plan import Chain
 from lamina.pytorch.module.gemm_module import NOT_CACHED, Gemm, GemmModule
+from lamina.pytorch.module.inputs import autocast_dtype, check_input
 from lamina.pytorch.module.padding import Splits, read_splits
-from lamina.pytorch.module.parameters import Initializer, autocast_dtype, check_input
+from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size
 from lamina.pytorch.quant.replay import active_key
 from lamina.pytorch.runtime.device import DeviceLike

@@ -9,12 +9,8 @@ import torch
 from lamina.common.errors import check_count, check_range
 from lamina.common.prologue import Norm
 from lamina.pytorch.functional.norm import normalize
-from lamina.pytorch.module.parameters import (
-    ParameterModule,
-    autocast_dtype,
-    check_input,
-    check_parameter,
-)
+from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter
+from lamina.pytorch.module.parameters import ParameterModule
 from lamina.pytorch.runtime.device import DeviceLike
 
 

@@ -49,6 +49,10 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.lamina, name).default
 
 
+class NoOptions(typing.NamedTuple):
+    """The options of an operator that has none."""
+
+
 class Operator:
     """A forward and a backward body behind the eager and the traced wrapper.
 

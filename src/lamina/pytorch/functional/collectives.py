@@ -1,4 +1,4 @@
-"""Sums over ranks, as they follow a GEMM whose reduction is split."""
+"""Collectives with gradients."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,11 @@ import torch
 
 from lamina.pytorch.comm.collectives import Team
 from lamina.pytorch.runtime.operator import Operator, Tensors
+
+
+def gather_rows(shard: torch.Tensor, team: Team) -> torch.Tensor:
+    """Every rank's ``shard``, in rank order."""
+    return _GATHER(team, shard)[0]
 
 
 def _reduce(
@@ -26,12 +31,25 @@ def _scatter(
     return (team.scatter(inputs[0]).wait(),), ()
 
 
+def _gather(
+    team: Team, inputs: Tensors, needs: Sequence[bool], local: None
+) -> tuple[Tensors, Tensors]:
+    return (team.gather(inputs[0]).wait(),), ()
+
+
 def _gather_back(
     team: Team, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
-    return (team.gather(grads[0]).wait(),)
+    return _gather(team, grads, needs, local)[0]
 
 
+def _scatter_back(
+    team: Team, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+) -> Tensors:
+    return _scatter(team, grads, needs, local)[0]
+
+
+_GATHER = Operator("gather_rows", Team, _gather, _scatter_back)
 all_reduce = Operator("all_reduce", Team, _reduce, _pass_back)
 """``(team, x) -> (sum,)``. Every rank goes on to the same loss, so the gradient passes through."""
 reduce_scatter = Operator("reduce_scatter", Team, _scatter, _gather_back)
