@@ -53,11 +53,15 @@ class Contender:
         return held / 2**20
 
 
-def contenders(workload: str, names: Sequence[str]) -> dict[str, Contender]:
-    """The named contenders on one random input, each after two steps."""
-    shape = WORKLOADS[workload]
+def random_data(shape: Workload) -> tuple[torch.Tensor, torch.Tensor]:
+    """An input and an output gradient."""
     x, grad = torch.randn(2, *shape[:3], device="cuda", dtype=torch.bfloat16)
-    x.requires_grad_()
+    return x.requires_grad_(), grad
+
+
+def contenders(shape: Workload, names: Sequence[str]) -> dict[str, Contender]:
+    """The named contenders on one random input, each after two steps."""
+    x, grad = random_data(shape)
     field = {name: Contender(name, shape, x, grad) for name in names}
     for contender in (*field.values(), *field.values()):
         contender.step()
@@ -66,7 +70,10 @@ def contenders(workload: str, names: Sequence[str]) -> dict[str, Contender]:
 
 def run(workloads: Sequence[str], json: Path | None) -> None:
     """Time each workload. A column "vs PEER" is that peer's time over the row's."""
-    fields = {name: contenders(name, [*RECIPES, *EXTRAS[name], *PEERS[name]]) for name in workloads}
+    fields = {
+        name: contenders(WORKLOADS[name], [*RECIPES, *EXTRAS[name], *PEERS[name]])
+        for name in workloads
+    }
     rows = []
     for workload, field in fields.items():
         times = timing.interleaved({name: contender.step for name, contender in field.items()})

@@ -92,6 +92,10 @@ def layer(
     workload: Annotated[
         list[str] | None, typer.Option(help="llama, gpt or small; may be repeated. Default: all.")
     ] = None,
+    measure: Annotated[
+        Literal["speed", "compiled", "scaling", "start"],
+        typer.Option(help="Speed; or Lamina alone: compiled, at other sizes, or its first step."),
+    ] = "speed",
     json: JsonPath = None,
 ) -> None:
     """One Transformer layer, forward and backward, beside PyTorch and torchao."""
@@ -99,6 +103,9 @@ def layer(
     if unknown := set(workloads) - {"llama", "gpt", "small"}:
         raise typer.BadParameter(f"{unknown} is not llama, gpt or small", param_hint="--workload")
     require_gpu(json)
+    if measure != "speed":
+        getattr(import_module("lamina.bench.layer_studies"), measure)(workloads, json)
+        return
     if set(workloads) != {"small"} and find_spec("torchao") is None:
         typer.echo("The FP8 peer is missing: pip install torchao", err=True)
         raise typer.Exit(1)
