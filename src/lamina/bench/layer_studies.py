@@ -1,6 +1,5 @@
 """Lamina's layer against itself: compiled, at other sizes, and on its first step."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import torch
 from lamina.bench import report, timing
 from lamina.bench.layer import Contender, contenders, random_data
 from lamina.bench.layer_peers import WORKLOADS
+from lamina.common.env import for_child
 
 PAIR = BF16, FP8 = "lamina bf16", "lamina delayed"
 TOKENS = (1024, 2048, 4096, 8192, 16384, 65536, 163840)
@@ -63,7 +63,7 @@ def start(workloads: Sequence[str], json: Path | None) -> None:
             caches = {name: f"{folder}/{name}" for name in ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
             command = [sys.executable, "-m", __name__, workload]
             for state in ("cold s", "warm s"):
-                row[state] = float(subprocess.check_output(command, env=os.environ | caches))
+                row[state] = float(subprocess.check_output(command, env=for_child(caches)))
         rows.append(row)
     report.publish("The first step", rows, json)
 

@@ -22,3 +22,8 @@ def integer(name: str, default: int) -> int:
 def text(name: str) -> str | None:
     """Read a string; an empty variable counts as unset."""
     return os.environ.get(name) or None
+
+
+def for_child(changes: dict[str, str]) -> dict[str, str]:
+    """This process's environment with ``changes``, to start another process with."""
+    return os.environ | changes
