@@ -12,7 +12,8 @@ from lamina.pytorch.functional.linear_plan import Local
 from lamina.pytorch.primitives.engine import engine_for
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced
-from lamina.pytorch.quant.quantizers import BACKWARD_SLOTS, FORWARD_SLOTS, Quantizers
+from lamina.pytorch.quant.quantizers import Quantizers
+from lamina.pytorch.quant.state import BACKWARD_SLOTS, FORWARD_SLOTS
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.runtime.operator import Operator, Tensors
 from lamina.pytorch.runtime.scope import SETTINGS

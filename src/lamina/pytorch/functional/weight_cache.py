@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lamina.pytorch.primitives.engine import engine_for
-from lamina.pytorch.quant.quantizers import FORWARD_SLOTS, Quantizers
+from lamina.pytorch.quant.quantizers import Quantizers
+from lamina.pytorch.quant.state import FORWARD_SLOTS
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 

@@ -9,7 +9,7 @@ import torch
 from lamina.pytorch.functional.weight_cache import Options, quantize_weight
 from lamina.pytorch.module.held_weights import WeightHolder
 from lamina.pytorch.quant import storage
-from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.quant.state import SLOTS, ScaleState
 from lamina.pytorch.runtime.scope import SETTINGS, traits
 
 
@@ -55,12 +55,13 @@ class Fp8Module(WeightHolder):
 
     def set_extra_state(self, state: Any) -> None:
         """Restore what :meth:`get_extra_state` gave."""
-        if (snapshot := storage.decode(state, 5 * self._scale_state.gemms)) is not None:
+        if (snapshot := storage.decode(state, SLOTS * self._scale_state.gemms)) is not None:
             self._scale_state.restore(snapshot)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         name = prefix + "_extra_state"
-        storage.check(state_dict.get(name), 5 * self._scale_state.gemms, name)  # before any change
+        slots = SLOTS * self._scale_state.gemms
+        storage.check(state_dict.get(name), slots, name)  # before any change
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._weight_cache = None
 

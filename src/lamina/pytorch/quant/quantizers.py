@@ -11,12 +11,9 @@ from lamina.common.formats import Encoding, Sink
 from lamina.common.precision import Precision
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.produced import Produced, Target
-from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.quant.state import BACKWARD_SLOTS, FORWARD_SLOTS, SLOTS, ScaleState
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 from lamina.pytorch.runtime.scope import SETTINGS, in_backward
-
-FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
-"""The delayed scales of each GEMM."""
 
 
 class Quantizers(NamedTuple):
@@ -47,7 +44,7 @@ class Quantizers(NamedTuple):
         if handle is None or precision.gradient is None:
             return cls(precision, like.dtype)
         if isinstance(like, FakeTensor):
-            return cls(precision, like.dtype, like.new_empty(5 * gemms, dtype=torch.float32))
+            return cls(precision, like.dtype, like.new_empty(SLOTS * gemms, dtype=torch.float32))
         state = ScaleState.behind(handle)
         state.join(key, like.device).note_backward()
         return cls(precision, like.dtype, state.scales, state.amax, first)
@@ -73,8 +70,10 @@ class Quantizers(NamedTuple):
         sums = name if bias_grad else None
         if encoding is None or not (dgrad or wgrad):
             return Target(Sink(name, sums=sums))
-        gemm = self.first + stage
-        slot = 0 if self.scales is None else self.scales.shape[0] // 5 * 3 + BACKWARD_SLOTS * gemm
+        slot = 0
+        if self.scales is not None:
+            gemms = self.scales.shape[0] // SLOTS
+            slot = FORWARD_SLOTS * gemms + BACKWARD_SLOTS * (self.first + stage)
         return Target(Sink(None, encoding, dgrad, wgrad, sums), self.scales, self.amax, slot)
 
     def keep(self, matrix: Produced) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from lamina.pytorch.quant import ledger
-from lamina.pytorch.quant.state import ScaleState
+from lamina.pytorch.quant.state import SLOTS, ScaleState
 from lamina.pytorch.runtime.operator import define, is_traced
 from lamina.pytorch.runtime.scope import current_region, in_backward
 
@@ -108,5 +108,5 @@ def _read_opaquely(
 READ_SCALES = define(
     "read_scales(Tensor handle, Tensor like, str key, int gemms, bool settle) -> Tensor",
     _read_opaquely,
-    lambda handle, like, key, gemms, settle: like.new_empty(5 * gemms, dtype=torch.float32),
+    lambda handle, like, key, gemms, settle: like.new_empty(SLOTS * gemms, dtype=torch.float32),
 )

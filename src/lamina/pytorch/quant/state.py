@@ -12,6 +12,10 @@ from lamina.pytorch.quant.storage import Snapshot
 from lamina.pytorch.runtime.handle import Handled
 from lamina.pytorch.runtime.scope import SETTINGS
 
+FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
+"""The delayed scales of each GEMM. All GEMMs' forward slots come first."""
+SLOTS = FORWARD_SLOTS + BACKWARD_SLOTS
+
 
 class ScaleState(Handled):
     """Float32 ``scales [slots]`` and ``history [length, slots]``, made on first use.
@@ -87,13 +91,13 @@ class ScaleState(Handled):
 
     def slots(self, scales: torch.Tensor, history: torch.Tensor) -> list[Slots]:
         """The forward and the backward part of scales and a history laid out like this state's."""
-        cut = 3 * self.gemms
+        cut = FORWARD_SLOTS * self.gemms
         return [(scales[:cut], history[:, :cut], False), (scales[cut:], history[:, cut:], True)]
 
     def _fit_gradients(self, top: float) -> None:
         """A scale that fills E5M2 would saturate E4M3, so a change of format rescales."""
         if self.gradient_max not in (0.0, top):
-            scales = self.scales[3 * self.gemms :]
+            scales = self.scales[FORWARD_SLOTS * self.gemms :]
             fitted = (scales * (top / self.gradient_max)).clamp(max=FLOAT32_MAX)
             scales.copy_(torch.where(scales == 1, scales, fitted))  # 1 was never fitted to anything
         self.gradient_max = top
@@ -105,8 +109,8 @@ class ScaleState(Handled):
 
     def _reallocate(self, length: int, device: torch.device) -> None:
         with torch.inference_mode(False):
-            scales = torch.ones(5 * self.gemms, dtype=torch.float32, device=device)
-            history = scales.new_zeros(length, 5 * self.gemms)
+            scales = torch.ones(SLOTS * self.gemms, dtype=torch.float32, device=device)
+            history = scales.new_zeros(length, SLOTS * self.gemms)
             if self.scales is not None:
                 kept = min(length, len(self.history)) - 1  # the newest rows are the last
                 scales.copy_(self.scales, non_blocking=scales.is_cuda)
