@@ -25,19 +25,16 @@ def uneven_splits() -> list[int]:
 
 
 def _step(forward: Callable[[], Tensor], grad: Tensor, leaves: Sequence[Tensor]) -> timing.Step:
-    def step() -> tuple[Tensor, Tensor | None]:
-        output = forward()
-        output.backward(grad)
-        results = output.detach(), leaves[0].grad
+    def step() -> None:
+        forward().backward(grad)
         for leaf in leaves:
             leaf.grad = None
-        return results
 
     return step
 
 
 def grouped_steps() -> dict[str, timing.Step]:
-    """Each contender's step, which returns the output and the input's gradient."""
+    """Each contender's step, on the same input and weights."""
     splits = uneven_splits()
     x = torch.randn(ROWS, INPUTS, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     grad = torch.randn(ROWS, OUTPUTS, device="cuda", dtype=torch.bfloat16)

@@ -40,13 +40,13 @@ def _gather(
 def _gather_back(
     team: Team, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
-    return _gather(team, grads, needs, local)[0]
+    return (team.gather(grads[0]).wait(),)
 
 
 def _scatter_back(
     team: Team, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
-    return _scatter(team, grads, needs, local)[0]
+    return (team.scatter(grads[0]).wait(),)
 
 
 _GATHER = Operator("gather_rows", Team, _gather, _scatter_back)

@@ -25,19 +25,18 @@ class Blocks(NamedTuple):
 
     ends: Tensor
     experts: int
-    rows: int
     tiles: int
 
 
 def divide(sizes: Sequence[int], like: Tensor) -> Blocks:
     """Blocks of these sizes, on the device of ``like``."""
-    experts, rows = len(sizes), like.shape[0]
-    return Blocks(_table(ends_of(sizes), like), experts, rows, expert_tiles(rows, experts))
+    experts = len(sizes)
+    return Blocks(_table(ends_of(sizes), like), experts, expert_tiles(like.shape[0], experts))
 
 
 def cast_rows(x: Tensor, blocks: Blocks, target: Target, step: int) -> Produced:
     """``x`` in the forms that expert 0's ``target`` asks for. ``step`` separates the slots."""
-    ends, experts, _, tiles = blocks
+    ends, experts, tiles = blocks
     sink = target.sink._replace(plain=None)
     if sink.encoding is None and sink.sums is None:
         return Produced(x)

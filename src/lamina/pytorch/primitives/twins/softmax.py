@@ -36,7 +36,9 @@ def softmax_gradient(
     at_target = (column == target).to(top.dtype) * -peak
     for chunk in _chunks(logits):
         p = logits[chunk].to(top.dtype, copy=True).sub_(top[chunk]).sub_(log_sum[chunk]).exp_()
-        p.scatter_add_(1, column[chunk], at_target[chunk]).sub_(floor)
+        p.scatter_add_(1, column[chunk], at_target[chunk])
+        if floor:
+            p.sub_(floor)
         grad[chunk] = p.mul_(factor[chunk]).masked_fill_(ignored[chunk], 0)
         del p
     return grad
