@@ -10,6 +10,13 @@ from lamina.kernels.spec import KernelSpec, cached_spec
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """Five instructions. ``tl.sigmoid`` takes twice as many, to divide and to keep subnormals."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
     """The function's value and slope at ``x``. The compiler drops whichever goes unused."""
     if FUNCTION == "relu":
@@ -18,7 +25,7 @@ def curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constex
         positive = tl.where(x < 0, 0.0, x)
         value, slope = positive * positive, 2 * positive
     elif FUNCTION == "sigmoid":
-        value = tl.sigmoid(x)
+        value = _sigmoid(x)
         slope = value * (1 - value)
     else:  # the others are x * sigmoid(inner(x))
         if FUNCTION == "gelu":  # 0.5 * (1 + tanh(t)) is sigmoid(2 * t)
@@ -32,7 +39,7 @@ def curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constex
             clamped = x > limit
             x = tl.where(clamped, limit, x)
             inner, inner_slope = alpha * x, alpha
-        gate = tl.sigmoid(inner)
+        gate = _sigmoid(inner)
         value = x * gate
         slope = gate + value * (1 - gate) * inner_slope
         if FUNCTION == "clamped":

@@ -65,6 +65,28 @@ def _block_scale(
 
 
 @triton.jit
+def _column_sums(values: tl.tensor) -> tl.tensor:
+    """A row of sums. ``tl.sum`` across warps would spend longer on bank conflicts than on loads."""
+    values = tl.sum(values.reshape(values.shape[0] // 32, 32, 128), 0)
+    values = values.T.reshape(128, 2, 2, 2, 2, 2)
+    for _ in tl.static_range(5):
+        first, second = values.split()
+        values = first + second
+    return values[None, :]
+
+
+@triton.jit
+def _pinned(values: tl.tensor, one: tl.tensor) -> tl.tensor:
+    """``values``, after a loop that never runs, across which Triton cannot move a transpose.
+
+    It would otherwise transpose the producer's input, and do all the arithmetic twice.
+    """
+    while one < 0:
+        values, one = -values, -one
+    return values
+
+
+@triton.jit
 def locate(tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """A tile's rows as a column, and its columns as a row."""
     across = tl.cdiv(width, 128)
@@ -99,7 +121,7 @@ def emit(
     if plain is not None:
         tl.store(plain + rows * total_width + at, values.to(plain.dtype.element_ty), real)
     if sums is not None:
-        tl.store(sums + tile_row * total_width + at, tl.sum(values, 0)[None, :], columns < width)
+        tl.store(sums + tile_row * total_width + at, _column_sums(values), columns < width)
     if SCALING != "":
         values = values * 0.0 + values  # infinity becomes NaN; the conversion would saturate it
         if SCALING == "rows":
@@ -124,6 +146,8 @@ def emit(
                 if SCALING == "current":  # here the input holds this tensor's amax
                     along_rows = scale_for(along_rows, top, POWER_OF_TWO)
                 in_rows, in_columns = 0, 0
+                if columnwise is not None:
+                    values = _pinned(values, one)
             # ptxas corrupts the transposed copy if both stores share one conversion to FP8
             # (triton-lang/triton#11111). A factor of 1 that it cannot see keeps them apart.
             along_columns = along_rows * one
