@@ -95,6 +95,14 @@ def test_random_problems_follow_the_oracle(place, seed, fp8):
     assert all(not found[2 + 2 * n].any() for n, size in enumerate(splits) if size == 0)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_float16_follows_the_oracle(place, fp8):
+    module, recipe = experts(place, dtype=torch.float16), Float8CurrentScaling() if fp8 else None
+    x, grad = data(module, SPLITS, torch.float16)
+    found, expected = step(module, recipe, x, grad, SPLITS), exact(module, x, grad, SPLITS, fp8)
+    assert_close(found[:4], expected[:4], ROUNDING if fp8 else ROUNDING / 8)
+
+
 FAST = MMParams(use_split_accumulator=False)
 RECIPES = {name: make() for name, make in oracle.RECIPES.items()} | {
     "fast": Float8CurrentScaling(fp8_gemm_dgrad=FAST, fp8_gemm_wgrad=FAST),
