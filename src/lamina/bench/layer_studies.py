@@ -26,7 +26,8 @@ def compiled(workloads: Sequence[str], json: Path | None) -> None:
             eager, twin = (contenders(WORKLOADS[workload], [name])[name] for _ in range(2))
             torch.compiler.reset()
             twin.layer.compile(fullgraph=True)
-            times = timing.interleaved({"eager ms": eager.step, "compiled ms": twin.step})
+            # After an idle spell the clocks swing for seconds, by more than these two differ.
+            times = timing.interleaved({"eager ms": eager.step, "compiled ms": twin.step}, 9, 0.3)
             ratio = times["compiled ms"] / times["eager ms"]
             rows.append({"workload": workload, "layer": name, **times, "time ratio": ratio})
     report.publish("One layer, eager and compiled", rows, json)
