@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from lamina.pytorch.primitives import fused
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(11))
 def test_rope(kernel_device, seed):
     draw = random.Random(seed)
     groups, kv_heads = [(1, 0), (3, 1), (1, 3), (1, 2)][seed % 4]
@@ -29,6 +29,7 @@ def test_rope(kernel_device, seed):
 
     positions = torch.randint(-1, 8, (12,), device=kernel_device) if seed % 3 == 0 else None
     tables = (table(), table() if kv_heads and seed % 2 else None, positions)
+    tables = (None, None, None) if seed >= 8 else tables
     results = []
     for engine in (fused, twins):
         parts = engine.rope_split(packed, tables, problem)

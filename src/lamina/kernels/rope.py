@@ -139,8 +139,11 @@ def rope_heads(
         position = row if SEQUENCE_FIRST else column
     shared = (token, GROUPS, Q_HEADS + 2 * KV_HEADS, head_stride)
 
-    PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
-    turns = pair_turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
+    if Q_ROTARY == 0:
+        turns = shared  # never read
+    else:
+        PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
+        turns = pair_turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
     _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
     if KV_HEADS > 0:
         if k_angles is not None:
@@ -163,7 +166,8 @@ def rope_spec(
 ) -> KernelSpec:
     """Forward from a packed tensor with ``strides``; with ``None``, backward into a new one.
 
-    ``shape`` is the packed tensor's. The separate tensors and the tables are contiguous.
+    ``shape`` is the packed tensor's. The separate tensors and the tables are contiguous. With
+    tables of shape ``(0, 0)``, heads are only moved.
     """
     outer, inner, heads, size = shape
     q_heads = heads // problem.groups - 2 * problem.kv_heads

@@ -19,6 +19,7 @@ from lamina.pytorch.module.norm import LayerNorm, RMSNorm
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.small_layer import run_small
 
 
 class TransformerLayer(torch.nn.Module):
@@ -264,6 +265,10 @@ class TransformerLayer(torch.nn.Module):
             **both,
         }
         blocks = [(self.self_attention, Call(None, is_first_microbatch, rotary_pos_emb, core))]
+        if self._is_plain():
+            y = run_small(blocks[0][0], self.layernorm_mlp, hidden_states, blocks[0][1])
+            if y is not None:
+                return y
         if self.layer_type == "decoder":
             core = {
                 "attention_mask": enc_dec_attn_mask,
@@ -310,6 +315,15 @@ class TransformerLayer(torch.nn.Module):
             return mlp._run(x, is_first_microbatch, add_input=True).output
         output, bias, _, x = mlp._run(x, is_first_microbatch, return_input=True)
         return self._join(output, bias, x, drop_path)
+
+    def _is_plain(self) -> bool:
+        """Whether the layer is two pre-norm blocks in a row, which drop nothing now."""
+        return (
+            self.layer_type == "encoder"
+            and not (self.output_layernorm or self.apply_residual_connection_post_layernorm)
+            and not self.parallel_attention_mlp
+            and self._drops_nothing(self.drop_path_rate if self.training else 0.0)
+        )
 
     def _drops_nothing(self, drop_path: float) -> bool:
         return drop_path == 0 and not (self.training and self.hidden_dropout > 0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count
+from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.attention.cached import Cache, find_cache
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.inference import Rotation
@@ -294,12 +295,12 @@ class MultiheadAttention(torch.nn.Module):
         cache = find_cache(call.core["inference_params"], self.attention_type)
         if call.rotary_pos_emb is not None:
             for table, heads, side in zip(
-                _tables(call.rotary_pos_emb), (q, k), ("q", "kv"), strict=True
+                rope_tables(call.rotary_pos_emb), (q, k), ("q", "kv"), strict=True
             ):
                 rows = (
                     self._longest(heads, call, side) if cache is None else cache.params._longest()
                 )
-                check_table(table, heads, rows)
+                check_table(table, size, x.device, rows)
         if hasattr(self.core_attention, "_check"):
             self.core_attention._check(q, k, k, **call.core)
 
@@ -342,7 +343,7 @@ class MultiheadAttention(torch.nn.Module):
 
     def _attend_cached(self, heads: Tensor, call: Call, cache: Cache) -> Tensor:
         """RoPE from each sequence's cached length on: inside the append, if nothing is between."""
-        params, core, tables = cache.params, self.core_attention, _tables(call.rotary_pos_emb)
+        params, core, tables = cache.params, self.core_attention, rope_tables(call.rotary_pos_emb)
         q, k, v = self._split(heads, call)
         norm_last = self.q_norm is not None and not self.qk_norm_before_rope
         if self.q_norm is not None and not norm_last:
@@ -391,18 +392,19 @@ class MultiheadAttention(torch.nn.Module):
         if offsets is None or (call.core["pad_between_seqs"] is False and cp_size == 1):
             offsets = call.core[f"cu_seqlens_{side}"]
         positions = token_positions(heads, self.qkv_format, None, offsets, cp_size, cp_rank)
-        tables, groups, kv_heads = _tables(call.rotary_pos_emb), 1, 0
+        tables, form = rope_tables(call.rotary_pos_emb), self._packed_problem()
         if not packed:
-            tables = (tables[side == "kv"],) * 2
-        elif self.qkv_weight_interleaved:
-            groups, kv_heads = self._groups, 1
-        else:
-            kv_heads = self._groups
-        layout = (self.qkv_format, self.rotary_pos_interleaved, groups, kv_heads)
-        return rotate_heads(heads, tables, positions, *layout)
+            tables, form = (tables[side == "kv"],) * 2, form._replace(groups=1, kv_heads=0)
+        return rotate_heads(heads, tables, positions, self.qkv_format, form.interleaved, *form[:2])
+
+    def _packed_problem(self) -> RopeProblem:
+        """How the heads lie in the output of a self-attention's projection."""
+        counts = (self._groups, 1) if self.qkv_weight_interleaved else (1, self._groups)
+        return RopeProblem(*counts, self.qkv_format != "bshd", bool(self.rotary_pos_interleaved))
 
 
-def _tables(rotary_pos_emb: Any) -> tuple[Tensor, Tensor]:
+def rope_tables(rotary_pos_emb: Any) -> tuple[Tensor, Tensor]:
+    """The queries' table and the keys'."""
     if not isinstance(rotary_pos_emb, tuple | list):
         return rotary_pos_emb, rotary_pos_emb
     if len(rotary_pos_emb) != 2:

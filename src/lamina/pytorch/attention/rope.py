@@ -205,19 +205,19 @@ def token_positions(
     return torch.where(index < length, positions, 0)  # rows after the last sequence are filler
 
 
-def check_table(freqs: torch.Tensor, heads: torch.Tensor, positions: int) -> None:
-    """Raise unless ``freqs`` is a table for ``heads`` with at least so many positions."""
+def check_table(freqs: torch.Tensor, size: int, device: torch.device, positions: int) -> None:
+    """Raise unless ``freqs`` is a table for heads of ``size`` with at least so many positions."""
     name = "the RoPE table (freqs, rotary_pos_emb)"
     if not isinstance(freqs, torch.Tensor) or freqs.dtype not in FLOATS:
         raise TypeError(f"{name} must be a floating-point tensor")
-    size, channels = heads.shape[-1], freqs.shape[-1] if freqs.dim() else 0
+    channels = freqs.shape[-1] if freqs.dim() else 0
     if freqs.shape[1:-1] != (1, 1) or channels % 2 or not 0 < channels <= size:
         raise ValueError(
             f"{name} has shape {tuple(freqs.shape)}; "
             f"it must be [positions, 1, 1, an even number up to {size}]"
         )
-    if freqs.device != heads.device:
-        raise ValueError(f"{name} is on device {freqs.device}, and the input on {heads.device}")
+    if freqs.device != device:
+        raise ValueError(f"{name} is on device {freqs.device}, and the input on {device}")
     if freqs.shape[0] < positions:
         raise ValueError(f"{name} has {freqs.shape[0]} positions; it needs {positions}")
 
@@ -229,7 +229,7 @@ def _table(
     if positions is not None and positions.is_cpu and not is_traced(positions) and len(positions):
         check_count("a RoPE position (see start_positions)", int(positions.min()), least=0)
         needed = int(positions.max()) + 1
-    check_table(freqs, packed, needed)
+    check_table(freqs, packed.shape[-1], packed.device, needed)
     return angles_for(freqs, packed)
 
 

@@ -72,9 +72,9 @@ def _dropout(engine: Any, random: Random) -> Results:
     return engine.dropout_add(x, bias, residual, seed, Rate.of(0.25), Target(Sink("bfloat16")))[:1]
 
 
-def _rope(interleaved: bool, engine: Any, random: Random) -> Results:
+def _rope(interleaved: bool, rotates: bool, engine: Any, random: Random) -> Results:
     problem = RopeProblem(2, 1, True, interleaved)
-    tables = (random(9, 48).float() * 1000, None, None)
+    tables = (random(9, 48).float() * 1000 if rotates else None, None, None)
     parts = engine.rope_split(random(9, 3, 10, 64), tables, problem)
     return [*parts, engine.rope_pack([random(*part.shape) for part in parts], tables, problem)]
 
@@ -103,7 +103,8 @@ CHECKS = [
     _check("LayerNorm backward", 2e-3, _norm_backward, True),
     _check("RMSNorm backward", 2e-3, _norm_backward, False),
     _check("bias, dropout and residual", 1e-3, _dropout),
-    _check("RoPE", 1e-3, _rope, False),
-    _check("RoPE, interleaved", 1e-3, _rope, True),
+    _check("RoPE", 1e-3, _rope, False, True),
+    _check("RoPE, interleaved", 1e-3, _rope, True, True),
+    _check("QKV split", 0.0, _rope, False, False),
     _check("delayed scales", 0.0, _scales),
 ]

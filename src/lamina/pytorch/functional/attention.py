@@ -21,7 +21,7 @@ def attention(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Tenso
 
     q, k and v may have any strides, and offsets may be sized for a larger batch.
     """
-    out, max_logit = _OPERATOR(problem, *inputs)
+    out, max_logit = attention_operator(problem, *inputs)
     return out, None if max_logit is None else max_logit.detach()
 
 
@@ -145,6 +145,6 @@ def blank_grads(
     return [t.new_zeros(t.shape) if want else None for t, want in zip(saved, wanted, strict=False)]
 
 
-_OPERATOR = Operator(
+attention_operator = Operator(
     "attention", AttentionProblem, _forward, _backward, 2, fakes=(blank_forward, blank_grads)
 )

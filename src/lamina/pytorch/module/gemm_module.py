@@ -36,6 +36,16 @@ class Gemm(NamedTuple):
     suffix: str = ""
 
 
+class Plan(NamedTuple):
+    """A call of the linear path, but for its input and its residual."""
+
+    chain: Chain
+    parameters: tuple[Any, ...]
+    local: Local | None
+    left_out: torch.Tensor | None
+    """The last GEMM's bias, if it is left for the caller to add."""
+
+
 class Result(NamedTuple):
     """Everything that a call can return."""
 
@@ -143,31 +153,57 @@ class GemmModule(Fp8Module):
         return_input: bool = False,
     ) -> Result:
         """Run the chain. With ``residual`` or ``add_input``, the last GEMM adds it and the bias."""
-        first = self._gemms[0]
-        check_input("inp", inp, (first.in_features,))
-        if is_first_microbatch is not None:
-            check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
-        forced = autocast_dtype(inp)
-        gain, shift, weights, biases = self._gather(inp, forced)
-        dtype, key = forced or inp.dtype, active_key(self._scale_state)
-        parallel = self._parallel
+        features, parallel = self._gemms[0].in_features, self._parallel
+        check_input("inp", inp, (features,))
+        key = active_key(self._scale_state)
         leading = parallel.leading(inp, key) if parallel.active else inp.shape[:-1]
         if any(quantized_io) and traits(key)[0]:
             refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
+        inp = inp.to(autocast_dtype(inp) or inp.dtype)
+        adds = residual is not None or add_input
+        chain, parameters, local, left_out = self._plan(
+            inp, is_first_microbatch, adds, add_input, return_input
+        )
+        if residual is not None:
+            residual = residual.reshape(-1, residual.shape[-1])
+        x = inp.reshape(-1, features)
+        output, normed, again = linear_chain(chain, x, residual, *parameters, local=local)
+        if normed is not None:
+            normed = normed.view(inp.shape)
+            normed = gather_rows(normed, parallel.team) if self._gathers_norm else normed
+        return Result(
+            output.view(*leading, output.shape[1]),
+            left_out,
+            normed,
+            inp if again is None else again.view(inp.shape),
+        )
+
+    def _plan(
+        self,
+        x: torch.Tensor,
+        is_first_microbatch: bool | None,
+        adds_bias: bool = False,
+        add_input: bool = False,
+        return_input: bool = False,
+    ) -> Plan:
+        """Get ready for an input with the device of ``x``, which has the compute type."""
+        if is_first_microbatch is not None:
+            check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
+        forced, traced, key = autocast_dtype(x), is_traced(x), active_key(self._scale_state)
+        gain, shift, weights, biases = self._gather(x, forced)
         if forced is not None:  # the weights are converted by the kernel that casts them
-            inp = inp.to(dtype)
-            gain, shift, *biases = (t if t is None else t.to(dtype) for t in (gain, shift, *biases))
-        x, traced = inp.reshape(-1, first.in_features), is_traced(inp)
+            gain, shift, *biases = (
+                t if t is None else t.to(forced) for t in (gain, shift, *biases)
+            )
         left_out = None
-        if self.return_bias and residual is None and not add_input:
+        if self.return_bias and not adds_bias:
             left_out, biases[-1] = biases[-1], None
-        head = (x, gain, shift)
         scaling, stages, local = self._stages(
-            head, key, weights, biases, is_first_microbatch, traced
+            (x, gain, shift), key, weights, biases, is_first_microbatch, traced
         )
         chain = Chain(
             key,
-            first.in_features,
+            self._gemms[0].in_features,
             self._gemms[-1].in_features,
             stages[0].wgrad_dtype,
             self.normalization,
@@ -178,25 +214,17 @@ class GemmModule(Fp8Module):
             return_input and not traced,
             self.checkpoint,
             self._is_fsdp_managed_module and all(stage.cached is None for stage in stages),
-            parallel.splits,
+            self._parallel.splits,
             0,
             *self._activation,
         )
-        if residual is not None:
-            residual = residual.reshape(-1, residual.shape[-1])
         flat = stages[0] if len(stages) == 1 else (*stages[0], *stages[1])
-        output, normed, again = linear_chain(
-            chain, x, residual, gain, shift, *scaling, *flat, local=local
-        )
-        if normed is not None:
-            normed = normed.view(inp.shape)
-            normed = gather_rows(normed, parallel.team) if self._gathers_norm else normed
-        return Result(
-            output.view(*leading, output.shape[1]),
-            left_out,
-            normed,
-            inp if again is None else again.view(inp.shape),
-        )
+        return Plan(chain, (gain, shift, *scaling, *flat), local, left_out)
+
+    def _is_plain(self) -> bool:
+        """Whether it is whole on one device, with plain weights and plain gradients."""
+        diverts = self.fuse_wgrad_accumulation or self.delay_wgrad_compute
+        return not (diverts or self._parallel.active) and self._holding is None
 
     def _gather(self, inp: torch.Tensor, forced: torch.dtype | None) -> tuple[Any, Any, Any, Any]:
         """The norm's gain and shift, and each GEMM's weight and bias with their pieces stacked."""
@@ -215,8 +243,8 @@ class GemmModule(Fp8Module):
 
         gain = shift = None
         if self.normalization:
-            gain = fetch("layer_norm_weight", inp.shape[-1])
-            shift = fetch("layer_norm_bias", inp.shape[-1])
+            gain = fetch("layer_norm_weight", self._gemms[0].in_features)
+            shift = fetch("layer_norm_bias", self._gemms[0].in_features)
         weights, biases = [], []
         for columns, pieces, end in self._gemms:
             weights.append(_stack([fetch(f"{p}weight{end}", rows, columns) for p, rows in pieces]))

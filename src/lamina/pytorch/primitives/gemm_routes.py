@@ -25,7 +25,8 @@ from lamina.planning.gemm_shapes import Shape
 from lamina.planning.gemm_store import Platform, Result, load, table_path
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
-from lamina.pytorch.runtime.launch import allocate, launch
+from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.tape import allocate, launched
 
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
 """``route(a, b, out, bias, addend)`` fills ``out``, which may be ``addend``.
@@ -150,22 +151,24 @@ class Router:
         plan, index, own = self.plan, self.device.index, self.workspace
         current_stream = torch._C._cuda_getCurrentRawStream
 
+        def launcher(pointers: list[Any]) -> None:
+            x, weight, summand, result, x_scale, weight_scale, bias, workspace = pointers
+            if x_scale or bias:
+                plan.point_at(x_scale or 0, weight_scale or 0, bias or 0)
+            plan.run(algorithm, x, weight, summand, result, workspace or 0, current_stream(index))
+
         def run(a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any) -> None:
-            x, weight, result = a.data.data_ptr(), b.data.data_ptr(), out.data_ptr()
-            if (x | weight) & 15:
-                return self._torch_route(a, b, out, bias, addend)
-            if a.scale is not None and b.scale is not None:
-                offsets = 0 if bias is None else bias.data_ptr()
-                plan.point_at(a.scale.data_ptr(), b.scale.data_ptr(), offsets)
-            elif bias is not None:
-                plan.point_at(0, 0, bias.data_ptr())
             scratch = own
             if own is None and algorithm.workspace:
                 scratch = allocate((algorithm.workspace,), (1,), torch.uint8)
-            summand = result if addend is None else addend.data_ptr()
-            workspace = 0 if scratch is None else scratch.data_ptr()
+            summand = out if addend is None else addend
+            tensors = a.data, b.data, summand, out, a.scale, b.scale, bias, scratch
+            pointers: list[Any] = [None if t is None else t.data_ptr() for t in tensors]
+            if (pointers[0] | pointers[1]) & 15:
+                return self._torch_route(a, b, out, bias, addend)
             try:
-                plan.run(algorithm, x, weight, summand, result, workspace, current_stream(index))
+                launcher(pointers)
+                launched(launcher, tensors)
             except Exception as error:
                 # cuBLASLt refuses some calls only now, with nothing launched. The tuner must know.
                 if own is not None or not self.library.is_refusal(error):

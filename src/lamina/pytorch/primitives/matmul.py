@@ -8,7 +8,8 @@ from lamina.pytorch.primitives.gemm_routes import ROUTES
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.twins import matmul as twin
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
-from lamina.pytorch.runtime.launch import allocate, launch
+from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.tape import allocate
 
 _BLOCKED = ("rows", "tiles")
 _HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)

@@ -1,6 +1,6 @@
 """Launch a :class:`KernelSpec` on PyTorch tensors, skipping Triton's per-call specialisation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,12 +8,10 @@ import torch
 
 from lamina.kernels.spec import Buffer, KernelSpec
 from lamina.pytorch.runtime.device import DTYPES
+from lamina.pytorch.runtime.tape import Launcher, allocate, launched
 
-Launcher = Callable[[list[int | None]], None]
 _ANY_NUMBER = 2**40 + 1
 """Triton types this as 64 bits, and assumes nothing else of it."""
-allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-"""``allocate(shape, strides, dtype)`` on the current GPU: ``torch.empty`` without its dispatch."""
 
 
 def launch(spec: KernelSpec, *inputs: Any) -> list[Any]:
@@ -27,13 +25,14 @@ def launch(spec: KernelSpec, *inputs: Any) -> list[Any]:
     if index is not None and torch._C._cuda_getDevice() != index:
         with torch.cuda.device(device):
             return launch(spec, *inputs)
-    outputs = [None if buffer is None else _allocate(buffer, index) for buffer in spec.outputs]
+    outputs = [None if buffer is None else new_buffer(buffer, index) for buffer in spec.outputs]
     if 0 not in spec.grid:
         _run(spec, (*inputs, *outputs), device)
     return outputs
 
 
-def _allocate(buffer: Buffer, index: int | None) -> torch.Tensor:
+def new_buffer(buffer: Buffer, index: int | None) -> torch.Tensor:
+    """A tensor on the current GPU, whose number is ``index``; with ``None``, on the CPU."""
     if index is None:
         tensor = torch.empty(buffer.shape, dtype=DTYPES[buffer.dtype], device="cpu")
     else:
@@ -67,6 +66,7 @@ def _run(spec: KernelSpec, tensors: Sequence[Any], device: torch.device) -> None
     if launcher is None:
         launcher = spec.launchers[signature] = _bind(spec, tensors, device.index)
     launcher(pointers)
+    launched(launcher, tensors)
 
 
 def compile_spec(spec: KernelSpec, tensors: Sequence[torch.Tensor | None]) -> Any:

@@ -49,11 +49,34 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.lamina, name).default
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """``function.apply`` without its Python half, which only serves ``torch.func``, and is slow."""
+    return super(torch.autograd.Function, function).apply
+
+
 class NoOptions(typing.NamedTuple):
     """The options of an operator that has none."""
 
 
-class Operator:
+class EagerOperator:
+    """A forward and a backward body, as :class:`Operator` describes them, for untraced calls."""
+
+    def __init__(self, name: str, forward: Forward, backward: Backward) -> None:
+        self.forward, self.backward = forward, backward
+        self._apply = bare_apply(type(name, (_Eager,), {}))
+
+    def run(self, options: Any, inputs: Tensors, local: Any) -> Tensors:
+        """Run the function and return its outputs."""
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError("Lamina does not support torch.func transforms such as vmap")
+        needs = _needs(inputs)
+        if True in needs:
+            return self._apply((self, options, needs, local), *inputs)
+        with torch._C._DisableAutocast(), torch.no_grad():
+            return self.forward(options, inputs, needs, local)[0]
+
+
+class Operator(EagerOperator):
     """A forward and a backward body behind the eager and the traced wrapper.
 
     ``forward(options, inputs, needs, local)`` returns ``(outputs, saved)``, and
@@ -79,8 +102,8 @@ class Operator:
         outputs: int = 1,
         fakes: tuple[Forward, Backward] | None = None,
     ) -> None:
+        super().__init__(name, forward, backward)
         self.options, self.outputs = options, outputs
-        self.forward, self.backward = forward, backward
         fake_forward, fake_backward = fakes or (forward, backward)
         fields = typing.get_type_hints(options).items()
         tail = "".join(f", {_SCHEMA_TYPES[kind]} {field}_" for field, kind in fields)
@@ -98,23 +121,13 @@ class Operator:
         torch.library.register_autograd(
             self.forward_op, self._traced_backward, setup_context=self._traced_setup, lib=LIBRARY
         )
-        # Function.apply's Python half only serves torch.func, at a cost for every argument.
-        function: Any = type(name, (_Eager,), {})
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, options: Any, *inputs: Any, local: Any = None) -> Tensors:
         """Run the function and return its outputs."""
-        grad_enabled = torch.is_grad_enabled()
-        needs = [grad_enabled and t is not None and t.requires_grad for t in inputs]
-        if is_traced(inputs[0]):
-            results = self.forward_op(*_pack(inputs), needs, *options)
-            return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
-        if torch._C._are_functorch_transforms_active():
-            raise NotImplementedError("Lamina does not support torch.func transforms such as vmap")
-        if True in needs:
-            return self._apply((self, options, needs, local), *inputs)
-        with torch._C._DisableAutocast(), torch.no_grad():
-            return self.forward(options, inputs, needs, local)[0]
+        if not is_traced(inputs[0]):
+            return self.run(options, inputs, local)
+        results = self.forward_op(*_pack(inputs), _needs(inputs), *options)
+        return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
 
     def _opaque_forward(self, body: Forward) -> Callable[..., list[torch.Tensor]]:
         def run(tensors: Tensors, present: list[bool], needs: list[bool], *options: Any) -> Any:
@@ -152,7 +165,7 @@ class Operator:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operator, Any, list[bool], Any], *inputs: Any) -> Any:
+    def forward(ctx: Any, call: tuple[EagerOperator, Any, list[bool], Any], *inputs: Any) -> Any:
         operator, options, needs, local = ctx.call = call
         with torch._C._DisableAutocast():
             outputs, saved = operator.forward(options, inputs, needs, local)
@@ -170,6 +183,11 @@ class _Eager(torch.autograd.Function):
             return (None,) * (1 + len(needs))
         with torch._C._DisableAutocast():
             return (None, *operator.backward(options, saved, grads, needs, local))
+
+
+def _needs(inputs: Tensors) -> list[bool]:
+    grad_enabled = torch.is_grad_enabled()
+    return [grad_enabled and t is not None and t.requires_grad for t in inputs]
 
 
 def _pack(tensors: Tensors) -> tuple[list[torch.Tensor], list[bool]]:

@@ -91,7 +91,8 @@ def _batches(
     problem: AttentionProblem, inputs: AttentionInputs
 ) -> Iterator[tuple[_Rows, _Rows, DenseBatch]]:
     for members, queries, keys in _groups(problem, inputs):
-        q, k, v = queries.read(inputs.q), keys.read(inputs.k), keys.read(inputs.v)
+        read = queries.read(inputs.q), keys.read(inputs.k), keys.read(inputs.v)
+        q, k, v = (t.contiguous() for t in read)  # a matmul's rounding depends on the strides
         yield queries, keys, DenseBatch(problem, inputs._replace(q=q, k=k, v=v), members)
 
 

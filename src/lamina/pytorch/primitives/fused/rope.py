@@ -17,7 +17,11 @@ def rope_split(packed: torch.Tensor, tables: Tables, problem: RopeProblem) -> li
     packed = rows_of(packed)
     dtype = DTYPE_NAMES[packed.dtype]
     spec = rope_spec(problem, tuple(packed.shape), packed.stride(), dtype, *_shapes(tables))
-    return [t for t in launch(spec, *tables, packed, None, None, None) if t is not None]
+    return [
+        t
+        for t in launch(spec, *_pointers(tables, packed), packed, None, None, None)
+        if t is not None
+    ]
 
 
 def rope_pack(grads: Sequence[torch.Tensor], tables: Tables, problem: RopeProblem) -> torch.Tensor:
@@ -26,9 +30,16 @@ def rope_pack(grads: Sequence[torch.Tensor], tables: Tables, problem: RopeProble
     shape = (outer, inner, heads + 2 * problem.groups * problem.kv_heads, size)
     spec = rope_spec(problem, shape, None, DTYPE_NAMES[grads[0].dtype], *_shapes(tables))
     parts = [*(grad.contiguous() for grad in grads), None, None][:3]
-    return launch(spec, *tables, None, *parts)[0]
+    return launch(spec, *_pointers(tables, grads[0]), None, *parts)[0]
 
 
-def _shapes(tables: Tables) -> tuple[torch.Size, torch.Size]:
+def _pointers(tables: Tables, like: torch.Tensor) -> Tables:
+    """A launch's first pointer names the device, even if it is never read."""
+    return (like, None, None) if tables[0] is None else tables
+
+
+def _shapes(tables: Tables) -> tuple[tuple[int, ...], tuple[int, ...]]:
     q_table, k_table, _ = tables
+    if q_table is None:
+        return (0, 0), (0, 0)
     return q_table.shape, (q_table if k_table is None else k_table).shape

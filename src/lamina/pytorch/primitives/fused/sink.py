@@ -7,15 +7,15 @@ import torch
 
 from lamina.common.formats import Sink
 from lamina.kernels.cast import add_rows_spec, cast_spec
-from lamina.kernels.spec import KernelSpec
+from lamina.kernels.spec import Buffer, KernelSpec
 from lamina.pytorch.primitives import twins
 from lamina.pytorch.primitives.produced import Produced, Target
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
-from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.launch import launch, new_buffer
 
 SpecFor = Callable[[Sink, int], KernelSpec]
 FLOAT32 = Target(Sink("float32"))
-_AMAX_ONLY = Sink()
+_AMAX_ONLY, _AMAX = Sink(), Buffer((1,), "float32", zeroed=True)
 
 
 def rows_of(x: torch.Tensor) -> torch.Tensor:
@@ -25,7 +25,10 @@ def rows_of(x: torch.Tensor) -> torch.Tensor:
 
 def new_amax(like: torch.Tensor) -> torch.Tensor:
     """A zero that kernels raise to a tensor's largest magnitude."""
-    return torch.zeros(1, dtype=torch.float32, device=like.device)
+    device = like.device
+    if device.index is not None and torch._C._cuda_getDevice() != device.index:
+        return torch.zeros(1, dtype=torch.float32, device=device)
+    return new_buffer(_AMAX, device.index)
 
 
 def add_rows(partial: torch.Tensor, dtype: str) -> torch.Tensor:

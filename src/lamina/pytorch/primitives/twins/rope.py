@@ -7,8 +7,11 @@ import torch
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.primitives.twins.sink import widen
 
-Tables = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
-"""The queries' angles ``[rows, rotary]``, the keys' if they differ, and each token's position."""
+Tables = tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+"""The queries' angles ``[rows, rotary]``, the keys' if they differ, and each token's position.
+
+Without the first, heads are only moved.
+"""
 
 
 def rope_split(packed: torch.Tensor, tables: Tables, problem: RopeProblem) -> list[torch.Tensor]:
@@ -30,6 +33,8 @@ def _rotate_parts(
     parts: Sequence[torch.Tensor], tables: Tables, problem: RopeProblem, inverse: bool
 ) -> list[torch.Tensor]:
     q_table, k_table, positions = tables
+    if q_table is None:
+        return [t.clone(memory_format=torch.contiguous_format) for t in parts]
     outer, inner = parts[0].shape[:2]
     rotated = []
     for part, table in zip(parts, (q_table, q_table if k_table is None else k_table), strict=False):

@@ -1,0 +1,61 @@
+"""Let tapes be recorded on the CPU, by making interpreted kernels and GEMMs work from addresses."""
+
+import ctypes
+
+import torch
+
+from lamina.pytorch.primitives import matmul
+from lamina.pytorch.primitives.fused import sink
+from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.runtime import launch, tape
+
+
+def at(address, like):
+    """The memory at ``address``, seen with the layout of ``like``."""
+    if not address:
+        return like
+    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
+    memory = (ctypes.c_char * (span * like.element_size())).from_address(address)
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
+
+
+def by_address(work, tensors):
+    """Launch ``work(*tensors)`` as a GPU would: unseen by PyTorch, and on nothing but pointers."""
+
+    def launcher(pointers):
+        with torch._C.DisableTorchFunction():
+            work(*map(at, pointers, tensors))
+
+    launcher([None if t is None else t.data_ptr() for t in tensors])
+    tape.launched(launcher, tensors)
+
+
+def empty(shape, strides, dtype):
+    """New memory that holds NaN, so that reading it shows."""
+    with torch._C.DisableTorchFunction():
+        tensor = torch._C._dynamo.guards._empty_strided_cpu(shape, strides, dtype)
+        tensor.untyped_storage().fill_(255)
+    return tensor
+
+
+def tape_on_the_cpu(monkeypatch):
+    run, new_buffer, multiply = launch._run, launch.new_buffer, matmul.twin.matmul
+
+    def run_by_address(spec, tensors, device):
+        by_address(lambda *seen: run(spec, seen, device), tensors)
+
+    def multiply_by_address(a, b, shape, dtype, bias, addend, out):
+        def work(x, x_scale, weight, weight_scale, *terms):
+            operands = Operand(x, x_scale, a.scaling), Operand(weight, weight_scale, b.scaling)
+            multiply(*operands, shape, dtype, *terms)
+
+        out = tape.allocate(shape, (shape[1], 1), dtype) if out is None else out
+        by_address(work, (*a[:2], *b[:2], bias, addend, out))
+        return out
+
+    monkeypatch.setattr(tape, "_empty", empty)
+    monkeypatch.setattr(tape, "_on_current_gpu", lambda tensor: True)
+    monkeypatch.setattr(launch, "_run", run_by_address)
+    monkeypatch.setattr(matmul.twin, "matmul", multiply_by_address)
+    for module in (launch, sink):
+        monkeypatch.setattr(module, "new_buffer", lambda buffer, index: new_buffer(buffer, 0))
