@@ -51,6 +51,8 @@ class Capture:
 
     def rebuild(self, outputs: Sequence[torch.Tensor]) -> Any:
         """Put replayed tensors into the structure that ``run()`` returned."""
+        if self.structure.is_leaf() and outputs:
+            return outputs[0]
         remaining, count = iter(outputs), len(outputs) + len(self.constants)
         leaves = [
             self.constants[n] if n in self.constants else next(remaining) for n in range(count)

@@ -15,11 +15,13 @@ from lamina.pytorch.capture import Capture, differentiate
 from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.quant import ledger
 from lamina.pytorch.quantization import autocast
+from lamina.pytorch.runtime.operator import bare_apply
 from lamina.pytorch.runtime.scope import current_region, in_backward, traits
 
 __all__ = ["make_graphed_callables"]
 
 _FIRST = "is_first_microbatch"
+_LEAVES = {torch.Tensor, type(None), bool, int, float, str}
 
 
 def make_graphed_callables(
@@ -91,7 +93,19 @@ def _renamed(name: str, value: Any, old_name: str, old_value: Any) -> Any:
 
 
 def _flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-    return pytree.tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+    """The leaves of a call, ``is_first_microbatch`` apart, and a structure to compare."""
+    names = sorted(kwargs.keys() - {_FIRST})
+    values, nesting = [*args, *map(kwargs.get, names)], None
+    if not _LEAVES.issuperset(map(type, values)):  # pytree takes longer than a replay
+        values, nesting = pytree.tree_flatten(values)
+        nesting = None if all(child.is_leaf() for child in nesting.children()) else nesting
+    return values, (len(args), names, nesting)
+
+
+def _unflatten(leaves: list[Any], structure: Any) -> tuple[list[Any], dict[str, Any]]:
+    count, names, nesting = structure
+    values = leaves if nesting is None else pytree.tree_unflatten(leaves, nesting)
+    return values[:count], dict(zip(names, values[count:], strict=True))
 
 
 def _describe(leaf: Any) -> Any:
@@ -120,7 +134,7 @@ class _Graphed:
             )
         self.parameters = list(module.parameters())
         self.variants = (True, False) if caching else (kwargs.get(_FIRST),)
-        leaves, self.structure = _flatten(args, {k: v for k, v in kwargs.items() if k != _FIRST})
+        leaves, self.structure = _flatten(args, kwargs)
         self.signature = [_describe(leaf) for leaf in leaves]
         self.samples = [
             t.detach().clone().requires_grad_(t.requires_grad) if isinstance(t, torch.Tensor) else t
@@ -142,6 +156,7 @@ class _Graphed:
         self._histories: list[tuple[Any, torch.Tensor]] = []
         self._flagged: list[Any] = []
         self._kept: list[Any] = []
+        self._members = list(module.modules())
         self._addresses = self._current_addresses()
         self._main_grads: list[tuple[Any, int]] = [
             (p, p.main_grad.data_ptr()) for p in self.parameters if hasattr(p, "main_grad")
@@ -177,7 +192,7 @@ class _Graphed:
                 self.captures[first] = Capture(run, self.inputs, self.parameters, pool, retain)
 
     def _run(self, region: Callable[[], AbstractContextManager[None]], first: bool | None) -> Any:
-        args, kwargs = pytree.tree_unflatten(self.samples, self.structure)
+        args, kwargs = _unflatten(self.samples, self.structure)
         cast = torch.autocast("cuda", self.forced, self.forced is not None, cache_enabled=False)
         with region(), cast:
             return self.eager(*args, **kwargs, **({} if first is None else {_FIRST: first}))
@@ -219,7 +234,7 @@ class _Graphed:
         if self.module.training != self.training or not torch.is_grad_enabled() or in_backward():
             return self.eager(*args, **kwargs)
         first = kwargs.get(_FIRST)
-        leaves, structure = _flatten(args, {k: v for k, v in kwargs.items() if k != _FIRST})
+        leaves, structure = _flatten(args, kwargs)
         self._check(leaves, structure, first)
         if not self.captures:
             return self.eager(*args, **kwargs)
@@ -230,7 +245,7 @@ class _Graphed:
         self.replays, self.has_weights = self.replays + 1, True
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         capture = self.captures[first]
-        return capture.rebuild(_Replay.apply(self, capture, *inputs, *self.parameters))
+        return capture.rebuild(_replay(self, capture, *inputs, *self.parameters))
 
     def _check(self, leaves: list[Any], structure: Any, first: bool | None) -> None:
         if structure != self.structure:
@@ -251,8 +266,14 @@ class _Graphed:
         if any(p.main_grad.data_ptr() != address for p, address in self._main_grads):
             raise RuntimeError("a main_grad was replaced after graphing")
 
-    def _current_addresses(self) -> list[tuple[int, bool]]:
-        return [(p.data_ptr(), p.requires_grad) for p in self.module.parameters()]
+    def _current_addresses(self) -> list[Any]:
+        """The children and parameters of the captured modules. ``parameters()`` is far slower."""
+        found: list[Any] = []
+        for member in self._members:
+            found += member._modules.values()
+            for p in member._parameters.values():
+                found += () if p is None else (id(p), p.data_ptr(), p.requires_grad)
+        return found
 
     def before_backward(self) -> None:
         """Do what the captured backward's Python would have done."""
@@ -282,3 +303,6 @@ class _Replay(torch.autograd.Function):
         graphed.replays += not capture.retain
         graphed.before_backward()
         return (None, None, *capture.backward(grads))
+
+
+_replay = bare_apply(_Replay)
