@@ -1,5 +1,7 @@
 """Activations and their gradients, into a Sink."""
 
+from dataclasses import replace
+
 import triton
 import triton.language as tl
 
@@ -158,4 +160,7 @@ def activation_spec(
     if not backward:
         return sink_spec(activation_tiles, num_rows, width, sink, slot, scalars)
     parts = 1 + activation.gated
-    return sink_spec(activation_backward_tiles, num_rows, width, sink, slot, scalars, parts)
+    spec = sink_spec(activation_backward_tiles, num_rows, width, sink, slot, scalars, parts)
+    if width % 16:  # such rows are read an element at a time, which takes more registers
+        return spec
+    return replace(spec, options={"maxnreg": 64, **spec.options})  # four programs a multiprocessor
