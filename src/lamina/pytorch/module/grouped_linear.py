@@ -117,7 +117,8 @@ class GroupedLinear(GemmModule):
         check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         splits = read_splits(m_splits, self.num_gemms, inp.numel() // width)
         forced = autocast_dtype(inp)
-        weights = [getattr(self, name) for name in self.weight_names]
+        own = self._parameters  # getattr finds a parameter only after raising an exception
+        weights = [own[name] if name in own else getattr(self, name) for name in self.weight_names]
         biases = [getattr(self, name) for name in self.bias_names]
         alike = self._are_alike(weights, biases, inp, forced)
         if not alike:

@@ -28,6 +28,7 @@ class Settings(NamedTuple):
 
 SETTINGS = {"": Settings(Precision())}
 _KEYS: dict[tuple[Any, ...], str] = {}
+_FIELDS: dict[type, tuple[str, ...]] = {}
 
 
 def settings_key(recipe: Any, enabled: bool, group: Any) -> str:
@@ -45,12 +46,14 @@ def settings_key(recipe: Any, enabled: bool, group: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(cls))
+    if cls not in _FIELDS:
+        _FIELDS[cls] = tuple(field.name for field in fields(cls))
+    return _FIELDS[cls]
 
 
 @torch.compiler.assume_constant_result
 def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values: Any) -> str:
-    identity = (cls, enabled, group, names, *(v if v.__hash__ else repr(v) for v in values))
+    identity = (cls, enabled, group, names, *[v if v.__hash__ else repr(v) for v in values])
     if identity not in _KEYS:
         recipe = object.__new__(cls)
         vars(recipe).update(zip(names, values, strict=True))

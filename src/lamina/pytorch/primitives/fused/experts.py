@@ -1,5 +1,6 @@
 """The experts' kernels on PyTorch tensors. Their twin is the dense path, run for each expert."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,7 @@ def cast_weights(
     weights: Sequence[Tensor], dtype: torch.dtype, target: Target, step: int
 ) -> Produced:
     """The same for the weights, rounded to ``dtype`` first. Each form is a stack."""
-    shape, experts, weights = tuple(weights[0].shape), len(weights), [*map(packed, weights)]
+    shape, experts, weights = tuple(weights[0].shape), len(weights), _packed(weights)
     return _produce(
         lambda *rest: cast.weights_spec(shape, experts, DTYPE_NAMES[dtype], *rest),
         _locate(weights),
@@ -81,7 +82,7 @@ def multiply_rows(
     ``b`` is an Operand whose data are :data:`Matrices`. With ``transposed``, which is for 16 bits,
     the matrices are taken as they stand.
     """
-    matrices = b.data if isinstance(b.data, Tensor) else [*map(packed, b.data)]
+    matrices = b.data if isinstance(b.data, Tensor) else _packed(b.data)
     lowest, offsets = _locate(matrices)
     product = _product(a, b, blocks, fast, out)
     spec = gemm.rows_spec(product, out.shape[1], tuple(lowest.shape[-2:]), transposed)
@@ -117,11 +118,19 @@ def _table(numbers: list[int], like: Tensor) -> Tensor:
     return table
 
 
+def _packed(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Each contiguous and aligned. Nearly always they are, and then no Python loop runs."""
+    aligned = math.gcd(*map(Tensor.data_ptr, matrices)) % 16 == 0
+    if aligned and all(map(Tensor.is_contiguous, matrices)):
+        return matrices
+    return [*map(packed, matrices)]
+
+
 def _locate(matrices: Matrices) -> tuple[Tensor, Tensor | None]:
     """The matrix with the lowest address, and the table of offsets from it, unless a stack."""
     if isinstance(matrices, Tensor):
         return matrices, None
-    addresses = [matrix.data_ptr() for matrix in matrices]
+    addresses = [*map(Tensor.data_ptr, matrices)]
     least = min(addresses)
     lowest = matrices[addresses.index(least)]
     return lowest, _table([(address - least) >> 4 for address in addresses], lowest)
