@@ -95,6 +95,27 @@ def test_other_calls_are_refused(device):
         te.make_graphed_callables(layer, (x,), enabled=True, fp8_enabled=True)
 
 
+def test_only_children_with_parameters_are_fixed(device):
+    layer = graphed(small_layer(device), "off")
+    x = torch.randn(SHAPE, device=device)
+    before = layer(x)
+    layer.probe = torch.nn.Identity()
+    assert_same(layer(x), before)
+    layer.probe.linear = torch.nn.Linear(2, 2)
+    with pytest.raises(RuntimeError, match="replaced"):
+        layer(x)
+
+
+def test_nested_arguments(device):
+    table = te.RotaryPositionEmbedding(16)(16).to(device)
+    layer = small_layer(device)
+    twin = graphed(copy.deepcopy(layer), "off", sample_kwargs={"rotary_pos_emb": (table, table)})
+    x = torch.randn(SHAPE, device=device, requires_grad=True)
+    assert_same(*(m(x, rotary_pos_emb=(table, 2 * table)) for m in (twin, layer)))
+    with pytest.raises(ValueError, match="keywords of its sample"):
+        twin(x, rotary_pos_emb=table)
+
+
 def test_a_replaced_main_grad_is_refused(device):
     layer = te.Linear(32, 32, fuse_wgrad_accumulation=True, device=device)
     layer.weight.main_grad = torch.zeros_like(layer.weight)

@@ -156,7 +156,8 @@ class _Graphed:
         self._histories: list[tuple[Any, torch.Tensor]] = []
         self._flagged: list[Any] = []
         self._kept: list[Any] = []
-        self._members = list(module.modules())
+        self._members: list[Any] = []
+        self._last_glance: list[Any] | None = None
         self._addresses = self._current_addresses()
         self._main_grads: list[tuple[Any, int]] = [
             (p, p.main_grad.data_ptr()) for p in self.parameters if hasattr(p, "main_grad")
@@ -261,13 +262,19 @@ class _Graphed:
             raise ValueError(f"{_FIRST} is False; the first call must pass True")
         if current_region().key != self.key or _torch_autocast() != self.forced:
             raise ValueError("autocast, its recipe or torch.autocast is not what was graphed")
-        if self._current_addresses() != self._addresses:
-            raise RuntimeError("parameters were replaced, moved or frozen after graphing")
+        if self._glance() != self._last_glance:
+            if self._current_addresses() != self._addresses:
+                raise RuntimeError("parameters were replaced, moved or frozen after graphing")
+            self._members = list(self.module.modules())
+            self._last_glance = self._glance()
         if any(p.main_grad.data_ptr() != address for p, address in self._main_grads):
             raise RuntimeError("a main_grad was replaced after graphing")
 
-    def _current_addresses(self) -> list[Any]:
-        """The children and parameters of the captured modules. ``parameters()`` is far slower."""
+    def _current_addresses(self) -> list[tuple[int, bool]]:
+        return [(p.data_ptr(), p.requires_grad) for p in self.module.parameters()]
+
+    def _glance(self) -> list[Any]:
+        """Something that changes whenever those addresses do, and is much quicker to read."""
         found: list[Any] = []
         for member in self._members:
             found += member._modules.values()
