@@ -109,7 +109,7 @@ def test_layers_share_tapes_with_the_default_back_end(monkeypatch, recipe):
 
 
 def test_a_recompute_records_no_amax(kernel_device, replays, monkeypatch):
-    wrap = partial(checkpoint, use_reentrant=False)
+    wrap = partial(checkpoint, use_reentrant=True)
     both_ways(monkeypatch, bf16_layer(kernel_device), partial(trained, recipe="delayed", wrap=wrap))
     assert list(replays.values()) == [2, 2, 2]
 
@@ -147,6 +147,39 @@ def test_an_input_changed_before_backward_is_noticed(kernel_device, replays):
     assert list(replays.values()) == [3, 2]
 
 
+def test_a_hook_may_leave_before_a_recompute(device, monkeypatch):
+    def run(layer):
+        def call(x):
+            with layer.layernorm_mlp.register_forward_hook(lambda *_: None):
+                return checkpoint(layer, x, use_reentrant=False)
+
+        return train(layer, call, "off", SHAPE, range(1))
+
+    both_ways(monkeypatch, small_layer(device), run)
+
+
+def test_a_core_with_other_heads_is_refused(device):
+    layer = small_layer(device)
+    layer.self_attention.core_attention = te.DotProductAttention(4, 8)
+    with pytest.raises(ValueError, match="query_layer has shape"):
+        train(layer, layer, "off", SHAPE)
+
+
+def test_a_patched_class_is_still_called(monkeypatch):
+    layer, calls, forward = small_layer(), [], te.DotProductAttention.forward
+    monkeypatch.setattr(
+        te.DotProductAttention, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k)
+    )
+    train(layer, layer, "off", SHAPE)
+    assert len(calls) == 3
+
+
+def test_a_step_on_the_meta_device_leaves_no_scales():
+    layer = small_layer("meta")
+    train(layer, layer, "delayed", SHAPE)
+    assert not layer.layernorm_mlp.fp8_meta["fp8_checkpoint"]
+
+
 def doubled(scale, tensors, then):
     (x,) = tensors
     out = tape.allocate(tuple(x.shape), x.stride(), x.dtype)
@@ -173,3 +206,13 @@ def test_only_launches_and_views_are_recorded(monkeypatch, then, recorded):
         x = torch.randn(3, 4)
         assert_same(tape.taped(function, 2, [x]), [then(2 * x)])
     assert len(calls) == (3 if recorded else 6)
+
+
+def test_a_call_that_allocates_much_is_not_recorded(monkeypatch):
+    addresses.tape_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(tape, "MOST_BYTES", 47)
+    calls = []
+    function = partial(doubled, then=lambda out: calls.append(1) or out)
+    for x in torch.randn(6, 3, 4):
+        assert_same(tape.taped(function, 2, [x]), [2 * x])
+    assert len(calls) == 6

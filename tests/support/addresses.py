@@ -5,7 +5,6 @@ import ctypes
 import torch
 
 from lamina.pytorch.primitives import matmul
-from lamina.pytorch.primitives.fused import sink
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.runtime import launch, tape
 
@@ -39,7 +38,7 @@ def empty(shape, strides, dtype):
 
 
 def tape_on_the_cpu(monkeypatch):
-    run, new_buffer, multiply = launch._run, launch.new_buffer, matmul.twin.matmul
+    run, allocate, multiply = launch._run, launch._allocate, matmul.twin.matmul
 
     def run_by_address(spec, tensors, device):
         by_address(lambda *seen: run(spec, seen, device), tensors)
@@ -57,5 +56,4 @@ def tape_on_the_cpu(monkeypatch):
     monkeypatch.setattr(tape, "_on_current_gpu", lambda tensor: True)
     monkeypatch.setattr(launch, "_run", run_by_address)
     monkeypatch.setattr(matmul.twin, "matmul", multiply_by_address)
-    for module in (launch, sink):
-        monkeypatch.setattr(module, "new_buffer", lambda buffer, index: new_buffer(buffer, 0))
+    monkeypatch.setattr(launch, "_allocate", lambda buffer, index: allocate(buffer, 0))

@@ -19,14 +19,17 @@ from lamina.pytorch.runtime.operator import is_traced
 
 LARGEST = 2**23
 """The most elements of an input. Larger ones keep the GPU busy, and want memory freed early."""
+_ATTEND = DotProductAttention.forward
 
 
 def run_small(attention: Any, mlp: Any, x: Tensor, call: Call) -> Tensor | None:
     """Both blocks and their residuals as one operator; ``None``, with nothing done, if need be."""
-    if is_traced(x) or x.dim() != 3 or not 0 < x.numel() <= LARGEST:
+    if is_traced(x) or x.is_meta or x.dim() != 3 or not 0 < x.numel() <= LARGEST:
         return None
     if torch.is_grad_enabled() and not x.requires_grad:
         return None
+    if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        return None  # a checkpoint's recompute must save the same tensors, even if a hook has gone
     if not (children := _plain_children(attention, mlp)):
         return None
     core, qkv, proj = children
@@ -58,7 +61,13 @@ def _plain_children(attention: Any, mlp: Any) -> tuple[Any, Any, Any] | None:
     for module, cls in ((qkv, LayerNormLinear), (proj, Linear), (mlp, LayerNormMLP)):
         if not is_untouched(module, cls) or not module._is_plain():
             return None
-    return (core, qkv, proj) if is_untouched(core, DotProductAttention) else None
+    if qkv.checkpoint or proj.checkpoint or qkv.return_layernorm_output:
+        return None
+    if not is_untouched(core, DotProductAttention) or type(core).forward is not _ATTEND:
+        return None
+    size = attention.hidden_size_per_attention_head
+    heads = core.num_attention_heads, core.num_gqa_groups, *core.head_sizes
+    return (core, qkv, proj) if heads == (attention._heads, attention._groups, size, size) else None
 
 
 def _angles(attention: Any, x: Tensor, call: Call) -> tuple[Tensor | None, Tensor | None] | None:

@@ -265,7 +265,7 @@ class TransformerLayer(torch.nn.Module):
             **both,
         }
         blocks = [(self.self_attention, Call(None, is_first_microbatch, rotary_pos_emb, core))]
-        if self._is_plain():
+        if self._is_two_plain_blocks():
             y = run_small(blocks[0][0], self.layernorm_mlp, hidden_states, blocks[0][1])
             if y is not None:
                 return y
@@ -316,7 +316,7 @@ class TransformerLayer(torch.nn.Module):
         output, bias, _, x = mlp._run(x, is_first_microbatch, return_input=True)
         return self._join(output, bias, x, drop_path)
 
-    def _is_plain(self) -> bool:
+    def _is_two_plain_blocks(self) -> bool:
         """Whether the layer is two pre-norm blocks in a row, which drop nothing now."""
         return (
             self.layer_type == "encoder"

@@ -20,12 +20,13 @@ from lamina.common.gemm_problem import (
     Side,
     SplitKConfig,
 )
+from lamina.kernels.spec import Buffer
 from lamina.planning.gemm_candidates import better_tiles, split_k_configs
 from lamina.planning.gemm_shapes import Shape
 from lamina.planning.gemm_store import Platform, Result, load, table_path
 from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
-from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES, capabilities
+from lamina.pytorch.runtime.launch import launch, new_buffer
 from lamina.pytorch.runtime.tape import allocate, launched
 
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
@@ -190,11 +191,12 @@ def split_k_route(
             product, a.data, b.data, a.scale, b.scale, *terms, out
         )
     finish = finish_spec(problem.m, problem.n, config.splits, False)
-    wide = torch.int32 if problem.out == "int32" else torch.float32
-    own = None if workspace is None else workspace.view(wide)
+    wide = "int32" if problem.out == "int32" else "float32"
+    scratch = Buffer((config.splits * problem.m * problem.n,), wide)
+    own = None if workspace is None else workspace.view(DTYPES[wide])
 
     def run(a: Operand, b: Operand, out: torch.Tensor, *terms: torch.Tensor | None) -> None:
-        sums = out.new_empty(config.splits * out.numel(), dtype=wide) if own is None else own
+        sums = new_buffer(scratch, out.device) if own is None else own
         launch(product, a.data, b.data, None, None, None, None, sums)
         launch(finish, sums, a.scale, b.scale, *terms, out)
 

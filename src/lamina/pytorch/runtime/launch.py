@@ -25,14 +25,19 @@ def launch(spec: KernelSpec, *inputs: Any) -> list[Any]:
     if index is not None and torch._C._cuda_getDevice() != index:
         with torch.cuda.device(device):
             return launch(spec, *inputs)
-    outputs = [None if buffer is None else new_buffer(buffer, index) for buffer in spec.outputs]
+    outputs = [None if buffer is None else _allocate(buffer, index) for buffer in spec.outputs]
     if 0 not in spec.grid:
         _run(spec, (*inputs, *outputs), device)
     return outputs
 
 
-def new_buffer(buffer: Buffer, index: int | None) -> torch.Tensor:
-    """A tensor on the current GPU, whose number is ``index``; with ``None``, on the CPU."""
+def new_buffer(buffer: Buffer, device: torch.device) -> torch.Tensor:
+    """Scratch memory for launches, allocated in a way that a tape can repeat."""
+    with torch.cuda.device(device.index if device.index is not None else -1):
+        return _allocate(buffer, device.index)
+
+
+def _allocate(buffer: Buffer, index: int | None) -> torch.Tensor:
     if index is None:
         tensor = torch.empty(buffer.shape, dtype=DTYPES[buffer.dtype], device="cpu")
     else:

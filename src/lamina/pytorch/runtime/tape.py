@@ -25,6 +25,8 @@ Place = tuple[int, int]
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _ALIGNMENT = 512  # that of PyTorch's allocator
 _PLAIN_CALLS = 2  # so that a shape which comes once is never recorded
+MOST_BYTES = 256 << 20
+"""The most that a taped call may allocate. All of it is held at once."""
 _READS = {"__get__", "data_ptr", "dim", "element_size", "get_device", "is_contiguous", "numel"}
 _READS |= {"__len__", "size", "stride"}
 _VIEWS = {"contiguous", "flatten", "reshape", "t", "view"}
@@ -68,7 +70,7 @@ class _Recorder(TorchFunctionMode):
         self.launches: list[tuple[Launcher, list[Place | None]]] = []
         self.used: set[int] = set()
         self.zeroed: set[int] = set()
-        self.spoiled = False
+        self.spoiled, self.bytes = False, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__
@@ -85,8 +87,13 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def allocated(self, tensor: Tensor) -> None:
-        self.numbers[id(tensor)] = len(self.tensors), tensor
-        self.tensors.append(tensor)
+        self.bytes += tensor.nbytes
+        self.spoiled |= self.bytes > MOST_BYTES
+        if self.spoiled:
+            self.numbers, self.tensors = {}, []
+        else:
+            self.numbers[id(tensor)] = len(self.tensors), tensor
+            self.tensors.append(tensor)
 
     def launched(self, launcher: Launcher, tensors: Sequence[Any]) -> None:
         # A null pointer is never read, and Triton takes None for it.

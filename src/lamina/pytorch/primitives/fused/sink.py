@@ -25,10 +25,7 @@ def rows_of(x: torch.Tensor) -> torch.Tensor:
 
 def new_amax(like: torch.Tensor) -> torch.Tensor:
     """A zero that kernels raise to a tensor's largest magnitude."""
-    device = like.device
-    if device.index is not None and torch._C._cuda_getDevice() != device.index:
-        return torch.zeros(1, dtype=torch.float32, device=device)
-    return new_buffer(_AMAX, device.index)
+    return new_buffer(_AMAX, like.device)
 
 
 def add_rows(partial: torch.Tensor, dtype: str) -> torch.Tensor:
