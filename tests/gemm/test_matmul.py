@@ -152,6 +152,15 @@ def test_fp8_with_any_shape(where, scalings, dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("m", "n"), [(1, 5), (48, 32)])
+def test_fp8_with_a_very_long_reduction(where, m, n, dtype):
+    k = 65536 + 1001
+    (a, x), (b, weight) = fp8(m, k, E5, "delayed", where), fp8(n, k, E4, "delayed", where)
+    for extras in EXTRAS:
+        compare(a, b, x @ weight.t(), dtype, extras, BOUNDS[dtype] + FP8_UNITS)
+
+
 @pytest.mark.parametrize("scaling", ["current", "rows"])
 def test_fp8_at_odd_addresses(where, scaling):
     (a, x), (b, weight) = (fp8(128, 256, E4, scaling, where) for _ in range(2))

@@ -32,7 +32,7 @@ from lamina.pytorch.runtime.tape import allocate, launched
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
 """``route(a, b, out, bias, addend)`` fills ``out``, which may be ``addend``.
 
-The last three are contiguous and aligned to 16 bytes, as are 8-bit operands and their scales.
+The last three are contiguous and aligned to 16 bytes, as are FP8 scales and 8-bit operands' rows.
 """
 _CLEAR_WIN = 0.9
 INT_MM_ROWS = 17

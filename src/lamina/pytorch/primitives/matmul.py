@@ -3,7 +3,7 @@
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lamina.kernels.spec import round_up
+from lamina.kernels.spec import ceil_div, round_up
 from lamina.pytorch.primitives.gemm_routes import ROUTES
 from lamina.pytorch.primitives.operand import Operand
 from lamina.pytorch.primitives.twins import matmul as twin
@@ -12,6 +12,8 @@ from lamina.pytorch.runtime.launch import launch
 from lamina.pytorch.runtime.tape import allocate
 
 _BLOCKED = ("rows", "tiles")
+_DEEPEST = 65536
+_SLICE = 16384
 _HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
 
 
@@ -53,6 +55,9 @@ def matmul(
         padded, fast_accumulation = (x.shape[0], b.data.shape[0]), False
     else:
         padded = shape[0], round_up(shape[1], 16)
+    if k > _DEEPEST and a.scaling not in _BLOCKED:
+        product = _in_slices(a, b, padded, fast_accumulation)
+        return _finish(product[:, : shape[1]], dtype, bias, addend, out)
     # cuBLASLt has no float32 bias for FP8 operands.
     if padded == shape and (bias is None or dtype is not torch.float32):
         return _multiply(a, b, shape, dtype, bias, addend, out, fast_accumulation)
@@ -101,6 +106,20 @@ def _multiply(
     bias = bias if bias is None else packed(bias)
     route(a, b, result, bias, addend if addend is None else packed(addend))
     return result if direct or out is None else out.copy_(result)
+
+
+def _in_slices(a: Operand, b: Operand, shape: tuple[int, int], fast: bool) -> torch.Tensor:
+    """The float32 product, a slice of the reduction at a time.
+
+    Over 163,840 tokens at once, cuBLASLt's FP8 weight gradients take up to 1.6 times as long.
+    """
+    k = a.data.shape[1]
+    step, total = round_up(ceil_div(k, ceil_div(k, _SLICE)), 128), None
+    for start in range(0, k, step):
+        left, right = (side._replace(data=side.data[:, start : start + step]) for side in (a, b))
+        total = _multiply(left, right, shape, torch.float32, None, total, total, fast)
+    assert total is not None
+    return total
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
