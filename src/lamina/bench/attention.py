@@ -1,5 +1,6 @@
 """``lamina bench attention``: speed, memory, and steadiness over packed batches."""
 
+import gc
 import itertools
 import random
 from collections.abc import Iterator
@@ -81,6 +82,7 @@ def memory(path: Path | None) -> None:
 
 
 def _extra_mib(step: Step) -> int:
+    gc.collect()  # tensors freed during the step would lower its peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results: Any = step()
@@ -95,6 +97,7 @@ def batches(path: Path | None, count: int = 1000) -> None:
         plans = recent_plan.cache_info().misses
         for lengths in (largest.lengths, (8192,)):  # Few long sequences need one more kernel.
             Contest(largest._replace(lengths=lengths)).lamina(backend)()
+        gc.collect()
         allocated = torch.cuda.memory_allocated()
         with _triton_compilations() as compiled:
             for lengths in itertools.islice(_compositions(), count):
