@@ -63,9 +63,9 @@ def bar_chart(bars: list[Bar], unit: str) -> Figure:
     heights = [len(panel) for panel in panels.values()]
     figure = Figure((6, 0.23 * sum(heights) + 0.45 * len(heights) + 0.3), layout="constrained")
     grid = figure.subplots(len(heights), squeeze=False, height_ratios=heights)
-    span = (0, 1.2 * max(bar.value for bar in bars))
     for axes, (title, panel) in zip(grid.flat, panels.items(), strict=True):
         _, labels, values, ours = zip(*panel, strict=True)
+        span = (0, 1.2 * max(bar.value for bar in (bars if unit == "x" else panel)))
         drawn = axes.barh(labels, values, 0.75, color=[OURS if own else PEER for own in ours])
         axes.bar_label(drawn, [f"{v:.{1 if v >= 10 else 2}f}{unit}" for v in values], padding=3)
         axes.set(title=title, xticks=[], xlim=span, ylim=(len(panel) - 0.5, -0.5))
