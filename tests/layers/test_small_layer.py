@@ -165,6 +165,14 @@ def test_a_core_with_other_heads_is_refused(device):
         train(layer, layer, "off", SHAPE)
 
 
+@pytest.mark.parametrize("make", [small_layer, lambda: te.Linear(32, 8, device="cpu")])
+def test_a_refused_call_leaves_the_precision_alone(make):
+    module = make()
+    with region("current"), pytest.raises(TypeError, match="dtype"):
+        module(torch.randn(SHAPE, dtype=torch.float64, requires_grad=True))
+    assert not any(getattr(child, "fp8", False) for child in module.modules())
+
+
 def test_a_patched_class_is_still_called(monkeypatch):
     layer, calls, forward = small_layer(), [], te.DotProductAttention.forward
     monkeypatch.setattr(

@@ -39,10 +39,10 @@ def run_small(attention: Any, mlp: Any, x: Tensor, call: Call) -> Tensor | None:
     if problem is None or (tables := _angles(attention, x, call)) is None:
         return None
     first = call.is_first_microbatch
-    chains, parameters, local, _ = zip(
+    chains, parameters, local, *_ = zip(
         qkv._plan(x, first),
-        proj._plan(x, first, True),
-        mlp._plan(x, first, True, True),
+        proj._plan(x, first, add_residual=True),
+        mlp._plan(x, first, add_input=True),
         strict=True,
     )
     layer = Layer(*chains, attention._packed_problem(), problem)

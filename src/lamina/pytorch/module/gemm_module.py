@@ -1,7 +1,7 @@
 """What the modules with GEMMs share: parameters and the linear path."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,11 +37,16 @@ class Gemm(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A call of the linear path, but for its input and its residual."""
+    """A call of the linear path, ready to run."""
 
     chain: Chain
     parameters: tuple[Any, ...]
+    """The operator's inputs after ``x`` and the residual."""
     local: Local | None
+    input: torch.Tensor
+    """In the compute type."""
+    leading: Sequence[int]
+    """The output's sizes, but for the last."""
     left_out: torch.Tensor | None
     """The last GEMM's bias, if it is left for the caller to add."""
 
@@ -153,16 +158,10 @@ class GemmModule(Fp8Module):
         return_input: bool = False,
     ) -> Result:
         """Run the chain. With ``residual`` or ``add_input``, the last GEMM adds it and the bias."""
-        features, parallel = self._gemms[0].in_features, self._parallel
+        features = self._gemms[0].in_features
         check_input("inp", inp, (features,))
-        key = active_key(self._scale_state)
-        leading = parallel.leading(inp, key) if parallel.active else inp.shape[:-1]
-        if any(quantized_io) and traits(key)[0]:
-            refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
-        inp = inp.to(autocast_dtype(inp) or inp.dtype)
-        adds = residual is not None or add_input
-        chain, parameters, local, left_out = self._plan(
-            inp, is_first_microbatch, adds, add_input, return_input
+        chain, parameters, local, inp, leading, left_out = self._plan(
+            inp, is_first_microbatch, quantized_io, residual is not None, add_input, return_input
         )
         if residual is not None:
             residual = residual.reshape(-1, residual.shape[-1])
@@ -170,7 +169,7 @@ class GemmModule(Fp8Module):
         output, normed, again = linear_chain(chain, x, residual, *parameters, local=local)
         if normed is not None:
             normed = normed.view(inp.shape)
-            normed = gather_rows(normed, parallel.team) if self._gathers_norm else normed
+            normed = gather_rows(normed, self._parallel.team) if self._gathers_norm else normed
         return Result(
             output.view(*leading, output.shape[1]),
             left_out,
@@ -182,21 +181,27 @@ class GemmModule(Fp8Module):
         self,
         x: torch.Tensor,
         is_first_microbatch: bool | None,
-        adds_bias: bool = False,
+        quantized_io: tuple[bool, bool] = (False, False),
+        add_residual: bool = False,
         add_input: bool = False,
         return_input: bool = False,
     ) -> Plan:
-        """Get ready for an input with the device of ``x``, which has the compute type."""
+        """Check a call on an input like ``x``, whose width is not read, and get ready for it."""
         if is_first_microbatch is not None:
             check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
-        forced, traced, key = autocast_dtype(x), is_traced(x), active_key(self._scale_state)
+        forced, traced = autocast_dtype(x), is_traced(x)
         gain, shift, weights, biases = self._gather(x, forced)
+        key, parallel = active_key(self._scale_state), self._parallel
+        leading = parallel.leading(x, key) if parallel.active else x.shape[:-1]
+        if any(quantized_io) and traits(key)[0]:
+            refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
         if forced is not None:  # the weights are converted by the kernel that casts them
+            x = x.to(forced)
             gain, shift, *biases = (
                 t if t is None else t.to(forced) for t in (gain, shift, *biases)
             )
         left_out = None
-        if self.return_bias and not adds_bias:
+        if self.return_bias and not (add_residual or add_input):
             left_out, biases[-1] = biases[-1], None
         scaling, stages, local = self._stages(
             (x, gain, shift), key, weights, biases, is_first_microbatch, traced
@@ -214,12 +219,12 @@ class GemmModule(Fp8Module):
             return_input and not traced,
             self.checkpoint,
             self._is_fsdp_managed_module and all(stage.cached is None for stage in stages),
-            self._parallel.splits,
+            parallel.splits,
             0,
             *self._activation,
         )
         flat = stages[0] if len(stages) == 1 else (*stages[0], *stages[1])
-        return Plan(chain, (gain, shift, *scaling, *flat), local, left_out)
+        return Plan(chain, (gain, shift, *scaling, *flat), local, x, leading, left_out)
 
     def _is_plain(self) -> bool:
         """Whether it is whole on one device, with plain weights and plain gradients."""
