@@ -47,10 +47,10 @@ def both_ways(monkeypatch, layer, run):
     assert_same(layer.state_dict(), twin.state_dict())
 
 
-def trained(layer, recipe, shape=SHAPE, wrap=lambda call, x: call(x), **keywords):
+def trained(layer, recipe, wrap=lambda call, x: call(x), **keywords):
     with te.attention_backend("triton"):  # repeatable
         call = partial(wrap, partial(layer, **keywords))
-        return train(layer, call, recipe, shape, STEPS, torch.bfloat16)
+        return train(layer, call, recipe, SHAPE, STEPS, torch.bfloat16)
 
 
 def bf16_layer(device, **options):

@@ -392,10 +392,12 @@ class MultiheadAttention(torch.nn.Module):
         if offsets is None or (call.core["pad_between_seqs"] is False and cp_size == 1):
             offsets = call.core[f"cu_seqlens_{side}"]
         positions = token_positions(heads, self.qkv_format, None, offsets, cp_size, cp_rank)
-        tables, form = rope_tables(call.rotary_pos_emb), self._packed_problem()
+        tables = rope_tables(call.rotary_pos_emb)
         if not packed:
-            tables, form = (tables[side == "kv"],) * 2, form._replace(groups=1, kv_heads=0)
-        return rotate_heads(heads, tables, positions, self.qkv_format, form.interleaved, *form[:2])
+            tables = (tables[side == "kv"],) * 2
+        groups, kv_heads = self._packed_problem()[:2] if packed else (1, 0)
+        layout = (self.qkv_format, self.rotary_pos_interleaved, groups, kv_heads)
+        return rotate_heads(heads, tables, positions, *layout)
 
     def _packed_problem(self) -> RopeProblem:
         """How the heads lie in the output of a self-attention's projection."""

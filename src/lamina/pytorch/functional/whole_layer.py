@@ -111,7 +111,8 @@ def _backward(
     for chain, each in zip(layer[:3], local, strict=True):  # what a replay would leave undone
         each.begin_backward()
         if traits(chain.key)[1]:
-            quantizers = Quantizers.for_backward(chain.key, grad, each.state.handle, 0)
+            state = each.state
+            quantizers = Quantizers.for_backward(chain.key, grad, state.handle, state.gemms)
             scaling += quantizers.scales, quantizers.amax
     return taped(_run_backward, (layer, tuple(needs), len(saved)), (grad, *saved, *scaling))
 

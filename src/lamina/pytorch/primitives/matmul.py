@@ -12,8 +12,8 @@ from lamina.pytorch.runtime.launch import launch
 from lamina.pytorch.runtime.tape import allocate
 
 _BLOCKED = ("rows", "tiles")
-_DEEPEST = 65536
-_SLICE = 16384
+_DEEPEST, _SLICE = 65536, 16384
+"""The longest FP8 reduction that runs whole, and the length of a longer one's slices."""
 _HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
 
 
