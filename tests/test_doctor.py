@@ -13,8 +13,9 @@ import lamina
 from lamina.cli import app
 from lamina.common import hardware
 from lamina.pytorch import checks
+from lamina.pytorch.attention import backends
 from lamina.pytorch.checks.check import Check
-from lamina.pytorch.primitives import backends, gemm_routes
+from lamina.pytorch.matmul import routes
 from lamina.pytorch.runtime import device
 
 
@@ -51,7 +52,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91902)
     monkeypatch.setattr(device, "KNOWN", {})
     monkeypatch.setattr(hardware, "find_spec", lambda name: object())
-    monkeypatch.setattr(gemm_routes, "cublaslt", lambda: object())
+    monkeypatch.setattr(routes, "cublaslt", lambda: object())
     monkeypatch.setattr(backends, "availability", lambda _: {"hopper": "too old", "cudnn": ""})
     monkeypatch.setenv("CC", "cc")
     monkeypatch.delenv("LAMINA_EMULATE_FP8", raising=False)
@@ -102,7 +103,7 @@ def test_a_gpu_without_a_c_compiler_or_nvmath(pretend, monkeypatch):
     pretend(9, 0)
     monkeypatch.delenv("CC")
     monkeypatch.setattr(shutil, "which", lambda _: None)
-    monkeypatch.setattr(gemm_routes, "cublaslt", lambda: None)
+    monkeypatch.setattr(routes, "cublaslt", lambda: None)
     code, text = doctor("--check")
     assert "Fused kernels plain PyTorch: Triton needs a C compiler" in text
     assert "GEMMs plain PyTorch: nvmath-python" in text

@@ -14,11 +14,13 @@ LAYERS = [
     ["kernels", "vendor"],
     ["planning"],
     ["pytorch.runtime", "jax.bridge", "jax.sharding"],
-    ["pytorch.primitives", "jax.primitives"],
-    ["pytorch.quant", "pytorch.comm", "jax.placement", "jax.sequence_descriptor"],
-    ["pytorch.functional", "jax.functional"],
-    ["pytorch.module", "jax.attention_call", "jax.quantize"],
-    ["pytorch.attention", "jax.attention"],
+    ["pytorch.comm", "jax.primitives"],
+    ["pytorch.quantization", "jax.placement", "jax.sequence_descriptor"],
+    ["pytorch.fused", "jax.functional"],
+    ["pytorch.matmul", "jax.attention_call", "jax.quantize"],
+    ["pytorch.linear", "jax.attention"],
+    ["pytorch.module"],
+    ["pytorch.attention", "pytorch.moe", "pytorch.loss"],
     ["jax.flax"],
     ["pytorch", "jax"],
     ["pytorch.checks", "pytorch.hf", "pytorch.tuning"],
@@ -58,8 +60,8 @@ def layer(name):
 
 def test_every_module_has_a_layer():
     layers = {name: layer(name) for name, _, _ in modules()}
-    assert layers["lamina.pytorch.quant.state"] == "lamina.pytorch.quant"
-    assert layers["lamina.pytorch.quantization"] == "lamina.pytorch"
+    assert layers["lamina.pytorch.fused.norm"] == "lamina.pytorch.fused"
+    assert layers["lamina.pytorch.transformer"] == "lamina.pytorch"
     assert [name for name, found in layers.items() if found is None] == []
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lamina.pytorch.primitives.twins.philox import philox
+from lamina.pytorch.fused.philox import philox
 
 
 def distances(q_length, kv_length, bottom_right, device):

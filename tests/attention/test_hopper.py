@@ -11,8 +11,8 @@ pytest.importorskip("triton")
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.kernels.attention.hopper import calls, division, plan, specs
-from lamina.pytorch.primitives.backends import hopper, reference
-from lamina.pytorch.primitives.backends.protocol import AttentionInputs
+from lamina.pytorch.attention.backends import hopper, reference
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime import device as devices
 from lamina.pytorch.runtime.launch import launch
 from tests.attention.scenario import Call, Scenario

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from lamina.pytorch.primitives.backends import availability
+from lamina.pytorch.attention.backends import availability
 from tests.attention import test_faults
 from tests.attention.conftest import Target
 from tests.attention.scenario import Call

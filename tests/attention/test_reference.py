@@ -8,9 +8,9 @@ from torch.profiler import profile
 
 from lamina.common.attention_problem import AttentionProblem
 from lamina.pytorch import DotProductAttention
-from lamina.pytorch.primitives.backends import reference
-from lamina.pytorch.primitives.backends.protocol import AttentionInputs
-from lamina.pytorch.primitives.twins import attention as twin
+from lamina.pytorch.attention.backends import dense_batch as twin
+from lamina.pytorch.attention.backends import reference
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from tests.attention import oracle
 from tests.attention.scenario import Call
 from tests.attention.variants import VARIANTS
@@ -81,7 +81,7 @@ def test_sinks_are_applied_for_a_back_end_that_lacks_them(monkeypatch, name):
 
 def test_backward_takes_an_output_and_lse_that_cover_more_keys(target):
     """Each half of the keys gives its own dk and dv, and its share of dq."""
-    from lamina.pytorch.primitives.backends import load
+    from lamina.pytorch.attention.backends import load
 
     q, k, v, dout = (target.randn(2, 256, 4, 64).detach() for _ in range(4))
     target.require(DotProductAttention(4, 64, qkv_format="bshd", attn_mask_type="no_mask"), q, k, v)

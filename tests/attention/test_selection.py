@@ -16,8 +16,8 @@ import lamina.pytorch as te
 from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.planning.attention_choice import ranked
 from lamina.planning.cudnn_faults import known_faults
-from lamina.pytorch.primitives import backends
-from lamina.pytorch.primitives.backends import cudnn, reference, selection
+from lamina.pytorch.attention import backends
+from lamina.pytorch.attention.backends import cudnn, reference, selection
 from tests.attention.scenario import Call
 from tests.attention.variants import VARIANTS
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lamina.pytorch.primitives.backends import availability
+from lamina.pytorch.attention.backends import availability
 from tests.attention.scenario import Call
 from tests.attention.variants import VARIANTS
 

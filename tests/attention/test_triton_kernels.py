@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lamina.common.attention_problem import AttentionProblem
-from lamina.pytorch.primitives import backends
-from lamina.pytorch.primitives.backends.protocol import AttentionInputs
+from lamina.pytorch.attention import backends
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime import launch
 from tests.attention.scenario import Call, Scenario
 from tests.attention.variants import VARIANTS

@@ -11,7 +11,7 @@ import lamina.pytorch as te
 from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling
 
 hf = pytest.importorskip("lamina.pytorch.hf")
-from lamina.pytorch.hf import schedule, stepper, thin  # noqa: E402
+from lamina.pytorch.hf import schedule, skinny, stepper  # noqa: E402
 
 
 def draw_prompts(rng, count, longest=20):
@@ -81,8 +81,8 @@ def test_random_schedules_under_graphs(build, name, dtype, in_fp8, bound, monkey
 def test_the_decoding_kernel(build, kernel_device, name, in_fp8, monkeypatch):
     with te.quantized_model_init(in_fp8):
         ours = hf.convert(build(name, num_hidden_layers=1).to(kernel_device, torch.float16))
-    rows, layer = set(), thin.thin_layer
-    monkeypatch.setattr(thin, "thin_layer", lambda *a: rows.add(len(a[1])) or layer(*a))
+    rows, layer = set(), skinny.skinny_layer
+    monkeypatch.setattr(skinny, "skinny_layer", lambda *a: rows.add(len(a[1])) or layer(*a))
     prompts = draw_prompts(random.Random(0), 3, longest=4)
     outputs = hf.generate(ours, prompts, 2, max_batch_size=2)
     monkeypatch.undo()

@@ -17,7 +17,7 @@ from lamina.jax.attention import (
     SequenceDescriptor,
     fused_attn,
 )
-from lamina.pytorch.primitives.twins.philox import philox
+from lamina.pytorch.fused.philox import philox
 from tests.jax.helpers import GPU, as_float64, assert_near, both_passes, noise
 
 SEED, SCALE = np.array([7, 2**31 + 5], np.uint32), 0.2

@@ -4,17 +4,27 @@ import pytest
 import torch
 
 from lamina.common.dropout import Rate
-from lamina.common.formats import Encoding, Sink
+from lamina.common.formats import (
+    PER_TENSOR,
+    ROW_BLOCKS,
+    SQUARE_BLOCKS,
+    QuantFormat,
+    Usage,
+)
 from lamina.common.prologue import ACTIVATIONS, Norm, activation_of
-from lamina.pytorch.primitives import twins
-from lamina.pytorch.primitives.produced import Target
+from lamina.pytorch.checks.check import SIDES
+from lamina.pytorch.fused.activation import activate, activate_backward
+from lamina.pytorch.fused.dropout import dropout_add
+from lamina.pytorch.fused.norm import normalize, normalize_backward
+from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from tests.support.measure import error
 
 pytest.importorskip("triton")
 
-from lamina.pytorch.primitives import fused
 
 E4, E5 = "float8_e4m3fn", "float8_e5m2"
+BLOCKS = {"rows": ROW_BLOCKS, "tiles": SQUARE_BLOCKS}
 SCALINGS = ["delayed", "current", "rows"]
 SHAPES = pytest.mark.parametrize("shape", [(144, 256), (67, 133)], ids=["even", "odd"])
 
@@ -25,21 +35,29 @@ def random(device, *shape, dtype=torch.bfloat16):
 
 def target_for(device, scaling, dtype=E4, sums=None):
     if not scaling:
-        return Target(Sink("bfloat16", sums=sums))
-    sink = Sink(None, Encoding(dtype, scaling, scaling in ("rows", "tiles")), True, True, sums)
+        return quantizer_for(Usage("bfloat16", sums=sums))
+    usage = Usage(
+        None,
+        QuantFormat(dtype, BLOCKS.get(scaling, PER_TENSOR), scaling in BLOCKS),
+        True,
+        True,
+        sums,
+    )
     if scaling != "delayed":
-        return Target(sink)
-    return Target(sink, torch.full((3,), 150.0, device=device), torch.zeros(3, device=device), 2)
+        return quantizer_for(usage)
+    return quantizer_for(
+        usage, torch.full((3,), 150.0, device=device), torch.zeros(3, device=device), 2
+    )
 
 
 def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
-    """``produce(engine, target)`` agrees between kernel and twin, to one FP8 step in 1 of 500."""
+    """``produce(pick, target)`` agrees between kernel and twin, to one FP8 step in 1 of 500."""
     torch.full((2**20,), torch.nan, device=device)  # what the allocator hands out next
     ours, theirs = (
         target_for(device, scaling, dtype, sums),
         target_for(device, scaling, dtype, sums),
     )
-    actual, expected = produce(fused, ours), produce(twins, theirs)
+    actual, expected = produce(SIDES[0], ours), produce(SIDES[1], theirs)
     if not scaling:
         assert error(actual.plain, expected.plain) < 5e-4
         return
@@ -50,7 +68,9 @@ def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
         steps = [torch.where(code >= 128, 128 - code, code) for code in codes]
         apart = (steps[0] - steps[1]).abs()
         # Where a formula cancels, float32 noise is many steps of a number that is next to nothing.
-        noise = (got.values() - wanted.values()).abs() <= 2e-6 * wanted.values().abs().max()
+        noise = (dequantize(got) - dequantize(wanted)).abs() <= 2e-6 * dequantize(
+            wanted
+        ).abs().max()
         assert ((apart <= 1) | noise).all()
         assert ((apart > 0) & ~noise).float().mean() <= 0.002
         assert not exact or not apart.any()
@@ -68,14 +88,16 @@ def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
 def test_cast(kernel_device, scaling, dtype, shape):
     x = random(kernel_device, *shape) * torch.logspace(-3, 1, shape[1]).to(kernel_device).bfloat16()
     sums = "float32" if dtype == E5 else None
-    assert_matches(lambda e, t: e.cast(x, x.dtype, t), kernel_device, scaling, dtype, sums, True)
+    assert_matches(
+        lambda pick, t: pick(cast)(x, x.dtype, t), kernel_device, scaling, dtype, sums, True
+    )
 
 
 @pytest.mark.parametrize("scaling", ["delayed", "rows"])
 def test_cast_takes_any_strides_and_alignment(kernel_device, scaling):
     wide = random(kernel_device, 70, 300, dtype=torch.float32)
     for x in (wide[:, 1:134], wide[:, ::3], wide.t(), wide[0, :133].expand(5, 133)):
-        assert_matches(lambda e, t, x=x: e.cast(x, torch.float16, t), kernel_device, scaling)
+        assert_matches(lambda pick, t, x=x: pick(cast)(x, torch.float16, t), kernel_device, scaling)
 
 
 @pytest.mark.parametrize("dtype", [E4, E5])
@@ -84,7 +106,7 @@ def test_non_finite_values_become_nan(kernel_device, scaling, dtype):
     x = random(kernel_device, 144, 256)
     x[3, 5], x[70, 200], x[130, 9], x[0, 0] = torch.inf, -torch.inf, torch.nan, 3e38
     target = target_for(kernel_device, scaling, dtype, "float32" if dtype == E5 else None)
-    result = fused.cast(x, x.dtype, target)
+    result = cast.kernel(x, x.dtype, target)
     assert torch.equal(result.rowwise.data.float()[:144].isnan(), ~x.isfinite())
     assert torch.equal(result.columnwise.data.float()[:, :144].isnan(), ~x.isfinite().t())
     assert result.rowwise.scale.isfinite().all()
@@ -95,22 +117,24 @@ def test_non_finite_values_become_nan(kernel_device, scaling, dtype):
 @pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 @pytest.mark.parametrize("scaling", ["", *SCALINGS])
 def test_norm(kernel_device, scaling, centered, shape):
-    x, gain = random(kernel_device, *shape) + 3, random(kernel_device, shape[1])
-    shift = random(kernel_device, shape[1]) if centered else None
+    x, gamma = random(kernel_device, *shape) + 3, random(kernel_device, shape[1])
+    beta = random(kernel_device, shape[1]) if centered else None
     norm = Norm(centered, 1e-5, float(centered))
-    assert_matches(lambda e, t: e.normalize(x, gain, shift, norm, t)[0], kernel_device, scaling)
+    assert_matches(
+        lambda pick, t: pick(normalize)(x, gamma, beta, norm, t)[0], kernel_device, scaling
+    )
 
 
 @pytest.mark.parametrize("shape", [(67, 133), (300, 16), (9, 4096), (3, 9001), (1, 1), (2, 17000)])
 @pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 def test_norm_backward(kernel_device, centered, shape):
     x, grad, addend = (random(kernel_device, *shape, dtype=torch.float32) for _ in range(3))
-    gain, norm = x[0] + 1, Norm(centered, 1e-2, 0.0)
+    gamma, norm = x[0] + 1, Norm(centered, 1e-2, 0.0)
     results = []
-    for engine in (fused, twins):
-        target = Target(Sink("float32"))
-        y, statistics = engine.normalize(x, gain, gain if centered else None, norm, target)
-        grads = engine.normalize_backward(grad, x, gain, statistics, norm, addend)
+    for pick in SIDES:
+        target = quantizer_for(Usage("float32"))
+        y, statistics = pick(normalize)(x, gamma, gamma if centered else None, norm, target)
+        grads = pick(normalize_backward)(grad, x, gamma, statistics, norm, addend)
         results.append([y.plain, *grads[: 2 + centered]])
     for actual, expected in zip(*results, strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
@@ -125,9 +149,9 @@ def test_activation(kernel_device, scaling, name, shape):
     activation = activation_of(name, {"limit": 1.5})
     x = random(kernel_device, shape[0], shape[1] * (1 + activation.gated)) * 2
     grad = random(kernel_device, *shape)
-    assert_matches(lambda e, t: e.activate(x, activation, t), kernel_device, scaling)
+    assert_matches(lambda pick, t: pick(activate)(x, activation, t), kernel_device, scaling)
     assert_matches(
-        lambda e, t: e.activate_backward(grad, x, activation, t),
+        lambda pick, t: pick(activate_backward)(grad, x, activation, t),
         kernel_device,
         scaling,
         E4 if scaling == "rows" else E5,
@@ -141,4 +165,6 @@ def test_dropout(kernel_device, probability, shape):
     x, residual = random(kernel_device, *shape), random(kernel_device, *shape)
     bias, seed = x[0], torch.tensor([2**61 + 12345], device=kernel_device)
     rate = Rate.of(probability)
-    assert_matches(lambda e, t: e.dropout_add(x, bias, residual, seed, rate, t), kernel_device, "")
+    assert_matches(
+        lambda pick, t: pick(dropout_add)(x, bias, residual, seed, rate, t), kernel_device, ""
+    )

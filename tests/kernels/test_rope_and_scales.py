@@ -7,11 +7,11 @@ import torch
 
 from lamina.common.precision import ScaleRule
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.primitives import twins
+from lamina.pytorch.checks.check import SIDES
+from lamina.pytorch.fused.rope import rope_pack, rope_split
+from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate
 
 pytest.importorskip("triton")
-
-from lamina.pytorch.primitives import fused
 
 
 @pytest.mark.parametrize("seed", range(11))
@@ -31,9 +31,9 @@ def test_rope(kernel_device, seed):
     tables = (table(), table() if kv_heads and seed % 2 else None, positions)
     tables = (None, None, None) if seed >= 8 else tables
     results = []
-    for engine in (fused, twins):
-        parts = engine.rope_split(packed, tables, problem)
-        results.append([*parts, engine.rope_pack(parts, tables, problem)])
+    for pick in SIDES:
+        parts = pick(rope_split)(packed, tables, problem)
+        results.append([*parts, pick(rope_pack)(parts[0], parts[1:], tables, problem)])
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
@@ -42,12 +42,12 @@ def test_rope(kernel_device, seed):
 def test_scale_update(kernel_device, choose, length):
     rule = ScaleRule(length, 2, 448.0, 57344.0, choose, None, False)
     states, updates = [], []
-    for engine in (fused, twins):
+    for update in (KernelUpdate, ReferenceUpdate):
         scales = torch.ones(5, device=kernel_device)
         history = torch.zeros(length, 5, device=kernel_device)
         slots = [(scales[:3], history[:, :3], False), (scales[3:], history[:, 3:], True)]
         states.append((scales, history))
-        updates.append(engine.ScaleUpdate(slots, rule, None))
+        updates.append(update(slots, rule, None))
     unusual = torch.tensor([0, 1e-37, torch.inf, torch.nan])
     for step in range(12):
         amax = torch.where(torch.rand(5) < 0.3, unusual[torch.randint(4, (5,))], torch.rand(5) * 9)

@@ -4,8 +4,8 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
-from tests.layers.oracle import randomize
 from tests.support.measure import error
+from tests.support.oracle import randomize
 
 # A shard's own amax gives it another scale than the whole has. A power of two changes no rounding
 # above the subnormals, so these recipes still agree with one device.

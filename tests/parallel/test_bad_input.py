@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.comm.userbuffers import current_overlap
 from lamina.pytorch.distributed import pad_sequences, shard_sequences, unshard_sequences
 from tests.parallel.test_context import offsets
@@ -107,7 +107,7 @@ def test_one_rank_passes_other_settings(four, odd_one, kind, message):
 def test_the_life_of_the_buffers(two):
     build = partial(te.Linear, 8, 8, ub_overlap_ag=True, **COLUMN)
     te.initialize_ub([8, 8], 2)
-    made = [Team.of("group", group).timeout(two.device) for group in current_overlap(2).groups]
+    made = [Group.of("group", group).timeout(two.device) for group in current_overlap(2).groups]
     assert made == [timedelta(seconds=TIMEOUT)] * 2
     with pytest.raises(RuntimeError, match="destroy_ub"):
         te.initialize_ub([8, 8], 2)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import lamina.pytorch as te
 from lamina.pytorch.distributed import pad_sequences, shard_sequences, unshard_sequences
 from tests.attention.oracle import attend, distances
-from tests.layers.oracle import randomize
 from tests.parallel.sharding import Pair, assert_close, precision, region
 from tests.parallel.world import pairs
+from tests.support.oracle import randomize
 
 METHODS = ["p2p", "all_gather", "a2a"]
 

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import lamina.pytorch as te
-from tests.layers.oracle import randomize
 from tests.parallel.sharding import assert_close, cut, precision, region
 from tests.parallel.world import pairs
+from tests.support.oracle import randomize
 
 
 def blocks(dtype, device, hidden=32, **parallel):

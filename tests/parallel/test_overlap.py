@@ -13,14 +13,14 @@ import torch.distributed as dist
 import lamina.pytorch as te
 from lamina.planning.overlap_schedule import LANES, gather_schedule, scatter_schedule
 from lamina.planning.overlap_settings import Place, places
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.comm.links import PeerLink
 from lamina.pytorch.comm.overlap import Lanes
-from lamina.pytorch.primitives.chunked_matmul import chunked_matmul
-from lamina.pytorch.primitives.operand import Operand
-from tests.layers import oracle
+from lamina.pytorch.matmul.chunked import chunked_matmul
+from lamina.pytorch.quantization.storage import Operand
 from tests.parallel.sharding import MAIN_RECIPES, Pair, assert_close, precision, region, uneven
 from tests.parallel.world import pairs
+from tests.support import oracle
 
 SEQUENCE = {"set_parallel_mode": True, "sequence_parallel": True}
 NO_DROPOUT = {"hidden_dropout": 0, "attention_dropout": 0}
@@ -133,7 +133,7 @@ def test_ub_cfgs_cut_the_transfers(two):
     options = {"parallel_mode": "column", "sequence_parallel": True, "tp_group": two.group}
     linear = te.Linear(16, 16, device="cpu", ub_overlap_ag=True, ub_name="qkv", **options)
     for recipe, transfers in (("off", 4), ("current", 1)):
-        spy = mock.patch.object(Team, "shift", autospec=True, side_effect=Team.shift)
+        spy = mock.patch.object(Group, "shift", autospec=True, side_effect=Group.shift)
         with spy as shift, region(recipe):
             linear(torch.randn(512, 16))
         assert shift.call_count == transfers

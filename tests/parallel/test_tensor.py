@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import lamina.pytorch as te
 from lamina.common.recipe import Float8CurrentScaling
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 from tests.parallel.sharding import (
     MAIN_RECIPES,
     OVERLAPS,
@@ -194,7 +194,7 @@ def test_current_scaling_shares_the_amax_of_gathered_rows(two):
 def test_fp8_bytes_are_gathered(two, recipe):
     parallel = {"set_parallel_mode": True, "sequence_parallel": True, "tp_group": two.group}
     mlp, x = te.LayerNormMLP(128, 256, device="cpu", **parallel), torch.randn(128, 128)
-    with mock.patch.object(Team, "gather", autospec=True, side_effect=Team.gather) as gather:
+    with mock.patch.object(Group, "gather", autospec=True, side_effect=Group.gather) as gather:
         with region(recipe):
             y = mlp(x.requires_grad_())
         y.backward(x)

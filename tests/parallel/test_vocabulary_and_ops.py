@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import lamina.pytorch as te
 from lamina.pytorch import ops
-from tests.layers.oracle import doubled
 from tests.support.measure import error
+from tests.support.oracle import doubled
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])

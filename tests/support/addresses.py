@@ -4,9 +4,9 @@ import ctypes
 
 import torch
 
-from lamina.pytorch.primitives import matmul
-from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.runtime import launch, tape
+from lamina.pytorch.matmul import dense as matmul
+from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime import launch, replay
 
 
 def at(address, like):
@@ -26,7 +26,7 @@ def by_address(work, tensors):
             work(*map(at, pointers, tensors))
 
     launcher([None if t is None else t.data_ptr() for t in tensors])
-    tape.launched(launcher, tensors)
+    replay.launched(launcher, tensors)
 
 
 def empty(shape, strides, dtype):
@@ -38,22 +38,22 @@ def empty(shape, strides, dtype):
 
 
 def tape_on_the_cpu(monkeypatch):
-    run, allocate, multiply = launch._run, launch._allocate, matmul.twin.matmul
+    run, allocate, multiply = launch._run, launch._allocate, matmul.reference.matmul
 
     def run_by_address(spec, tensors, device):
         by_address(lambda *seen: run(spec, seen, device), tensors)
 
     def multiply_by_address(a, b, shape, dtype, bias, addend, out):
         def work(x, x_scale, weight, weight_scale, *terms):
-            operands = Operand(x, x_scale, a.scaling), Operand(weight, weight_scale, b.scaling)
+            operands = Operand(x, x_scale, a.block), Operand(weight, weight_scale, b.block)
             multiply(*operands, shape, dtype, *terms)
 
-        out = tape.allocate(shape, (shape[1], 1), dtype) if out is None else out
+        out = replay.allocate(shape, (shape[1], 1), dtype) if out is None else out
         by_address(work, (*a[:2], *b[:2], bias, addend, out))
         return out
 
-    monkeypatch.setattr(tape, "_empty", empty)
-    monkeypatch.setattr(tape, "_on_current_gpu", lambda tensor: True)
+    monkeypatch.setattr(replay, "_empty", empty)
+    monkeypatch.setattr(replay, "_on_current_gpu", lambda tensor: True)
     monkeypatch.setattr(launch, "_run", run_by_address)
-    monkeypatch.setattr(matmul.twin, "matmul", multiply_by_address)
+    monkeypatch.setattr(matmul.reference, "matmul", multiply_by_address)
     monkeypatch.setattr(launch, "_allocate", lambda buffer, index: allocate(buffer, 0))

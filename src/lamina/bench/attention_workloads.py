@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import lamina.pytorch as te
 from lamina.bench.timing import Step
 from lamina.common.attention_problem import AttentionProblem, row_strides
-from lamina.pytorch.primitives.backends import cudnn
+from lamina.pytorch.attention.backends import cudnn
 from lamina.vendor.cudnn_attention import Geometry
 
 _DOCUMENTS = (

@@ -9,11 +9,11 @@ import torch
 
 from lamina.bench import report, timing
 from lamina.kernels.spec import ceil_div
-from lamina.planning import gemm_store
-from lamina.planning.gemm_shapes import Shape
-from lamina.pytorch.functional.gemm import gemm
-from lamina.pytorch.primitives.gemm_routes import Router, platform
-from lamina.pytorch.primitives.operand import Operand
+from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm.shapes import Shape
+from lamina.pytorch.matmul.gemm import gemm
+from lamina.pytorch.matmul.routes import Router, platform
+from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPES
 
 WEIGHTS = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))
@@ -33,7 +33,7 @@ def _random(rows: int, columns: int, dtype: str) -> torch.Tensor:
 def _contenders(shape: Shape) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
     problem, one = shape.problem(), torch.ones(1, device="cuda")
     a = _random(shape.m, shape.k, problem.a.dtype)
-    scales = (one, "current") if shape.dtype == "fp8" else ()
+    scales = (one,) if shape.dtype == "fp8" else ()
     router = Router(problem, a.get_device())
     suggested = router.lt_route(router.plan.suggestions(1)[0])
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lamina.bench import report, timing
 from lamina.planning.overlap_schedule import gather_schedule, scatter_schedule
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.comm.links import PeerLink
 from lamina.pytorch.comm.overlap import Lanes, Multiply, gather_gemm, gemm_scatter
-from lamina.pytorch.primitives.chunked_matmul import chunked_matmul
-from lamina.pytorch.primitives.matmul import matmul
-from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.matmul.chunked import chunked_matmul
+from lamina.pytorch.matmul.dense import matmul
+from lamina.pytorch.quantization.storage import Operand
 
 RANKS, HIDDEN = 8, 4096
 GEMMS = {"qkv": (HIDDEN, 768), "proj": (512, HIDDEN), "fc1": (HIDDEN, 3584), "fc2": (1792, HIDDEN)}
@@ -33,7 +33,7 @@ class _Gemm:
     def __init__(self, link: PeerLink, tokens: int, k: int, n: int, dtype: str) -> None:
         self.link, self.rows, self.gathers = link, tokens // RANKS, k == HIDDEN
         self.x, weight = (torch.randn(m, k, device="cuda").to(_TYPES[dtype]) for m in (tokens, n))
-        self.scale = (torch.ones(1, device="cuda"), "current") if dtype == "fp8" else ()
+        self.scale = (torch.ones(1, device="cuda"),) if dtype == "fp8" else ()
         self.weight = Operand(weight, *self.scale)
         self.out = self.x.new_empty((tokens, n), dtype=torch.bfloat16)
         schedule = gather_schedule if self.gathers else scatter_schedule
@@ -83,7 +83,7 @@ def _link(tokens: int, dtype: str) -> PeerLink:
     count = (RANKS + 1) * tokens // RANKS * HIDDEN * 2 // _TYPES[dtype].itemsize
     draw = [torch.randn(count, device="cuda").to(_TYPES[dtype]) for _ in range(RANKS)]
     buffers = [values.view(torch.uint8) for values in draw]
-    return PeerLink(Team("", RANKS, 0), buffers, lambda: None, torch.cuda.Stream(priority=-1))
+    return PeerLink(Group("", RANKS, 0), buffers, lambda: None, torch.cuda.Stream(priority=-1))
 
 
 def _run(gemms: Sequence[_Gemm], arrangement: Callable[[_Gemm], object]) -> None:

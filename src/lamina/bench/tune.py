@@ -10,8 +10,8 @@ import torch
 from lamina.bench import report
 from lamina.bench.gemm import WEIGHTS
 from lamina.common.gemm_problem import WORKSPACE_BYTES
-from lamina.planning.gemm_shapes import Shape, walk
-from lamina.planning.gemm_store import Result
+from lamina.planning.gemm.shapes import Shape, walk
+from lamina.planning.gemm.store import Result
 from lamina.pytorch.tuning import sweep
 
 SWEEP = [Shape(m, *weight, "int8") for weight in WEIGHTS for m in walk(1, 32768)]

@@ -35,7 +35,7 @@ def gemm(
     json: JsonPath = None,
 ) -> None:
     """Llama-3.1-8B's GEMMs as `lamina tune` left them, beside PyTorch's."""
-    from lamina.planning.gemm_shapes import dtype_name
+    from lamina.planning.gemm.shapes import dtype_name
 
     try:
         dtypes = [dtype_name(name) for name in dtype or ("int8", "fp8", "bf16")]

@@ -105,8 +105,8 @@ def _why_no_gpu() -> str:
 
 def _paths(device: "torch.device") -> Iterable[tuple[str, str]]:
     from lamina.pytorch import is_fp8_block_scaling_available
-    from lamina.pytorch.primitives.backends import availability
-    from lamina.pytorch.primitives.gemm_routes import cublaslt
+    from lamina.pytorch.attention.backends import availability
+    from lamina.pytorch.matmul.routes import cublaslt
     from lamina.pytorch.runtime.device import capabilities
 
     facts = capabilities(device)

@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from lamina.planning import gemm_store
-from lamina.planning.gemm_model import model_weights
-from lamina.planning.gemm_shapes import Shape, check_size, dtype_name, walk, with_backward
-from lamina.planning.gemm_sheet import read_shapes
-from lamina.planning.gemm_store import Result
-from lamina.planning.gemm_tuner import BUDGET
+from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm.model import model_weights
+from lamina.planning.gemm.shapes import Shape, check_size, dtype_name, walk, with_backward
+from lamina.planning.gemm.sheet import read_shapes
+from lamina.planning.gemm.store import Result
+from lamina.planning.gemm.tuner import BUDGET
 
 _DEFAULT_M, _DEFAULT_DTYPE = "1:32768", "bf16"
 

@@ -1,4 +1,4 @@
-"""The layouts of FP8 matrices."""
+"""The layouts of quantized matrices."""
 
 import math
 from typing import NamedTuple
@@ -8,20 +8,24 @@ FLOAT32_MAX = 3.4028234663852886e38
 BLOCK = 128
 """The edge of a block that shares one scale, under block scaling."""
 
+BlockShape = tuple[int, int]
+"""The rows and columns that share a scale, in a matrix whose columns a GEMM reduces."""
+PER_TENSOR: BlockShape = (0, 0)
+ROW_BLOCKS: BlockShape = (1, BLOCK)
+SQUARE_BLOCKS: BlockShape = (BLOCK, BLOCK)
 
-class Encoding(NamedTuple):
-    """How one tensor is turned into FP8."""
+
+class QuantFormat(NamedTuple):
+    """How one tensor is quantized."""
 
     dtype: str
-    scaling: str
-    """"delayed" or "current" for one scale a tensor; "rows" for 1x128 blocks along the reduction
-    axis; "tiles" for 128x128 blocks."""
+    block: BlockShape = PER_TENSOR
     power_of_two: bool = False
 
     @property
     def blocked(self) -> bool:
         """Whether there are many scales."""
-        return self.scaling in ("rows", "tiles")
+        return self.block != PER_TENSOR
 
     def data_shape(self, rows: int, columns: int) -> tuple[int, int]:
         """The stored shape: zeros pad both edges to what cuBLASLt takes."""
@@ -31,13 +35,13 @@ class Encoding(NamedTuple):
     def scale_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         """The shape of the inverse scales, laid out as cuBLASLt reads them.
 
-        For "rows" that is ``[column block, row]``. For "tiles" it is ``[row block, column block]``
-        with the column blocks padded to a multiple of 4, and the padding set to zero.
+        For row blocks that is ``[column block, row]``. For square ones it is ``[row block, column
+        block]``, with the column blocks padded to a multiple of 4 and the padding set to zero.
         """
         rows, columns = self.data_shape(rows, columns)
-        if self.scaling == "rows":
+        if self.block == ROW_BLOCKS:
             return columns // BLOCK, rows
-        if self.scaling == "tiles":
+        if self.block == SQUARE_BLOCKS:
             return rows // BLOCK, (columns // BLOCK + 3) // 4 * 4
         return (1,)
 
@@ -51,12 +55,12 @@ def expert_tiles(rows: int, experts: int) -> int:
     return rows // BLOCK + experts
 
 
-class Sink(NamedTuple):
+class Usage(NamedTuple):
     """The forms in which a kernel writes the matrix that it computes, all in one pass."""
 
     plain: str | None = None
     """The type of a high-precision copy."""
-    encoding: Encoding | None = None
+    format: QuantFormat | None = None
     rowwise: bool = False
     """The matrix in FP8."""
     columnwise: bool = False

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lamina.common.formats import PER_TENSOR, ROW_BLOCKS, SQUARE_BLOCKS
+
 ITEM_BYTES = {
     "int8": 1,
     "float8_e4m3fn": 1,
@@ -16,6 +18,8 @@ ALIGNMENT = 16
 """The bytes to which pointers and rows must be aligned for the fast kernels."""
 WORKSPACE_BYTES = 32 << 20
 """The most scratch memory that one GEMM may ask for. It is what cuBLAS recommends on Hopper."""
+SCALINGS = {PER_TENSOR: "tensor", ROW_BLOCKS: "rows", SQUARE_BLOCKS: "tiles"}
+"""The name of each block shape that a GEMM's route can take."""
 
 
 class Side(NamedTuple):
@@ -25,7 +29,7 @@ class Side(NamedTuple):
     transposed: bool = False
     """Whether it lies in memory as ``[k, rows]``."""
     scaling: str = ""
-    """For FP8: "tensor", "rows" or "tiles", with the layouts of ``formats.Encoding``."""
+    """For FP8, a value of :data:`SCALINGS`."""
     pitch: int = 0
     """Elements from one stored row to the next; 0 if there are no gaps."""
 

@@ -27,11 +27,11 @@ _CLAMP_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 
 
 class Norm(NamedTuple):
-    """LayerNorm if ``centered``, else RMSNorm. ``gain_offset`` is 1 for a zero-centred gain."""
+    """LayerNorm if ``centered``, else RMSNorm. ``gamma_offset`` is 1 for a zero-centred gamma."""
 
     centered: bool
     eps: float
-    gain_offset: float
+    gamma_offset: float
 
 
 class Activation(NamedTuple):

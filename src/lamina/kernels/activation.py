@@ -1,13 +1,13 @@
-"""Activations and their gradients, into a Sink."""
+"""Activations and their gradients, into a Usage."""
 
 from dataclasses import replace
 
 import triton
 import triton.language as tl
 
-from lamina.common.formats import Sink
+from lamina.common.formats import Usage
 from lamina.common.prologue import Activation
-from lamina.kernels.sink import VARYING, emit, locate, sink_spec
+from lamina.kernels.quantize.emit import VARYING, emit, is_needless, locate, producer_spec
 from lamina.kernels.spec import KernelSpec, cached_spec
 
 
@@ -63,6 +63,7 @@ def _linear(u: tl.tensor, limit: tl.tensor, offset: tl.tensor, FUNCTION: tl.cons
 def activation_tiles(
     x: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -80,12 +81,14 @@ def activation_tiles(
     limit: tl.tensor,
     alpha: tl.tensor,
     offset: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    if is_needless(scales, slot, rowwise, columnwise):
+        return
     rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     first = x + rows * (width * (1 + GATED)) + columns
@@ -93,9 +96,9 @@ def activation_tiles(
     if GATED:
         factor, _ = _linear(tl.load(first + width, real).to(tl.float32), limit, offset, FUNCTION)
         values *= factor
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -103,6 +106,7 @@ def activation_backward_tiles(
     grad: tl.tensor,
     x: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -120,19 +124,21 @@ def activation_backward_tiles(
     limit: tl.tensor,
     alpha: tl.tensor,
     offset: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
+    if is_needless(scales, slot, rowwise, columnwise):
+        return
     # One program for both halves of a gated gradient needs too many registers. Neighbouring
     # programs take one each, and share what they both read through the L2 cache.
     tile, half = tl.program_id(0) // (1 + GATED), tl.program_id(0) % (1 + GATED)
     rows, columns = locate(tile, width, ROWS)
     real = (rows < num_rows) & (columns < width)
     total_width = width * (1 + GATED)
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, total_width, padded_rows, padded_width, slot, top, one)
     first = x + rows * total_width + columns
     values = tl.load(grad + rows * width + columns, real).to(tl.float32)
@@ -142,12 +148,12 @@ def activation_backward_tiles(
         u = tl.load(first + width, needed, 0.0).to(tl.float32)
         factor, factor_slope = _linear(u, limit, offset, FUNCTION)
         slope = tl.where(half == 0, slope * factor, value * factor_slope)
-    emit(values * slope, tile, half * width, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values * slope, tile, half * width, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
 def activation_spec(
-    num_rows: int, width: int, activation: Activation, backward: bool, sink: Sink, slot: int
+    num_rows: int, width: int, activation: Activation, backward: bool, usage: Usage, slot: int
 ) -> KernelSpec:
     """Inputs are contiguous, and ``width`` is that of the activation's output."""
     scalars = {
@@ -158,9 +164,9 @@ def activation_spec(
         "GATED": int(activation.gated),
     }
     if not backward:
-        return sink_spec(activation_tiles, num_rows, width, sink, slot, scalars)
+        return producer_spec(activation_tiles, num_rows, width, usage, slot, scalars)
     parts = 1 + activation.gated
-    spec = sink_spec(activation_backward_tiles, num_rows, width, sink, slot, scalars, parts)
+    spec = producer_spec(activation_backward_tiles, num_rows, width, usage, slot, scalars, parts)
     if width % 16:  # such rows are read an element at a time, which takes more registers
         return spec
     return replace(spec, options={"maxnreg": 64, **spec.options})  # four programs a multiprocessor

@@ -1,11 +1,11 @@
-"""``residual + dropout(x + bias)``, into a Sink. Backward is the same kernel on the gradient."""
+"""``residual + dropout(x + bias)``, into a Usage. Backward is the same kernel on the gradient."""
 
 import triton
 import triton.language as tl
 
 from lamina.common.dropout import Rate
-from lamina.common.formats import Sink
-from lamina.kernels.sink import VARYING, emit, locate, sink_spec
+from lamina.common.formats import Usage
+from lamina.kernels.quantize.emit import VARYING, emit, is_needless, locate, producer_spec
 from lamina.kernels.spec import KernelSpec, cached_spec
 
 
@@ -27,6 +27,7 @@ def dropout_tiles(
     residual: tl.tensor,
     seed: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -45,10 +46,12 @@ def dropout_tiles(
     residual_stride: tl.tensor,
     threshold: tl.tensor,
     gain: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    if is_needless(scales, slot, rowwise, columnwise):
+        return
     rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     values = tl.load(x + rows * stride + columns, real).to(tl.float32)
@@ -58,15 +61,15 @@ def dropout_tiles(
         values *= tl.where(_draws(seed, rows, width, ROWS) >= threshold, gain, 0.0)
     if residual is not None:
         values += tl.load(residual + rows * residual_stride + columns, real).to(tl.float32)
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
 def dropout_spec(
-    num_rows: int, width: int, strides: tuple[int, int], rate: Rate, sink: Sink, slot: int
+    num_rows: int, width: int, strides: tuple[int, int], rate: Rate, usage: Usage, slot: int
 ) -> KernelSpec:
     """``strides`` are the row strides of ``x`` and ``residual``."""
     scalars = {"stride": strides[0], "residual_stride": strides[1], **rate._asdict()}
-    return sink_spec(dropout_tiles, num_rows, width, sink, slot, scalars)
+    return producer_spec(dropout_tiles, num_rows, width, usage, slot, scalars)

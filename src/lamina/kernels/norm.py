@@ -6,9 +6,9 @@ Statistics need whole rows and a transposed copy needs tall tiles, so FP8 output
 import triton
 import triton.language as tl
 
-from lamina.common.formats import Sink
+from lamina.common.formats import Usage
 from lamina.common.prologue import Norm
-from lamina.kernels.sink import VARYING, emit, locate, record_amax, sink_spec
+from lamina.kernels.quantize.emit import VARYING, emit, locate, producer_spec, record_amax
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
 
 WIDEST = 16384
@@ -18,23 +18,23 @@ WIDEST = 16384
 @triton.jit
 def _affine(
     unit: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
-    gain_offset: tl.tensor,
+    gamma_offset: tl.tensor,
 ) -> tl.tensor:
-    values = unit * (tl.load(gain + columns, columns < width, 0.0).to(tl.float32) + gain_offset)
-    if shift is not None:
-        values += tl.load(shift + columns, columns < width, 0.0).to(tl.float32)
+    values = unit * (tl.load(gamma + columns, columns < width, 0.0).to(tl.float32) + gamma_offset)
+    if beta is not None:
+        values += tl.load(beta + columns, columns < width, 0.0).to(tl.float32)
     return values
 
 
 @triton.jit(do_not_specialize=VARYING)
 def norm_rows(
     x: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     mean: tl.tensor,
@@ -44,7 +44,7 @@ def norm_rows(
     stride: tl.tensor,
     slot: tl.tensor,
     eps: tl.tensor,
-    gain_offset: tl.tensor,
+    gamma_offset: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -58,7 +58,7 @@ def norm_rows(
         values = tl.where(real, values - average, 0.0)
     inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
     tl.store(rstd + rows, inverse, rows < num_rows)
-    values = _affine(values * inverse, gain, shift, columns, width, gain_offset)
+    values = _affine(values * inverse, gamma, beta, columns, width, gamma_offset)
     if plain is not None:
         tl.store(plain + rows * width + columns, values.to(plain.dtype.element_ty), real)
     if amax is not None:
@@ -68,11 +68,12 @@ def norm_rows(
 @triton.jit(do_not_specialize=VARYING)
 def norm_tiles(
     x: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
     mean: tl.tensor,
     rstd: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -88,8 +89,8 @@ def norm_tiles(
     top: tl.tensor,
     one: tl.tensor,
     stride: tl.tensor,
-    gain_offset: tl.tensor,
-    SCALING: tl.constexpr,
+    gamma_offset: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -99,37 +100,37 @@ def norm_tiles(
     if mean is not None:
         values -= tl.load(mean + rows, rows < num_rows)
     values *= tl.load(rstd + rows, rows < num_rows)
-    values = _affine(values, gain, shift, columns, width, gain_offset)
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    values = _affine(values, gamma, beta, columns, width, gamma_offset)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def norm_backward_rows(
     grad: tl.tensor,
     x: tl.tensor,
-    gain: tl.tensor,
+    gamma: tl.tensor,
     mean: tl.tensor,
     rstd: tl.tensor,
     addend: tl.tensor,
     x_grad: tl.tensor,
-    gain_grads: tl.tensor,
-    shift_grads: tl.tensor,
+    gamma_grads: tl.tensor,
+    beta_grads: tl.tensor,
     num_rows: tl.tensor,
     width: tl.tensor,
     grad_stride: tl.tensor,
     stride: tl.tensor,
     addend_stride: tl.tensor,
-    gain_offset: tl.tensor,
+    gamma_offset: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, COLUMNS)[None, :]
-    gains = tl.load(gain + columns, columns < width, 0.0).to(tl.float32) + gain_offset
-    gain_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
-    shift_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    gammas = tl.load(gamma + columns, columns < width, 0.0).to(tl.float32) + gamma_offset
+    gamma_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
+    beta_sum = tl.zeros((ROWS, COLUMNS), tl.float32)
     last = tl.cdiv(num_rows, ROWS)
     for block in tl.range(tl.program_id(0), last, tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -141,10 +142,10 @@ def norm_backward_rows(
             extra = tl.load(addend + rows * addend_stride + columns, real, 0.0)
         if mean is not None:
             unit -= tl.load(mean + rows, rows < num_rows, 0.0)
-            shift_sum += incoming
+            beta_sum += incoming
         unit *= inverse
-        gain_sum += incoming * unit
-        incoming *= gains
+        gamma_sum += incoming * unit
+        incoming *= gammas
         result = incoming - unit * (tl.sum(incoming * unit, 1)[:, None] / width)
         if mean is not None:
             result -= tl.sum(incoming, 1)[:, None] / width
@@ -153,9 +154,9 @@ def norm_backward_rows(
             result += extra.to(tl.float32)
         tl.store(x_grad + rows * width + columns, result.to(x_grad.dtype.element_ty), real)
     mine = tl.program_id(0) * width + columns
-    tl.store(gain_grads + mine, tl.sum(gain_sum, 0)[None, :], columns < width)
+    tl.store(gamma_grads + mine, tl.sum(gamma_sum, 0)[None, :], columns < width)
     if mean is not None:
-        tl.store(shift_grads + mine, tl.sum(shift_sum, 0)[None, :], columns < width)
+        tl.store(beta_grads + mine, tl.sum(beta_sum, 0)[None, :], columns < width)
 
 
 def _row_block(width: int) -> tuple[int, int, int]:
@@ -179,7 +180,7 @@ def norm_rows_spec(
         "stride": stride,
         "slot": slot,
         "eps": norm.eps,
-        "gain_offset": norm.gain_offset,
+        "gamma_offset": norm.gamma_offset,
         "ROWS": rows,
         "COLUMNS": columns,
     }
@@ -190,11 +191,11 @@ def norm_rows_spec(
 
 @cached_spec
 def norm_tiles_spec(
-    num_rows: int, width: int, stride: int, norm: Norm, sink: Sink, slot: int
+    num_rows: int, width: int, stride: int, norm: Norm, usage: Usage, slot: int
 ) -> KernelSpec:
     """The output from statistics that are already known."""
-    scalars = {"stride": stride, "gain_offset": norm.gain_offset}
-    return sink_spec(norm_tiles, num_rows, width, sink, slot, scalars)
+    scalars = {"stride": stride, "gamma_offset": norm.gamma_offset}
+    return producer_spec(norm_tiles, num_rows, width, usage, slot, scalars)
 
 
 @cached_spec
@@ -216,7 +217,7 @@ def norm_backward_spec(
         "grad_stride": strides[0],
         "stride": strides[1],
         "addend_stride": strides[2],
-        "gain_offset": norm.gain_offset,
+        "gamma_offset": norm.gamma_offset,
         "ROWS": rows,
         "COLUMNS": columns,
         "STAGES": stages,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lamina.kernels.sink import LARGEST
+from lamina.kernels.quantize.emit import LARGEST
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
 
 

@@ -7,17 +7,17 @@ from lamina.pytorch.attention.inference import InferenceParams
 from lamina.pytorch.attention.multi_head import MultiheadAttention
 from lamina.pytorch.attention.rope import RotaryPositionEmbedding
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
-from lamina.pytorch.cross_entropy import parallel_cross_entropy
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
-from lamina.pytorch.functional.gemm import gemm
 from lamina.pytorch.graph import make_graphed_callables
-from lamina.pytorch.module.grouped_linear import GroupedLinear
+from lamina.pytorch.loss.cross_entropy import parallel_cross_entropy
+from lamina.pytorch.matmul.gemm import gemm
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
-from lamina.pytorch.module.padding import Fp8Padding, Fp8Unpadding
-from lamina.pytorch.permutation import (
+from lamina.pytorch.moe.grouped_linear import GroupedLinear
+from lamina.pytorch.moe.padding import Fp8Padding, Fp8Unpadding
+from lamina.pytorch.moe.permutation import (
     moe_permute,
     moe_permute_and_pad_with_probs,
     moe_permute_with_probs,
@@ -25,7 +25,6 @@ from lamina.pytorch.permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
-from lamina.pytorch.quant.tensor import QuantizedTensor
 from lamina.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -40,6 +39,7 @@ from lamina.pytorch.quantization import (
     is_nvfp4_available,
     quantized_model_init,
 )
+from lamina.pytorch.quantization.tensor import QuantizedTensor
 from lamina.pytorch.transformer import TransformerLayer
 
 __all__ = [

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as torch_checkpoint
 
+from lamina.pytorch.attention.context_parallel.batch import (
+    pad_sequences,
+    shard_sequences,
+    unshard_sequences,
+)
 from lamina.pytorch.attention.forcing import FORCED, forcing
 from lamina.pytorch.comm.saved import distributing
-from lamina.pytorch.context_batch import pad_sequences, shard_sequences, unshard_sequences
-from lamina.pytorch.quant.replay import READ_SCALES, Record, recording
+from lamina.pytorch.quantization.recompute import READ_SCALES, Record, recording
+from lamina.pytorch.runtime.autocast_state import Region, current_region, opened
 from lamina.pytorch.runtime.rng import TRACKED_SEED, CudaRNGStatesTracker
-from lamina.pytorch.runtime.scope import Region, current_region, opened
 
 __all__ = [
     "CudaRNGStatesTracker",

@@ -13,10 +13,10 @@ from lamina.common.recipe import Recipe
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.capture import Capture, differentiate
 from lamina.pytorch.module.gemm_module import GemmModule
-from lamina.pytorch.quant import ledger
 from lamina.pytorch.quantization import autocast
+from lamina.pytorch.quantization.delayed import amax_buffer
+from lamina.pytorch.runtime.autocast_state import current_region, in_backward, traits
 from lamina.pytorch.runtime.operator import bare_apply
-from lamina.pytorch.runtime.scope import current_region, in_backward, traits
 
 __all__ = ["make_graphed_callables"]
 
@@ -171,11 +171,11 @@ class _Graphed:
         retain: bool,
     ) -> None:
         """Warm up and capture each variant. On a CPU there is nothing to capture."""
-        with ledger.paused(), region():
+        with amax_buffer.paused(), region():
             self.key = current_region().key
         if self.device.type != "cuda":
             return
-        with ledger.paused(), self._trial(), torch.enable_grad():
+        with amax_buffer.paused(), self._trial(), torch.enable_grad():
             for hook in filter(None, hooks[:1]):
                 hook()
             for first in self.variants * warmups:
@@ -285,7 +285,7 @@ class _Graphed:
     def before_backward(self) -> None:
         """Do what the captured backward's Python would have done."""
         for state, _ in self._histories:
-            state.ledger.note_backward()
+            state.amax_buffer.note_backward()
         for parameter in self._flagged:
             parameter.grad_added_to_main_grad = True
 

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from lamina.common.errors import check_count, share
 from lamina.common.prologue import activation_of
-from lamina.pytorch.comm.collectives import Team
-from lamina.pytorch.functional.activation import activate
-from lamina.pytorch.functional.collectives import all_reduce, reduce_scatter
+from lamina.pytorch.comm.collectives import Group
+from lamina.pytorch.comm.operators import all_reduce, reduce_scatter
+from lamina.pytorch.fused.activation import activation_operator
 from lamina.pytorch.module import norm
 from lamina.pytorch.module.base import BaseModule
-from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter, check_tensor
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.parameters import ParameterModule
 from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input, check_parameter, check_tensor
 
 __all__ = [
     "GEGLU",
@@ -142,7 +142,7 @@ class _Activation(FusibleOperation):
             wanted = "positive and even" if gated else "positive"
             raise ValueError(f"the last dimension of x is {width}; it must be {wanted}")
         rows = x.to(autocast_dtype(x) or x.dtype).reshape(-1, width).contiguous()
-        (y,) = activate(self._activation, rows)
+        (y,) = activation_operator(self._activation, rows)
         return y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -186,7 +186,7 @@ class _RankSum(FusibleOperation):
     def __init__(self, process_group: Any = None) -> None:
         super().__init__()
         group = _group(process_group)
-        self._team = Team("", 1, 0) if group is None else Team.of("process_group", group)
+        self._team = Group("", 1, 0) if group is None else Group.of("process_group", group)
 
 
 class AllReduce(_RankSum):

@@ -9,13 +9,13 @@ from lamina.pytorch.attention.arguments import Arguments
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.multi_head import Call, MultiheadAttention, rope_tables
 from lamina.pytorch.attention.rope import angles_for, check_table
-from lamina.pytorch.functional.whole_layer import Layer, whole_layer
-from lamina.pytorch.module.fusion import is_untouched
-from lamina.pytorch.module.inputs import autocast_dtype
+from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
+from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.whole_layer import Layer, whole_layer
 
 LARGEST = 2**23
 """The most elements of an input. Larger ones keep the GPU busy, and want memory freed early."""
@@ -53,17 +53,17 @@ def run_small(attention: Any, mlp: Any, x: Tensor, call: Call) -> Tensor | None:
 
 def _plain_children(attention: Any, mlp: Any) -> tuple[Any, Any, Any] | None:
     """The core, the QKV projection and ``proj``, unless one needs a call of its own."""
-    if not is_untouched(attention, MultiheadAttention):
+    if not can_fuse(attention, MultiheadAttention):
         return None
     if attention.q_norm is not None or attention.qkv_format == "thd":
         return None
     core, qkv, proj = map(attention._modules.get, ("core_attention", "layernorm_qkv", "proj"))
     for module, cls in ((qkv, LayerNormLinear), (proj, Linear), (mlp, LayerNormMLP)):
-        if not is_untouched(module, cls) or not module._is_plain():
+        if not can_fuse(module, cls) or not module._is_plain():
             return None
     if qkv.checkpoint or proj.checkpoint or qkv.return_layernorm_output:
         return None
-    if not is_untouched(core, DotProductAttention) or type(core).forward is not _ATTEND:
+    if not can_fuse(core, DotProductAttention) or type(core).forward is not _ATTEND:
         return None
     size = attention.hidden_size_per_attention_head
     heads = core.num_attention_heads, core.num_gqa_groups, *core.head_sizes

@@ -10,15 +10,15 @@ from lamina.common.attention_masks import MASK_TYPES
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_range
 from lamina.pytorch.attention.multi_head import Call, Mask, MultiheadAttention, Rotary
-from lamina.pytorch.functional.dropout import bias_dropout_add
-from lamina.pytorch.module.fusion import is_untouched
-from lamina.pytorch.module.inputs import autocast_dtype, check_input
+from lamina.pytorch.fused.dropout import bias_dropout_add
+from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.small_layer import run_small
 
 
@@ -296,19 +296,19 @@ class TransformerLayer(torch.nn.Module):
         return self.layernorm(x) if self.output_layernorm else x
 
     def _attention_block(self, attention: Any, call: Call, x: Tensor, drop_path: float) -> Tensor:
-        if not is_untouched(attention, MultiheadAttention):
+        if not can_fuse(attention, MultiheadAttention):
             output, bias, *normed = _call(attention, call, x)
             return self._join(output, bias, normed[0] if normed else x, drop_path)
         context, normed_x, x = attention._attend(x, call)
         residual = x if normed_x is None else normed_x
-        if self._drops_nothing(drop_path) and is_untouched(attention.proj, Linear):
+        if self._drops_nothing(drop_path) and can_fuse(attention.proj, Linear):
             return attention.proj._run(context, call.is_first_microbatch, residual=residual).output
         output, bias = attention.proj(context, is_first_microbatch=call.is_first_microbatch)
         return self._join(output, bias, residual, drop_path)
 
     def _mlp_block(self, x: Tensor, is_first_microbatch: bool | None, drop_path: float) -> Tensor:
         mlp = self.layernorm_mlp
-        if self.apply_residual_connection_post_layernorm or not is_untouched(mlp, LayerNormMLP):
+        if self.apply_residual_connection_post_layernorm or not can_fuse(mlp, LayerNormMLP):
             output, bias, *normed = mlp(x, is_first_microbatch=is_first_microbatch)
             return self._join(output, bias, normed[0] if normed else x, drop_path)
         if self._drops_nothing(drop_path):

@@ -12,7 +12,7 @@ from lamina.pytorch.quantization import (
     get_default_fp8_recipe,
     quantized_model_init,
 )
-from lamina.pytorch.runtime import scope as _scope
+from lamina.pytorch.runtime import autocast_state as _scope
 
 
 def check_fp8_support() -> Any:

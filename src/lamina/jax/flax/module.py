@@ -86,16 +86,16 @@ def _head(module: Any, rows: _Rows) -> tuple[Chain, Inputs]:
     if rows.axes not in ((-1,), (len(rows.tokens),)):
         raise ValueError(f"axis is {module.axis!r}; after a norm it must be -1")
     width = rows.features[0]
-    norm, gain, shift = norm_parameters(module, width, module.ln_bias_init, module.ln_bias_axes)
+    norm, gamma, beta = norm_parameters(module, width, module.ln_bias_init, module.ln_bias_axes)
     chain = chain._replace(norm=norm, return_norm=bool(module.return_layernorm_output))
-    return chain, Inputs(rows.x, gain, shift)
+    return chain, Inputs(rows.x, gamma, beta)
 
 
 class LayerNorm(nn.Module):
     """LayerNorm or RMSNorm over the last axis. Its parameters are ``scale`` and ``ln_bias``.
 
     :param layernorm_type: ``"layernorm"`` or ``"rmsnorm"``, which has no ``ln_bias``.
-    :param zero_centered_gamma: The gain is ``1 + scale``, which starts at zero.
+    :param zero_centered_gamma: The gamma is ``1 + scale``, which starts at zero.
     :param scale_axes: Logical names for the axes of ``scale``, as ``bias_axes`` are for
         ``ln_bias``.
     :param dtype: The parameters' type. The computation has the input's.
@@ -114,9 +114,9 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Array) -> Array:
         """Normalise ``x``."""
         rows = _Rows(x, -1, False)
-        norm, gain, shift = norm_parameters(self, rows.features[0], self.bias_init, self.bias_axes)
+        norm, gamma, beta = norm_parameters(self, rows.features[0], self.bias_init, self.bias_axes)
         chain = Chain(Precision(), rows.place, norm=norm, return_norm=True)
-        return rows.output(linear_chain(chain, Inputs(rows.x, gain, shift)).normed, rows.features)
+        return rows.output(linear_chain(chain, Inputs(rows.x, gamma, beta)).normed, rows.features)
 
 
 class DenseGeneral(nn.Module):

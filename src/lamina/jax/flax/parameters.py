@@ -41,17 +41,17 @@ def as_matrix(init: Initializer | None, inputs: int) -> Initializer:
 
 
 def norm_parameters(
-    module: Any, width: int, shift_init: Initializer, shift_axes: Names
+    module: Any, width: int, beta_init: Initializer, beta_axes: Names
 ) -> tuple[Norm, Array, Array | None]:
-    """The norm that the module's fields describe, its gain and its shift."""
+    """The norm that the module's fields describe, its gamma and its beta."""
     check_choice("layernorm_type", module.layernorm_type, ("layernorm", "rmsnorm"))
     check_range("epsilon", module.epsilon, 0)
     check_count("the input's last extent", width)
     centered, offset = module.layernorm_type == "layernorm", float(module.zero_centered_gamma)
     init = module.scale_init or nn.initializers.constant(1 - offset)
-    gain = parameter(module, "scale", init, (width,), module.scale_axes)
-    shift = parameter(module, "ln_bias", shift_init, (width,), shift_axes) if centered else None
-    return Norm(centered, float(module.epsilon), offset), gain, shift
+    gamma = parameter(module, "scale", init, (width,), module.scale_axes)
+    beta = parameter(module, "ln_bias", beta_init, (width,), beta_axes) if centered else None
+    return Norm(centered, float(module.epsilon), offset), gamma, beta
 
 
 def scales(module: nn.Module, kernel: str) -> Array | None:

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from lamina.common.formats import Encoding, Sink
+from lamina.common.formats import QuantFormat, Usage
 from lamina.jax.functional.linear_plan import Chain, Inputs, Outputs, Stage
 from lamina.jax.functional.scaling import GRADIENT, INPUT, KERNEL
 from lamina.jax.placement import keep, kept, largest, total
 from lamina.jax.primitives.engine import compute, matmul
-from lamina.jax.primitives.produced import Operand, Produced, Target
+from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
 
 
 class _Kept(NamedTuple):
@@ -26,8 +26,8 @@ class _Kept(NamedTuple):
 
     source: Array | None
     """The activation's input."""
-    input: Produced
-    kernel: Produced
+    input: QuantizedStorage
+    kernel: QuantizedStorage
     amax: tuple[Any, Any]
 
 
@@ -38,28 +38,31 @@ class _Quantizer(NamedTuple):
     dtype: str
     scales: Array | None
 
-    def sink(self, encoding: Encoding | None, rowwise: bool, columnwise: bool) -> Sink:
-        return Sink(self.dtype) if encoding is None else Sink(None, encoding, rowwise, columnwise)
+    def usage(self, fmt: QuantFormat | None, rowwise: bool, columnwise: bool) -> Usage:
+        return Usage(self.dtype) if fmt is None else Usage(None, fmt, rowwise, columnwise)
 
     def write(
-        self, slot: int, sink: Sink, name: str, option: Any, *arrays: Any, amax: Any = None
-    ) -> Produced:
+        self, slot: int, usage: Usage, name: str, option: Any, *arrays: Any, amax: Any = None
+    ) -> QuantizedStorage:
         """Run the producer ``name``. ``amax`` is its matrix's, if an earlier kernel found it."""
-        scale, delayed = None, self.scales is not None
+        scale: Any = None, None
+        delayed = self.scales is not None
         if self.scales is not None:
-            scale = self.scales[slot : slot + 1]
-        elif sink.encoding is not None:
+            scale = self.scales[slot : slot + 1], jnp.zeros(1, jnp.float32)
+        elif usage.format is not None:
             if amax is None:
-                amax = compute(name, (option, Target(Sink(), True)), None, *arrays).amax
-            scale = largest(amax, self.chain.place.axes)
-        produced: Produced = compute(name, (option, Target(sink, delayed)), scale, *arrays)
+                amax = compute(name, (option, Target(Usage(), True)), scale, *arrays).amax
+            scale = None, largest(amax, self.chain.place.axes)
+        produced: QuantizedStorage = compute(name, (option, Target(usage, delayed)), scale, *arrays)
         return produced
 
-    def cast(self, slot: int, sink: Sink, x: Array) -> Produced:
-        if sink.encoding is not None:
-            return self.write(slot, sink, "cast", self.dtype, x)
-        sums = x.sum(0, dtype=sink.sums) if sink.sums else None  # XLA fuses it with its neighbours
-        return Produced(x.astype(self.dtype), sums=sums)
+    def cast(self, slot: int, usage: Usage, x: Array) -> QuantizedStorage:
+        if usage.format is not None:
+            return self.write(slot, usage, "cast", self.dtype, x)
+        sums = (
+            x.sum(0, dtype=usage.sums) if usage.sums else None
+        )  # XLA fuses it with its neighbours
+        return QuantizedStorage(x.astype(self.dtype), sums=sums)
 
 
 def _matrix(x: Array, leading: int) -> Array:
@@ -68,16 +71,16 @@ def _matrix(x: Array, leading: int) -> Array:
 
 
 def _normalized(
-    quantizer: _Quantizer, sink: Sink, x: Array, inputs: Inputs
-) -> tuple[Produced, Any]:
-    norm, arrays = quantizer.chain.norm, (x, inputs.gain, inputs.shift)
+    quantizer: _Quantizer, usage: Usage, x: Array, inputs: Inputs
+) -> tuple[QuantizedStorage, Any]:
+    norm, arrays = quantizer.chain.norm, (x, inputs.gamma, inputs.beta)
     if quantizer.chain.return_norm:
-        sink = sink._replace(plain=quantizer.dtype)
-    if sink.encoding is None:
-        return compute("measure_rows", (norm, Target(sink)), *arrays)
-    first_pass = Target(Sink(), measure=sink.encoding.scaling == "current")
+        usage = usage._replace(plain=quantizer.dtype)
+    if usage.format is None:
+        return compute("measure_rows", (norm, Target(usage)), *arrays)
+    first_pass = Target(Usage(), measure=quantizer.scales is None)
     found, statistics = compute("measure_rows", (norm, first_pass), *arrays)
-    normed = quantizer.write(INPUT, sink, "normalize", norm, *arrays, *statistics, amax=found.amax)
+    normed = quantizer.write(INPUT, usage, "normalize", norm, *arrays, *statistics, amax=found.amax)
     return normed, statistics
 
 
@@ -89,21 +92,21 @@ def _forward(chain: Chain, training: bool, inputs: Inputs) -> tuple[Outputs, Any
     y: Any = None
     normed = statistics = None
     if not inputs.stages:
-        operand, statistics = _normalized(_Quantizer(chain, dtype, None), Sink(), x, inputs)
+        operand, statistics = _normalized(_Quantizer(chain, dtype, None), Usage(), x, inputs)
         normed = operand.plain
     saved = []
     for index, stage in enumerate(inputs.stages):
         quantizer, source = _Quantizer(chain, dtype, stage.scales), y
-        sink = quantizer.sink(precision.input, True, training)
+        usage = quantizer.usage(precision.input, True, training)
         if index > 0:
-            operand = quantizer.write(INPUT, sink, "activate", chain.activation, source)
+            operand = quantizer.write(INPUT, usage, "activate", chain.activation, source)
         elif chain.norm is not None:
-            operand, statistics = _normalized(quantizer, sink, x, inputs)
+            operand, statistics = _normalized(quantizer, usage, x, inputs)
             normed = operand.plain
         else:
-            operand = quantizer.cast(INPUT, sink, x)
-        sink = quantizer.sink(precision.weight, training, True)
-        kernel = quantizer.cast(KERNEL, sink, _matrix(stage.kernel, 1))
+            operand = quantizer.cast(INPUT, usage, x)
+        usage = quantizer.usage(precision.weight, training, True)
+        kernel = quantizer.cast(KERNEL, usage, _matrix(stage.kernel, 1))
         terms = addend if index == len(inputs.stages) - 1 else None
         y = _project(chain, index, stage, operand.operand(), kernel.transposed(), x, terms)
         if training:
@@ -119,10 +122,10 @@ def _forward(chain: Chain, training: bool, inputs: Inputs) -> tuple[Outputs, Any
     return outputs, keep((statistics, saved)) if training else None
 
 
-def _only(matrix: Produced, form: str) -> Produced:
+def _only(matrix: QuantizedStorage, form: str) -> QuantizedStorage:
     """The one form of ``matrix`` that backward reads."""
     form = form if getattr(matrix, form) else "plain"
-    return Produced(**{form: getattr(matrix, form)})
+    return QuantizedStorage(**{form: getattr(matrix, form)})
 
 
 def _project(
@@ -148,35 +151,41 @@ def _backward(chain: Chain, inputs: Inputs, saved: Any, grads: Outputs) -> Input
     grad, stage_grads = y_grad if stages else normed_grad, []
     for index, stage in reversed(list(enumerate(inputs.stages))):
         quantizer = _Quantizer(chain, x.dtype.name, stage.scales)
-        sink = quantizer.sink(chain.precision.gradient, True, True)
+        usage = quantizer.usage(chain.precision.gradient, True, True)
         if stage.bias is not None:
-            sink = sink._replace(sums=jnp.promote_types(x.dtype, jnp.float32).name)
+            usage = usage._replace(sums=jnp.promote_types(x.dtype, jnp.float32).name)
         if index == len(stages) - 1:
-            incoming = quantizer.cast(GRADIENT, sink, grad)
+            incoming = quantizer.cast(GRADIENT, usage, grad)
         else:
             arrays: Any = grad, stages[index + 1].source
             incoming = quantizer.write(
-                GRADIENT, sink, "activate_backward", chain.activation, *arrays
+                GRADIENT, usage, "activate_backward", chain.activation, *arrays
             )
         grad = _input_grad(
             chain, index, stage, incoming, stages[index], x, None if index else addend
         )
         stage_grads.append(_stage_grads(chain, stage, incoming, stages[index]))
-    gain_grad = shift_grad = None
+    gamma_grad = beta_grad = None
     if chain.norm is not None:
-        arrays = grad, x, inputs.gain, *statistics, bypass
+        arrays = grad, x, inputs.gamma, *statistics, bypass
         grad, *parameter_grads = compute("normalize_backward", (chain.norm,), *arrays)
-        gain_grad, shift_grad = total(parameter_grads, chain.place.data)
+        gamma_grad, beta_grad = total(parameter_grads, chain.place.data)
     return Inputs(
         grad.reshape(inputs.x.shape),
-        gain_grad,
-        None if inputs.shift is None else jnp.asarray(shift_grad, inputs.shift.dtype),
+        gamma_grad,
+        None if inputs.beta is None else jnp.asarray(beta_grad, inputs.beta.dtype),
         tuple(reversed(stage_grads)),
     )
 
 
 def _input_grad(
-    chain: Chain, index: int, stage: Stage, grad: Produced, saved: _Kept, x: Array, addend: Any
+    chain: Chain,
+    index: int,
+    stage: Stage,
+    grad: QuantizedStorage,
+    saved: _Kept,
+    x: Array,
+    addend: Any,
 ) -> Array:
     a, b, shape = grad.operand(), saved.kernel.operand(), (len(x), len(stage.kernel))
     multiply = partial(matmul, a, b, shape, x.dtype, chain.precision.fast[1])
@@ -186,7 +195,7 @@ def _input_grad(
     return multiply(None, addend)
 
 
-def _stage_grads(chain: Chain, stage: Stage, grad: Produced, saved: _Kept) -> Stage:
+def _stage_grads(chain: Chain, stage: Stage, grad: QuantizedStorage, saved: _Kept) -> Stage:
     kernel, bias, scales = stage
     a, b, shape = saved.input.transposed(), grad.transposed(), _matrix(kernel, 1).shape
     product = matmul(a, b, (shape[0], shape[1]), kernel.dtype, chain.precision.fast[2])

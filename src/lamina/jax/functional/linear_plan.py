@@ -25,8 +25,8 @@ class Inputs(NamedTuple):
 
     x: Any
     """``[batch, rows, inputs]``."""
-    gain: Any = None
-    shift: Any = None
+    gamma: Any = None
+    beta: Any = None
     stages: tuple[Stage, ...] = ()
     residual: Any = None
     """Shaped like the output, with ``add_residual``."""

@@ -21,7 +21,7 @@ def compute(name: str, options: tuple[Any, ...], *arrays: Any) -> Any:
     from lamina.jax.primitives import fused  # imports Triton
     from lamina.kernels.norm import WIDEST
 
-    in_fp8 = any(isinstance(option, Target) and option.sink.encoding for option in options)
+    in_fp8 = any(isinstance(option, Target) and option.usage.format for option in options)
     holds_rows = name in ("measure_rows", "normalize_backward")
     if ((in_fp8 or name == "multiply") and _no_fp8()) or (
         holds_rows and arrays[0].shape[1] > WIDEST

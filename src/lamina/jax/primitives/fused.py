@@ -2,69 +2,71 @@
 
 from typing import Any
 
-from lamina.common.formats import Sink
+from lamina.common.formats import Usage
 from lamina.common.gemm_problem import GemmProblem, Side
 from lamina.common.prologue import Activation, Norm
 from lamina.jax.bridge import Recorder, Ref
-from lamina.jax.primitives.produced import Operand, Produced, Target
+from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
 from lamina.kernels.activation import activation_spec
-from lamina.kernels.cast import add_rows_spec, cast_spec
 from lamina.kernels.norm import norm_backward_spec, norm_rows_spec, norm_tiles_spec
+from lamina.kernels.quantize.cast import add_rows_spec, cast_spec
 from lamina.kernels.spec import Buffer, KernelSpec
 
 
-def cast(through: str, target: Target, gpu: Recorder, scale: Any, x: Ref) -> Produced:
+def cast(through: str, target: Target, gpu: Recorder, scale: Any, x: Ref) -> QuantizedStorage:
     """See :func:`lamina.jax.primitives.twins.cast`."""
-    return _produce(gpu, cast_spec(*_extents(x), through, target.sink, 0), target, scale, x)
+    return _produce(gpu, cast_spec(*_extents(x), through, target.usage, 0), target, scale, x)
 
 
-def activate(activation: Activation, target: Target, gpu: Recorder, scale: Any, x: Ref) -> Produced:
+def activate(
+    activation: Activation, target: Target, gpu: Recorder, scale: Any, x: Ref
+) -> QuantizedStorage:
     """See :func:`lamina.jax.primitives.twins.activate`."""
     rows, width = x.shape[0], x.shape[1] // (1 + activation.gated)
-    spec = activation_spec(rows, width, activation, False, target.sink, 0)
+    spec = activation_spec(rows, width, activation, False, target.usage, 0)
     return _produce(gpu, spec, target, scale, x)
 
 
 def activate_backward(
     activation: Activation, target: Target, gpu: Recorder, scale: Any, grad: Ref, x: Ref
-) -> Produced:
+) -> QuantizedStorage:
     """See :func:`lamina.jax.primitives.twins.activate_backward`."""
     rows, width = grad.shape
-    encoding = target.sink.encoding
-    if activation.gated and encoding and encoding.data_shape(rows, width)[1] != width:
+    fmt = target.usage.format
+    if activation.gated and fmt and fmt.data_shape(rows, width)[1] != width:
         # The kernel cannot pad between its two halves, so the cast is a pass of its own.
-        wide = Target(Sink("float32"))
-        values = activate_backward(activation, wide, gpu, None, grad, x).plain
+        wide = Target(Usage("float32"))
+        values = activate_backward(activation, wide, gpu, (None, None), grad, x).plain
         return cast("float32", target, gpu, scale, values)
-    spec = activation_spec(rows, width, activation, True, target.sink, 0)
+    spec = activation_spec(rows, width, activation, True, target.usage, 0)
     return _produce(gpu, spec, target, scale, grad, x)
 
 
 def measure_rows(
-    norm: Norm, target: Target, gpu: Recorder, x: Ref, gain: Ref, shift: Ref | None
-) -> tuple[Produced, tuple[Ref | None, Ref]]:
+    norm: Norm, target: Target, gpu: Recorder, x: Ref, gamma: Ref, beta: Ref | None
+) -> tuple[QuantizedStorage, tuple[Ref | None, Ref]]:
     """See :func:`lamina.jax.primitives.twins.measure_rows`."""
-    amax, spec = _amax(gpu, target), norm_rows_spec(*_extents(x), norm, target.sink.plain, 0)
-    plain, mean, rstd = gpu.launch(spec, x, gain, shift, amax)
-    return Produced(plain, amax=amax), (mean, rstd)
+    amax, spec = _amax(gpu, target), norm_rows_spec(*_extents(x), norm, target.usage.plain, 0)
+    plain, mean, rstd = gpu.launch(spec, x, gamma, beta, amax)
+    return QuantizedStorage(plain, amax=amax), (mean, rstd)
 
 
 def normalize(
     norm: Norm, target: Target, gpu: Recorder, scale: Any, x: Ref, *rest: Ref | None
-) -> Produced:
+) -> QuantizedStorage:
     """See :func:`lamina.jax.primitives.twins.normalize`."""
-    spec = norm_tiles_spec(*_extents(x), norm, target.sink, 0)
+    spec = norm_tiles_spec(*_extents(x), norm, target.usage, 0)
     return _produce(gpu, spec, target, scale, x, *rest)
 
 
 def normalize_backward(
-    norm: Norm, gpu: Recorder, grad: Ref, x: Ref, gain: Ref, *rest: Ref | None
+    norm: Norm, gpu: Recorder, grad: Ref, x: Ref, gamma: Ref, *rest: Ref | None
 ) -> tuple[Ref, Ref, Ref | None]:
     """See :func:`lamina.jax.primitives.twins.normalize_backward`."""
     rows, width = x.shape
     spec = norm_backward_spec(rows, width, (width,) * 3, x.dtype, norm, gpu.facts.processors)
-    x_grad, gains, shifts = gpu.launch(spec, grad, x, gain, *rest)
-    return x_grad, _add_rows(gpu, gains, gain.dtype), _add_rows(gpu, shifts, gain.dtype)
+    x_grad, gammas, betas = gpu.launch(spec, grad, x, gamma, *rest)
+    return x_grad, _add_rows(gpu, gammas, gamma.dtype), _add_rows(gpu, betas, gamma.dtype)
 
 
 def multiply(dtype: str, fast: bool, gpu: Recorder, a: Operand, b: Operand, *terms: Any) -> Ref:
@@ -88,8 +90,12 @@ def _add_rows(gpu: Recorder, partial: Any, dtype: Any) -> Any:
     return partial and gpu.launch(add_rows_spec(*partial.shape, dtype), partial)[0]
 
 
-def _produce(gpu: Recorder, spec: KernelSpec, target: Target, scale: Any, *inputs: Any) -> Produced:
+def _produce(
+    gpu: Recorder, spec: KernelSpec, target: Target, scale: Any, *inputs: Any
+) -> QuantizedStorage:
     amax = _amax(gpu, target)
-    plain, data, inverse, data_t, inverse_t, sums = gpu.launch(spec, *inputs, scale, amax)
+    plain, data, inverse, data_t, inverse_t, sums = gpu.launch(spec, *inputs, *scale, amax)
     rowwise, columnwise = data and Operand(data, inverse), data_t and Operand(data_t, inverse_t)
-    return Produced(plain, rowwise, columnwise, _add_rows(gpu, sums, target.sink.sums), amax)
+    return QuantizedStorage(
+        plain, rowwise, columnwise, _add_rows(gpu, sums, target.usage.sums), amax
+    )

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from lamina.common.formats import Sink
+from lamina.common.formats import Usage
 
 
 class Target(NamedTuple):
     """The forms in which to write a matrix."""
 
-    sink: Sink
+    usage: Usage
     measure: bool = False
     """Also find its largest magnitude, or NaN if it holds one."""
 
@@ -20,7 +20,7 @@ class Operand(NamedTuple):
     scale: Any = None
 
 
-class Produced(NamedTuple):
+class QuantizedStorage(NamedTuple):
     """A matrix in the forms that its target asked for."""
 
     plain: Any = None

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lamina.common.formats import FLOAT32_MAX, FP8_MAX, Encoding
+from lamina.common.formats import FLOAT32_MAX, FP8_MAX, QuantFormat
 from lamina.common.prologue import Activation, Norm
-from lamina.jax.primitives.produced import Operand, Produced, Target
+from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
 
 Statistics = tuple[Array | None, Array]
 """Each row's mean (``None`` for RMSNorm) and inverse standard deviation."""
@@ -33,55 +33,55 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def cast(through: str, target: Target, scale: Any, x: Array) -> Produced:
+def cast(through: str, target: Target, scale: Any, x: Array) -> QuantizedStorage:
     """Write ``x``, rounded to the type ``through`` first."""
     return _emit(widen(x.astype(through)), target, scale)
 
 
-def activate(activation: Activation, target: Target, scale: Any, x: Array) -> Produced:
+def activate(activation: Activation, target: Target, scale: Any, x: Array) -> QuantizedStorage:
     """Write the activation of ``x``."""
     return _emit(activated(activation, widen(x)), target, scale)
 
 
 def activate_backward(
     activation: Activation, target: Target, scale: Any, grad: Array, x: Array
-) -> Produced:
+) -> QuantizedStorage:
     """Write the gradient of ``x``."""
     (values,) = jax.vjp(partial(activated, activation), widen(x))[1](widen(grad))
     return _emit(values + 0 * _tiled(widen(grad), activation), target, scale)  # keeps a NaN
 
 
 def measure_rows(
-    norm: Norm, target: Target, x: Array, gain: Array, shift: Array | None
-) -> tuple[Produced, Statistics]:
+    norm: Norm, target: Target, x: Array, gamma: Array, beta: Array | None
+) -> tuple[QuantizedStorage, Statistics]:
     """The norm's statistics. ``target`` may ask for its output in high precision, and its amax."""
     values = widen(x)
     mean = values.mean(1) if norm.centered else None
     centered = values if mean is None else values - mean[:, None]
     statistics = mean, jax.lax.rsqrt(jnp.square(centered).mean(1) + norm.eps)
-    return normalize(norm, target, None, x, gain, shift, *statistics), statistics
+    return normalize(norm, target, None, x, gamma, beta, *statistics), statistics
 
 
 def normalize(
-    norm: Norm, target: Target, scale: Any, x: Array, gain: Array, shift: Any, *statistics: Any
-) -> Produced:
+    norm: Norm, target: Target, scale: Any, x: Array, gamma: Array, beta: Any, *statistics: Any
+) -> QuantizedStorage:
     """Write the norm's output, from statistics that are already known."""
-    values = _unit(x, *statistics) * (widen(gain) + norm.gain_offset)
-    return _emit(values if shift is None else values + shift, target, scale)
+    values = _unit(x, *statistics) * (widen(gamma) + norm.gamma_offset)
+    return _emit(values if beta is None else values + beta, target, scale)
 
 
 def normalize_backward(
-    norm: Norm, grad: Array, x: Array, gain: Array, mean: Any, rstd: Array, addend: Any
+    norm: Norm, grad: Array, x: Array, gamma: Array, mean: Any, rstd: Array, addend: Any
 ) -> tuple[Array, Array, Array | None]:
-    """The gradients of the input (plus ``addend``), the gain and, for LayerNorm, the shift."""
+    """The gradients of the input (plus ``addend``), the gamma and, for LayerNorm, the beta."""
     grad, unit = widen(grad), _unit(x, mean, rstd)
-    scaled = grad * (widen(gain) + norm.gain_offset)
+    scaled = grad * (widen(gamma) + norm.gamma_offset)
     level = scaled.mean(1, keepdims=True) if norm.centered else 0
     x_grad = (scaled - level - unit * (scaled * unit).mean(1, keepdims=True)) * rstd[:, None]
     return (
         (x_grad if addend is None else x_grad + addend).astype(x.dtype),
-        (grad * unit).sum(0).astype(gain.dtype),
-        grad.sum(0).astype(gain.dtype) if norm.centered else None,
+        (grad * unit).sum(0).astype(gamma.dtype),
+        grad.sum(0).astype(gamma.dtype) if norm.centered else None,
     )
 
 
@@ -114,32 +114,33 @@ def _unit(x: Array, mean: Array | None, rstd: Array) -> Array:
     return (widen(x) if mean is None else widen(x) - mean[:, None]) * rstd[:, None]
 
 
-def _emit(values: Array, target: Target, scale: Any) -> Produced:
-    sink, encoding = target.sink, target.sink.encoding
-    produced = Produced(
-        plain=values.astype(sink.plain) if sink.plain else None,
-        sums=values.sum(0).astype(sink.sums) if sink.sums else None,
+def _emit(values: Array, target: Target, scale: Any) -> QuantizedStorage:
+    usage, fmt = target.usage, target.usage.format
+    produced = QuantizedStorage(
+        plain=values.astype(usage.plain) if usage.plain else None,
+        sums=values.sum(0).astype(usage.sums) if usage.sums else None,
         amax=abs(values).max(initial=0).astype(jnp.float32)[None] if target.measure else None,
     )
-    if encoding is None:
+    if fmt is None:
         return produced
-    if encoding.scaling == "current":
-        scale = _scale_for(scale, encoding)
-    top, (rows, columns) = FP8_MAX[encoding.dtype], encoding.data_shape(*values.shape)
+    delayed, scale = scale[0], _scale_for(scale[1], fmt)
+    if delayed is not None:
+        scale = jnp.where(delayed == 1, scale, delayed)
+    top, (rows, columns) = FP8_MAX[fmt.dtype], fmt.data_shape(*values.shape)
     values = values.astype(jnp.float32)
     data = jnp.where(jnp.isinf(values), jnp.nan, jnp.clip(values * scale, -top, top))
     data = jnp.pad(data, ((0, rows - data.shape[0]), (0, columns - data.shape[1])))
     # Without the barrier XLA may skip a conversion that the GEMM undoes, and its rounding with it.
-    data = jax.lax.optimization_barrier(data.astype(encoding.dtype))
+    data = jax.lax.optimization_barrier(data.astype(fmt.dtype))
     return produced._replace(
-        rowwise=Operand(data, 1 / scale) if sink.rowwise else None,
-        columnwise=Operand(data.T, 1 / scale) if sink.columnwise else None,
+        rowwise=Operand(data, 1 / scale) if usage.rowwise else None,
+        columnwise=Operand(data.T, 1 / scale) if usage.columnwise else None,
     )
 
 
-def _scale_for(amax: Array, encoding: Encoding) -> Array:
-    top = FP8_MAX[encoding.dtype]
+def _scale_for(amax: Array, fmt: QuantFormat) -> Array:
+    top = FP8_MAX[fmt.dtype]
     scale = jnp.minimum(top / jnp.where((amax > 0) & jnp.isfinite(amax), amax, top), FLOAT32_MAX)
-    if encoding.power_of_two:
+    if fmt.power_of_two:
         return (scale.view(jnp.int32) & 0x7F800000).view(jnp.float32)
     return scale

@@ -1,13 +1,13 @@
-"""All experts' rows, or all their weights, into a Sink. Each expert has scales of its own."""
+"""All experts' rows, or all their weights, into a Usage. Each expert has scales of its own."""
 
 from dataclasses import replace
 
 import triton
 import triton.language as tl
 
-from lamina.common.formats import BLOCK, Sink
+from lamina.common.formats import BLOCK, Usage
 from lamina.kernels.experts.tables import count_tiles, owner, span, table_size
-from lamina.kernels.sink import VARYING, emit, locate, sink_spec
+from lamina.kernels.quantize.emit import VARYING, emit, is_needless, locate, producer_spec
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
 
@@ -16,6 +16,7 @@ def cast_expert_rows(
     x: tl.tensor,
     ends: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -31,7 +32,7 @@ def cast_expert_rows(
     top: tl.tensor,
     one: tl.tensor,
     slot_step: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -39,31 +40,37 @@ def cast_expert_rows(
     if tl.program_id(1) >= count_tiles(ends, SIZE):
         return
     expert = owner(ends, tl.program_id(1), SIZE)
+    slot += expert * slot_step
+    if is_needless(scales, slot, rowwise, columnwise):
+        return
     first_row, count, first_tile = span(ends, expert)
     tile, end = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), first_tile * 128 + count
     rows, columns = locate(tile, width, ROWS)
     source = x + (rows + first_row - first_tile * 128) * width + columns
     values = tl.load(source, (rows < end) & (columns < width)).to(tl.float32)
-    if SCALING == "delayed" or SCALING == "current":
+    if measured is not None:
+        measured += expert
         if rowwise is not None:
             row_scale += expert
         if columnwise is not None:
             column_scale += expert
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
-    numbers = (end, width, padded_rows, padded_width, slot + expert * slot_step, top, one)
-    emit(values, tile, 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    numbers = (end, width, padded_rows, padded_width, slot, top, one)
+    emit(values, tile, 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
-def rows_spec(tiles: int, width: int, experts: int, sink: Sink, slot: int, step: int) -> KernelSpec:
+def rows_spec(
+    tiles: int, width: int, experts: int, usage: Usage, slot: int, step: int
+) -> KernelSpec:
     """The forms of one matrix with room for ``tiles``; one scale a tensor becomes one an expert.
 
-    ``step`` separates the experts' slots. The sink asks for no plain copy.
+    ``step`` separates the experts' slots. The usage asks for no plain copy.
     """
     scalars = {"slot_step": step, "SIZE": table_size(experts)}
-    spec = sink_spec(cast_expert_rows, tiles * BLOCK, width, sink, slot, scalars)
+    spec = producer_spec(cast_expert_rows, tiles * BLOCK, width, usage, slot, scalars)
     outputs = list(spec.outputs)
-    if sink.encoding is not None and not sink.encoding.blocked:
+    if usage.format is not None and not usage.format.blocked:
         for position in (2, 4):
             outputs[position] = outputs[position] and Buffer((experts,), "float32")
     return replace(spec, grid=(spec.grid[0] // tiles, tiles, 1), outputs=tuple(outputs))
@@ -74,6 +81,7 @@ def cast_expert_weights(
     lowest: tl.tensor,
     offsets: tl.tensor,
     scales: tl.tensor,
+    measured: tl.tensor,
     amax: tl.tensor,
     plain: tl.tensor,
     rowwise: tl.tensor,
@@ -91,12 +99,14 @@ def cast_expert_weights(
     slot_step: tl.tensor,
     row_scales: tl.tensor,
     column_scales: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
     THROUGH: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1).to(tl.int64)
+    if measured is not None:
+        measured += expert
     x = lowest + tl.load(offsets + expert) * (128 // lowest.dtype.element_ty.primitive_bitwidth)
     rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
@@ -109,22 +119,22 @@ def cast_expert_weights(
     if columnwise is not None:
         columnwise += expert * padded_rows * padded_width
         column_scale += expert * column_scales
-    pointers = (scales, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot + expert * slot_step, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, SCALING, POWER_OF_TWO)
+    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
 def weights_spec(
-    shape: tuple[int, int], experts: int, through: str, sink: Sink, slot: int, step: int
+    shape: tuple[int, int], experts: int, through: str, usage: Usage, slot: int, step: int
 ) -> KernelSpec:
     """Each weight's forms as a cast of its own would write them, stacked along a new first axis."""
     counts = {
-        name: sink.encoding.scale_count(*edges) if sink.encoding else 0
+        name: usage.format.scale_count(*edges) if usage.format else 0
         for name, edges in (("row_scales", shape), ("column_scales", shape[::-1]))
     }
     scalars = {"slot_step": step, "THROUGH": getattr(tl, through), **counts}
-    spec = sink_spec(cast_expert_weights, *shape, sink, slot, scalars)
+    spec = producer_spec(cast_expert_weights, *shape, usage, slot, scalars)
     outputs = tuple(b and Buffer((experts, *b.shape), b.dtype) for b in spec.outputs)
     return replace(spec, grid=(spec.grid[0], experts, 1), outputs=outputs)
 

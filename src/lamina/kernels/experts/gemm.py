@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from lamina.common.formats import BLOCK, Encoding
+from lamina.common.formats import BLOCK, PER_TENSOR, BlockShape, QuantFormat
 from lamina.kernels.experts.tables import count_tiles, owner, span, table_size
 from lamina.kernels.spec import KernelSpec, TensorMap, cached_spec, ceil_div
 
@@ -48,8 +48,8 @@ class Product(NamedTuple):
     experts: int
     tiles: int
     """The tiles of rows that there is room for."""
-    scalings: tuple[str, str]
-    """Each operand's ``Encoding.scaling``; empty in 16 bits."""
+    blocks: tuple[BlockShape, BlockShape]
+    in_fp8: bool
     fast: bool
     out_bytes: int
     processors: int
@@ -89,11 +89,11 @@ def _block_scales(
     first: tl.tensor,
     block: tl.tensor,
     live: tl.tensor,
-    SCALING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> tl.tensor:
     """The inverse scales of 128 rows of an operand, which lie along ``AXIS`` of the product."""
-    if SCALING == "tiles":
+    if BLOCK_ROWS > 1:
         found = tl.load(scale + first // 128 * stride + block, live, 0.0)
     else:
         found = tl.load(scale + block * stride + first + tl.arange(0, 128), live, 0.0)
@@ -146,8 +146,8 @@ def multiply_expert_rows(
     a_stride: tl.tensor,
     b_stride: tl.tensor,
     TRANSPOSED: tl.constexpr,
-    A_SCALING: tl.constexpr,
-    B_SCALING: tl.constexpr,
+    A_BLOCK_ROWS: tl.constexpr,
+    B_BLOCK_ROWS: tl.constexpr,
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -177,8 +177,8 @@ def multiply_expert_rows(
                     weight = b.load([far, near, edge, step * DEPTH]).reshape(COLUMNS, DEPTH).T
                 if KIND == "blocked":
                     own = b_scale + expert * b_scales
-                    left = _block_scales(a_scale, a_stride, tile * 128, step, True, A_SCALING, 0)
-                    right = _block_scales(own, b_stride, edge, step, edge < n, B_SCALING, 1)
+                    left = _block_scales(a_scale, a_stride, tile * 128, step, True, A_BLOCK_ROWS, 0)
+                    right = _block_scales(own, b_stride, edge, step, edge < n, B_BLOCK_ROWS, 1)
                     sums += (totals[part] + tl.dot(x, weight) * (left * right),)
                 else:
                     sums += (_add(totals[part], x, weight, KIND),)
@@ -209,8 +209,8 @@ def multiply_expert_columns(
     a_stride: tl.tensor,
     b_stride: tl.tensor,
     ACCUMULATE: tl.constexpr,
-    A_SCALING: tl.constexpr,
-    B_SCALING: tl.constexpr,
+    A_BLOCK_ROWS: tl.constexpr,
+    B_BLOCK_ROWS: tl.constexpr,
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -244,9 +244,9 @@ def multiply_expert_columns(
                 else:
                     x = b.load([edge, block * 128]).T
                 if KIND == "blocked":
-                    left = _block_scales(a_scale, a_stride, row, block, live, A_SCALING, 0)
+                    left = _block_scales(a_scale, a_stride, row, block, live, A_BLOCK_ROWS, 0)
                     inside = live & (edge < n)
-                    right = _block_scales(b_scale, b_stride, edge, block, inside, B_SCALING, 1)
+                    right = _block_scales(b_scale, b_stride, edge, block, inside, B_BLOCK_ROWS, 1)
                     sums += (totals[part] + tl.dot(grad, x) * (left * right),)
                 else:
                     sums += (_add(totals[part], grad, x, KIND),)
@@ -275,20 +275,20 @@ def _matrices(shape: tuple[int, int], itemsize: int, box: tuple[int, int]) -> Te
     return _map([2**30, 2**30, *shape], [2**34 // itemsize, 16 // itemsize, shape[1], 1], box)
 
 
-def _scale_stride(scaling: str, rows: int, columns: int) -> int:
-    return Encoding("", scaling).scale_shape(rows, columns)[-1]
+def _scale_stride(block: BlockShape, rows: int, columns: int) -> int:
+    return QuantFormat("", block).scale_shape(rows, columns)[-1]
 
 
 def _plan(uneven: str, product: Product) -> tuple[Tiling, dict[str, object], int, int]:
     """The tiling, the constants that both kernels take, and the depth and width of their copies."""
-    scaling = product.scalings[0]
-    kind = "blocked" if Encoding("", scaling).blocked else "fast" if product.fast else "precise"
-    kind = kind if scaling else "16-bit"
+    a_block, b_block = product.blocks
+    kind = "blocked" if a_block != PER_TENSOR else "fast" if product.fast else "precise"
+    kind = kind if product.in_fp8 else "16-bit"
     tiling = TILINGS[uneven, kind]
-    depth, piece = 128 if scaling else 64, tiling.piece // product.out_bytes
+    depth, piece = 128 if product.in_fp8 else 64, tiling.piece // product.out_bytes
     constants = {
-        "A_SCALING": scaling,
-        "B_SCALING": product.scalings[1],
+        "A_BLOCK_ROWS": a_block[0],
+        "B_BLOCK_ROWS": b_block[0],
         "KIND": kind,
         "PARTS": tiling.parts,
         "COLUMNS": tiling.columns,
@@ -319,15 +319,15 @@ def rows_spec(product: Product, n: int, stored: tuple[int, int], transposed: boo
     With ``transposed`` it is ``a @ b``, in 16 bits only. Without ``offsets``, ``b`` is a stack.
     """
     tiling, constants, depth, piece = _plan("rows", product)
-    a_scaling, b_scaling = product.scalings
+    a_block, b_block = product.blocks
     k, itemsize = stored[not transposed], 128 // depth
     scalars = {
         "n": n,
         "k": k,
         "b_units": stored[0] * stored[1] * itemsize // 16,
-        "b_scales": Encoding("", b_scaling).scale_count(*stored),
-        "a_stride": _scale_stride(a_scaling, product.tiles * BLOCK, k),
-        "b_stride": _scale_stride(b_scaling, *stored),
+        "b_scales": QuantFormat("", b_block).scale_count(*stored),
+        "a_stride": _scale_stride(a_block, product.tiles * BLOCK, k),
+        "b_stride": _scale_stride(b_block, *stored),
         "TRANSPOSED": transposed,
         "SIZE": table_size(product.experts),
         **constants,
@@ -349,19 +349,21 @@ def columns_spec(product: Product, m: int, n: int, accumulate: bool) -> KernelSp
     Without ``offsets``, ``out`` is a stack.
     """
     tiling, constants, depth, piece = _plan("columns", product)
-    (a_scaling, b_scaling), k = product.scalings, product.tiles * BLOCK
+    (a_block, b_block), k = product.blocks, product.tiles * BLOCK
     scalars = {
         "m": m,
         "n": n,
         "experts": product.experts,
         "out_units": m * n * product.out_bytes // 16,
-        "a_stride": _scale_stride(a_scaling, m, k),
-        "b_stride": _scale_stride(b_scaling, n, k),
+        "a_stride": _scale_stride(a_block, m, k),
+        "b_stride": _scale_stride(b_block, n, k),
         "ACCUMULATE": accumulate,
         **constants,
     }
     maps = {
-        name: _map([rows, k], [k, 1], (box, depth)) if a_scaling else _ragged(rows, (depth, box))
+        name: _map([rows, k], [k, 1], (box, depth))
+        if product.in_fp8
+        else _ragged(rows, (depth, box))
         for name, rows, box in (("a", m, BLOCK), ("b", n, tiling.columns))
     }
     maps["out"] = _matrices((m, n), product.out_bytes, (BLOCK, piece))

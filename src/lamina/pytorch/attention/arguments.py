@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lamina.common.errors import check_choice
-from lamina.pytorch.module.inputs import FLOATS, autocast_dtype
+from lamina.pytorch.runtime.inputs import FLOATS, autocast_dtype
 
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 _QKV = ("query_layer", "key_layer", "value_layer")

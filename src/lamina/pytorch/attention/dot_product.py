@@ -26,17 +26,18 @@ from lamina.common.errors import (
 )
 from lamina.common.formats import FLOAT32_MAX
 from lamina.planning.attention_choice import must_repeat, switched_off
-from lamina.pytorch.attention import arguments, cached
+from lamina.pytorch.attention import arguments
 from lamina.pytorch.attention.arguments import Arguments
-from lamina.pytorch.attention.context import Context
+from lamina.pytorch.attention.backends import selection
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
+from lamina.pytorch.attention.compaction import Compaction
+from lamina.pytorch.attention.context_parallel.context import Context
 from lamina.pytorch.attention.forcing import FORCED
-from lamina.pytorch.functional.attention import attention
-from lamina.pytorch.functional.compaction import Compaction
-from lamina.pytorch.functional.offsets import cut_offsets
+from lamina.pytorch.attention.kv_cache import cached
+from lamina.pytorch.attention.offsets import cut_offsets
+from lamina.pytorch.attention.operator import attention
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.module.tensor_parallel import group_size
-from lamina.pytorch.primitives.backends import selection
-from lamina.pytorch.primitives.backends.protocol import AttentionInputs
 from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
 from lamina.pytorch.runtime.rng import TrackedSeeds, draw_seed
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from lamina.common.errors import check_choice
-from lamina.pytorch.primitives.backends import NAMES
+from lamina.pytorch.attention.backends import NAMES
 
 
 @dataclass

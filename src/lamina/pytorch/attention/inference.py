@@ -12,7 +12,8 @@ from lamina.common.append_problem import AppendProblem
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count
 from lamina.kernels.spec import ceil_div
-from lamina.pytorch.attention.cache_managers import (
+from lamina.pytorch.attention.kv_cache.append import AppendInputs, append
+from lamina.pytorch.attention.kv_cache.managers import (
     KVCacheManager,
     NonPagedKVCacheManager,
     PagedKVCacheManager,
@@ -22,10 +23,8 @@ from lamina.pytorch.attention.cache_managers import (
     staged,
 )
 from lamina.pytorch.attention.rope import token_positions
-from lamina.pytorch.functional.kv_cache import append
-from lamina.pytorch.module.inputs import FLOATS
-from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
 from lamina.pytorch.runtime.device import resolve
+from lamina.pytorch.runtime.inputs import FLOATS
 
 __all__ = ["InferenceParams", "KVCacheManager", "NonPagedKVCacheManager", "PagedKVCacheManager"]
 

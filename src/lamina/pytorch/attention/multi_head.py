@@ -8,18 +8,18 @@ from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.attention.cached import Cache, find_cache
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.inference import Rotation
+from lamina.pytorch.attention.kv_cache.cached import Cache, find_cache
 from lamina.pytorch.attention.qk_norm import make_qk_norm
 from lamina.pytorch.attention.rope import angles_for, check_table, rotate_heads, token_positions
-from lamina.pytorch.module.fusion import is_untouched
-from lamina.pytorch.module.inputs import autocast_dtype, check_input
+from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.module.parameters import Initializer, ParameterModule
 from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.runtime.operator import is_traced
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
@@ -315,7 +315,7 @@ class MultiheadAttention(torch.nn.Module):
     def _attend(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor | None, Tensor]:
         """The input of ``proj``, the norm's output, and ``x`` for a residual branch."""
         first, normed = getattr(self, self._first), None
-        if is_untouched(first, LayerNormLinear):
+        if can_fuse(first, LayerNormLinear):
             projected, _, normed, x = first._run(x, call.is_first_microbatch, return_input=True)
         else:
             projected = first(x, is_first_microbatch=call.is_first_microbatch)
@@ -348,7 +348,7 @@ class MultiheadAttention(torch.nn.Module):
         norm_last = self.q_norm is not None and not self.qk_norm_before_rope
         if self.q_norm is not None and not norm_last:
             q, k = self._normalize(q, k)
-        if params._writes_pages and is_untouched(core, DotProductAttention) and not norm_last:
+        if params._writes_pages and can_fuse(core, DotProductAttention) and not norm_last:
             q_angles, k_angles = (angles_for(table, q) for table in tables)
             rotation = Rotation(q_angles, k_angles, bool(self.rotary_pos_interleaved))
             return core(q, k, v, **{**call.core, "inference_params": Cache(params, rotation)})
@@ -361,7 +361,7 @@ class MultiheadAttention(torch.nn.Module):
     def _context_place(self) -> tuple[int, int]:
         """The number of context-parallel ranks, and this one's."""
         context = getattr(self.core_attention, "_context", None)
-        return (1, 0) if context is None else (context.team.size, context.team.rank)
+        return (1, 0) if context is None else (context.group.size, context.group.rank)
 
     def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         assert self.q_norm is not None and self.k_norm is not None

@@ -8,9 +8,9 @@ import torch
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.functional.rope import rotate
-from lamina.pytorch.module.inputs import FLOATS
+from lamina.pytorch.fused.rope import rotate
 from lamina.pytorch.runtime.device import resolve
+from lamina.pytorch.runtime.inputs import FLOATS
 from lamina.pytorch.runtime.operator import is_traced
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]

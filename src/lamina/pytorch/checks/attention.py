@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.attention.backends.comparison import compare
 from lamina.pytorch.checks.check import Check
-from lamina.pytorch.primitives.backends.comparison import compare
 
 
 def _check(name: str, dtype: str, size: int, **options: Any) -> Check:

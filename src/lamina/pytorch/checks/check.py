@@ -1,9 +1,12 @@
 """The record that describes one comparison of a kernel with its twin."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
+
+from lamina.pytorch.runtime.dispatch import Dispatch
 
 Results = Sequence[torch.Tensor | None]
 
@@ -34,3 +37,8 @@ class Check(NamedTuple):
             error = (actual - expected).norm() / expected.norm().clamp(min=1e-300)
             worst = max(worst, error.nan_to_num(float("inf"), float("inf")).item())
         return worst
+
+
+Pick = Callable[[Dispatch[..., Any]], Any]
+SIDES: tuple[Pick, Pick] = attrgetter("kernel"), attrgetter("reference")
+"""Each picks one side of a function that has a kernel and a reference."""

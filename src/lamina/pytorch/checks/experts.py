@@ -4,37 +4,45 @@ from functools import partial
 
 import torch
 
-from lamina.common.formats import Encoding, Sink
-from lamina.pytorch.checks.check import Check, Results
-from lamina.pytorch.primitives import fused, twins
-from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.primitives.produced import Produced, Target
-from lamina.pytorch.primitives.twins.matmul import matmul
+from lamina.common.formats import (
+    PER_TENSOR,
+    ROW_BLOCKS,
+    BlockShape,
+    QuantFormat,
+    Usage,
+)
+from lamina.pytorch.checks.check import SIDES, Check, Results
+from lamina.pytorch.loss.softmax import softmax_gradient, softmax_statistics
+from lamina.pytorch.matmul import grouped
+from lamina.pytorch.matmul.reference import matmul
+from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.registry import quantizer_for
+from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 
 _SIZES = (5, 0, 131)
 
 
-def _grouped(scaling: str, device: torch.device) -> tuple[Results, Results]:
+def _grouped(block: BlockShape | None, device: torch.device) -> tuple[Results, Results]:
     """The output, the weights' gradients and the biases'."""
-    kernels, dtype, (n, k) = fused.experts, torch.bfloat16, (144, 160)
+    kernels, dtype, (n, k) = grouped, torch.bfloat16, (144, 160)
     x, grad = (torch.randn(sum(_SIZES), width, device=device).to(dtype) for width in (k, n))
     weights = [torch.randn(n, k, device=device).to(dtype) for _ in _SIZES]
-    sink = Sink("bfloat16", sums="float32")
-    if scaling:
-        sink = Sink(None, Encoding("float8_e4m3fn", scaling), True, True, "float32")
-    target, blocks = Target(sink), kernels.divide(_SIZES, x)
+    usage = Usage("bfloat16", sums="float32")
+    if block:
+        usage = Usage(None, QuantFormat("float8_e4m3fn", block), True, True, "float32")
+    quantizer, blocks = quantizer_for(usage), kernels.divide(_SIZES, x)
 
-    def columns(matrix: Produced) -> Operand:
+    def columns(matrix: QuantizedStorage) -> Operand:
         return matrix.columnwise or matrix.operand()
 
-    rows, grads = (kernels.cast_rows(matrix, blocks, target, 0) for matrix in (x, grad))
-    stack = kernels.cast_weights(weights, dtype, Target(sink._replace(sums=None)), 0)
+    rows, grads = (kernels.cast_rows(matrix, blocks, quantizer, 0) for matrix in (x, grad))
+    stack = kernels.cast_weights(weights, dtype, quantizer_for(usage._replace(sums=None)), 0)
     y, wgrads = torch.empty_like(grad), x.new_empty(len(_SIZES), n, k)
     kernels.multiply_rows(rows.operand(), stack.operand(), blocks, y)
     kernels.multiply_columns(columns(grads), columns(rows), blocks, wgrads, False, False)
     dense = []
     for parts in zip(x.split(_SIZES), weights, grad.split(_SIZES), strict=True):
-        a, b, c = (twins.cast(part, dtype, target) for part in parts)
+        a, b, c = (cast.reference(part, dtype, quantizer) for part in parts)
         product = matmul(a.operand(), b.operand(), (len(parts[0]), n), dtype)
         dense.append((product, matmul(c.transposed(), a.transposed(), (n, k), dtype), c.sums))
     products, *stacks = zip(*dense, strict=True)
@@ -43,22 +51,22 @@ def _grouped(scaling: str, device: torch.device) -> tuple[Results, Results]:
 
 def _softmax(device: torch.device) -> tuple[Results, Results]:
     logits = (3 * torch.randn(3, 9000, device=device)).bfloat16()
-    top, exponentials, _ = twins.softmax_statistics(logits, False)
+    top, exponentials, _ = softmax_statistics.reference(logits, False)
     target = torch.tensor([8999, -5, 0], device=device)
     by_row = target, top, exponentials.log(), torch.rand(3, device=device), target == 0
     ours, theirs = (
         [
-            *engine.softmax_statistics(logits, True),
-            engine.softmax_gradient(logits, by_row, 0.9, 0.01),
+            *pick(softmax_statistics)(logits, True),
+            pick(softmax_gradient)(logits, by_row, 0.9, 0.01),
         ]
-        for engine in (fused, twins)
+        for pick in SIDES
     )
     return ours, theirs
 
 
 CHECKS = [
-    Check("experts in bf16", partial(_grouped, ""), 2e-3, (9, 0), (9, 0)),
-    Check("experts in FP8", partial(_grouped, "current"), 2e-3, (9, 0), (9, 0)),
-    Check("experts in blocks of FP8", partial(_grouped, "rows"), 2e-3, (9, 0), (9, 0)),
+    Check("experts in bf16", partial(_grouped, None), 2e-3, (9, 0), (9, 0)),
+    Check("experts in FP8", partial(_grouped, PER_TENSOR), 2e-3, (9, 0), (9, 0)),
+    Check("experts in blocks of FP8", partial(_grouped, ROW_BLOCKS), 2e-3, (9, 0), (9, 0)),
     Check("cross entropy", _softmax, 2e-3),
 ]

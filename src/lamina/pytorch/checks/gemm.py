@@ -4,13 +4,13 @@ from functools import partial
 
 import torch
 
-from lamina.planning.gemm_candidates import split_k_configs
-from lamina.planning.gemm_shapes import Shape
+from lamina.planning.gemm.candidates import split_k_configs
+from lamina.planning.gemm.shapes import Shape
 from lamina.pytorch.checks.check import Check, Results
-from lamina.pytorch.primitives.gemm_routes import split_k_route
-from lamina.pytorch.primitives.matmul import rescale
-from lamina.pytorch.primitives.operand import Operand
-from lamina.pytorch.primitives.twins import matmul as twin
+from lamina.pytorch.matmul import reference
+from lamina.pytorch.matmul.dense import rescale
+from lamina.pytorch.matmul.routes import split_k_route
+from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPES
 
 
@@ -18,7 +18,7 @@ def _split_k(name: str, splits: int, device: torch.device) -> tuple[Results, Res
     problem = Shape(13, 1552, 80, name).problem()
     m, k, n, dtype = *problem[:3], DTYPES[problem.out]
     config = next(config for config in split_k_configs(problem) if config.splits == splits)
-    scale = (torch.full((1,), 0.25, device=device), "current") if name == "fp8" else ()
+    scale = (torch.full((1,), 0.25, device=device),) if name == "fp8" else ()
     a, b = (
         Operand((torch.randn(rows, k, device=device) * 8).to(DTYPES[problem.a.dtype]), *scale)
         for rows in (m, n)
@@ -28,13 +28,13 @@ def _split_k(name: str, splits: int, device: torch.device) -> tuple[Results, Res
         bias, addend = (torch.randn(size, device=device).to(dtype) * 500 for size in ((n,), (m, n)))
     out = torch.empty(m, n, dtype=dtype, device=device)
     split_k_route(problem, config)(a, b, out, bias, addend)
-    return [out], [twin.matmul(a, b, (m, n), dtype, bias, addend)]
+    return [out], [reference.matmul(a, b, (m, n), dtype, bias, addend)]
 
 
 def _rescale(device: torch.device) -> tuple[Results, Results]:
     sums = torch.randint(-(2**20), 2**20, (5, 700), dtype=torch.int32, device=device)
     arguments = sums, torch.rand(5, device=device), torch.rand(700, device=device), torch.float32
-    return [rescale(*arguments)], [twin.rescale(*arguments)]
+    return [rescale(*arguments)], [reference.rescale(*arguments)]
 
 
 CHECKS = [

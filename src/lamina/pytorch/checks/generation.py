@@ -4,25 +4,25 @@ from functools import partial
 
 import torch
 
-from lamina.common.thin_problem import ThinProblem
+from lamina.common.skinny_problem import SkinnyProblem
 from lamina.pytorch.checks.check import Check, Results
-from lamina.pytorch.primitives import fused, twins
-from lamina.pytorch.primitives.operand import Operand
+from lamina.pytorch.matmul.skinny import skinny_linear
+from lamina.pytorch.quantization.storage import Operand
 
 
 def _thin(rows: int, gate: str, in_fp8: bool, device: torch.device) -> tuple[Results, Results]:
     k, n = 1040, 42
     height = n * (2 if gate else 1)
-    x, weight, gain, bias, addend = (
+    x, weight, gamma, bias, addend = (
         torch.randn(shape, device=device).bfloat16()
         for shape in ((rows, k), (height, k), (k,), (height,), (rows, n))
     )
     operand = Operand(weight / 32)
     if in_fp8:
         scale = torch.full((1,), 1 / 32, device=device)
-        operand = Operand(weight.to(torch.float8_e4m3fn), scale, "current")
-    arguments = ThinProblem(n, 1e-5, gate), x, operand, gain if gate else None, bias, addend
-    return [fused.thin_linear(*arguments)], [twins.thin_linear(*arguments)]
+        operand = Operand(weight.to(torch.float8_e4m3fn), scale)
+    arguments = x, SkinnyProblem(n, 1e-5, gate), operand, gamma if gate else None, bias, addend
+    return [skinny_linear.kernel(*arguments)], [skinny_linear.reference(*arguments)]
 
 
 CHECKS = [

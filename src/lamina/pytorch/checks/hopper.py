@@ -3,8 +3,8 @@
 from functools import partial
 
 from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.attention.backends.comparison import compare
 from lamina.pytorch.checks.check import Check
-from lamina.pytorch.primitives.backends.comparison import compare
 
 
 def _check(dtype: str, size: int, layout: str, left: int, heads: int) -> Check:

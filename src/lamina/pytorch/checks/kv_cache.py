@@ -7,11 +7,10 @@ import torch
 
 from lamina.common.append_problem import AppendProblem
 from lamina.common.attention_problem import AttentionProblem
-from lamina.pytorch.checks.check import Check, Results
-from lamina.pytorch.primitives import fused, twins
-from lamina.pytorch.primitives.backends import reference, triton
-from lamina.pytorch.primitives.backends.protocol import AttentionInputs
-from lamina.pytorch.primitives.twins.kv_cache import AppendInputs
+from lamina.pytorch.attention.backends import reference, triton
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
+from lamina.pytorch.attention.kv_cache.append import AppendInputs, append_tokens
+from lamina.pytorch.checks.check import SIDES, Check, Results
 
 _NEW, _LENGTHS = (1, 2, 1), (300, 2, 17)
 
@@ -31,11 +30,11 @@ def _step(device: torch.device) -> AppendInputs:
 
 def _append(device: torch.device) -> tuple[Results, Results]:
     results = []
-    for engine in (fused, twins):
+    for pick in SIDES:
         step = _step(device)
         step.k_cache.zero_()
         step.v_cache.zero_()
-        results.append([engine.append_tokens(AppendProblem("thd"), step), *step[2:4]])
+        results.append([pick(append_tokens)(step.k, AppendProblem("thd"), step), *step[2:4]])
     return results[0], results[1]
 
 

@@ -7,84 +7,107 @@ from typing import Any
 import torch
 
 from lamina.common.dropout import Rate
-from lamina.common.formats import Encoding, Sink
+from lamina.common.formats import (
+    PER_TENSOR,
+    ROW_BLOCKS,
+    SQUARE_BLOCKS,
+    QuantFormat,
+    Usage,
+)
 from lamina.common.precision import precision_of
 from lamina.common.prologue import Norm, activation_of
 from lamina.common.recipe import DelayedScaling
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.checks.check import Check, Results
-from lamina.pytorch.primitives import fused, twins
-from lamina.pytorch.primitives.produced import Produced, Target
+from lamina.pytorch.checks.check import SIDES, Check, Pick, Results
+from lamina.pytorch.fused.activation import activate, activate_backward
+from lamina.pytorch.fused.dropout import dropout_add
+from lamina.pytorch.fused.norm import normalize, normalize_backward
+from lamina.pytorch.fused.rope import rope_pack, rope_split
+from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate
+from lamina.pytorch.quantization.registry import dequantize, quantizer_for
+from lamina.pytorch.quantization.storage import QuantizedStorage
 
 Random = Callable[..., torch.Tensor]
 Case = Callable[[Any, Random], Results]
+_BLOCKS = {"1x128 blocks": ROW_BLOCKS, "128x128 blocks": SQUARE_BLOCKS}
 _ROWS, _WIDTH = 200, 384
 
 
 def _compare(case: Case, device: torch.device) -> tuple[Results, Results]:
-    def run(engine: Any) -> Results:
+    def run(pick: Pick) -> Results:
         generator = torch.Generator().manual_seed(0)
         return case(
-            engine,
+            pick,
             lambda *shape: torch.randn(shape, generator=generator).to(device, torch.bfloat16),
         )
 
-    return run(fused), run(twins)
+    return run(SIDES[0]), run(SIDES[1])
 
 
-def _producer(kind: str, scaling: str, engine: Any, random: Random) -> Results:
+def _producer(kind: str, scaling: str, pick: Pick, random: Random) -> Results:
     """A producer's outputs: both orientations decoded, the column sums and amax."""
     backward = kind.endswith("backward")
-    encoding = Encoding("float8_e5m2" if backward else "float8_e4m3fn", scaling)
+    fmt = QuantFormat(
+        "float8_e5m2" if backward else "float8_e4m3fn", _BLOCKS.get(scaling, PER_TENSOR)
+    )
     sums = "float32" if backward else None
-    sink = Sink(None, encoding, True, True, sums) if scaling else Sink("bfloat16", sums=sums)
-    x, target = random(_ROWS, _WIDTH), Target(sink)
-    if scaling == "delayed":
+    usage = Usage(None, fmt, True, True, sums) if scaling else Usage("bfloat16", sums=sums)
+    x, quantizer = random(_ROWS, _WIDTH), quantizer_for(usage)
+    if scaling in ("delayed", "no history"):
         state = x.new_zeros(2, 4, dtype=torch.float32)
-        target = Target(sink, state[0] + 37.5, state[1], slot=1)
+        quantizer = quantizer_for(
+            usage, state[0] + (37.5 if scaling == "delayed" else 1), state[1], slot=1
+        )
     name = kind.split()[0]
-    result: Produced
+    result: QuantizedStorage
     if name == "cast":
-        result = engine.cast(x.float(), x.dtype, target)
+        result = pick(cast)(x.float(), x.dtype, quantizer)
     elif name in ("LayerNorm", "RMSNorm"):
         norm = Norm(name == "LayerNorm", 1e-5, 0.0)
-        shift = random(_WIDTH) if norm.centered else None
-        result, _ = engine.normalize(x, random(_WIDTH), shift, norm, target)
+        beta = random(_WIDTH) if norm.centered else None
+        result, _ = pick(normalize)(x, random(_WIDTH), beta, norm, quantizer)
     else:
         activation = activation_of(name, None)
         source = random(_ROWS, _WIDTH * (1 + activation.gated))
-        run = partial(engine.activate_backward, x) if backward else engine.activate
-        result = run(source, activation, target)
-    decoded = [operand and operand.values() for operand in (result.rowwise, result.columnwise)]
-    return [result.plain, *decoded, result.sums, target.amax]
+        run = partial(pick(activate_backward), x) if backward else pick(activate)
+        result = run(source, activation, quantizer)
+    decoded = [operand and dequantize(operand) for operand in (result.rowwise, result.columnwise)]
+    return [result.plain, *decoded, result.sums, quantizer.amax]
 
 
-def _norm_backward(centered: bool, engine: Any, random: Random) -> Results:
+def _norm_backward(centered: bool, pick: Pick, random: Random) -> Results:
     grad, x, addend = (random(_ROWS, _WIDTH) for _ in range(3))
     statistics = random(_ROWS).float() if centered else None, random(_ROWS).float()
     norm = Norm(centered, 1e-5, 1.0)
-    return engine.normalize_backward(grad, x, random(_WIDTH), statistics, norm, addend)
+    return pick(normalize_backward)(grad, x, random(_WIDTH), statistics, norm, addend)
 
 
-def _dropout(engine: Any, random: Random) -> Results:
+def _dropout(pick: Pick, random: Random) -> Results:
     x, bias, residual = random(_ROWS, _WIDTH), random(_WIDTH), random(_ROWS, _WIDTH)
     seed = torch.full((1,), 2**40 + 7, device=x.device)
-    return engine.dropout_add(x, bias, residual, seed, Rate.of(0.25), Target(Sink("bfloat16")))[:1]
+    return pick(dropout_add)(
+        x, bias, residual, seed, Rate.of(0.25), quantizer_for(Usage("bfloat16"))
+    )[:1]
 
 
-def _rope(interleaved: bool, rotates: bool, engine: Any, random: Random) -> Results:
+def _rope(interleaved: bool, rotates: bool, pick: Pick, random: Random) -> Results:
     problem = RopeProblem(2, 1, True, interleaved)
     tables = (random(9, 48).float() * 1000 if rotates else None, None, None)
-    parts = engine.rope_split(random(9, 3, 10, 64), tables, problem)
-    return [*parts, engine.rope_pack([random(*part.shape) for part in parts], tables, problem)]
+    parts = pick(rope_split)(random(9, 3, 10, 64), tables, problem)
+    dq, *rest = (random(*part.shape) for part in parts)
+    return [*parts, pick(rope_pack)(dq, rest, tables, problem)]
 
 
-def _scales(engine: Any, random: Random) -> Results:
+def _scales(pick: Pick, random: Random) -> Results:
     history, scales = random(16, 5).float().abs(), random(5).float().abs()
     history[0, 1], history[0, 2] = 0, torch.inf
     rule = precision_of(DelayedScaling(margin=1, amax_history_len=16), True).rule
+    assert rule is not None
     slots = [(scales[:3], history[:, :3], False), (scales[3:], history[:, 3:], True)]
-    engine.ScaleUpdate(slots, rule, None)(forward=True, backward=True)
+    (KernelUpdate if pick is SIDES[0] else ReferenceUpdate)(slots, rule, None)(
+        forward=True, backward=True
+    )
     return scales, history
 
 
@@ -98,7 +121,14 @@ CHECKS = [
     *(
         _check(f"{kind}, {scaling or 'bf16'}", 5e-3, _producer, kind, scaling)
         for kind in _PRODUCERS
-        for scaling in ("", "delayed", "current", "rows", *["tiles"] * (kind == "cast"))
+        for scaling in (
+            "",
+            "delayed",
+            "current",
+            "no history",
+            "1x128 blocks",
+            *["128x128 blocks"] * (kind == "cast"),
+        )
     ),
     _check("LayerNorm backward", 2e-3, _norm_backward, True),
     _check("RMSNorm backward", 2e-3, _norm_backward, False),

@@ -35,7 +35,7 @@ class Pending(NamedTuple):
         return self.result if self.then is None else self.then(self.result)
 
 
-class Team(NamedTuple):
+class Group(NamedTuple):
     """A process group by name, which is how it passes through a compiled graph."""
 
     name: str
@@ -43,20 +43,20 @@ class Team(NamedTuple):
     rank: int
 
     @classmethod
-    def of(cls, argument: str, group: Any) -> "Team":
-        """The team of ``group``, which the user passed as ``argument``."""
+    def of(cls, argument: str, group: Any) -> "Group":
+        """The group of ``group``, which the user passed as ``argument``."""
         if not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"{argument} is {group!r}; it must be a process group with this rank")
         return cls(group.group_name, group.size(), group.rank())
 
     @property
-    def group(self) -> Any:
+    def process_group(self) -> Any:
         """The process group."""
         return dist.distributed_c10d._resolve_process_group(self.name)  # type: ignore[arg-type]
 
     def timeout(self, device: torch.device) -> timedelta | None:
         """How long the group waits for a rank on ``device``; ``None`` if it has no limit."""
-        options = getattr(self.group._get_backend(device), "options", None)
+        options = getattr(self.process_group._get_backend(device), "options", None)
         return None if options is None else options._timeout
 
     def gather(self, shard: Tensor) -> Pending:
@@ -64,7 +64,9 @@ class Team(NamedTuple):
         whole = shard.new_empty((self.size * shard.shape[0], *shard.shape[1:]))
         if not travels(shard):
             return Pending(whole)
-        work = getattr(dist, _GATHER)(_bytes(whole), _bytes(shard), self.group, async_op=True)
+        work = getattr(dist, _GATHER)(
+            _bytes(whole), _bytes(shard), self.process_group, async_op=True
+        )
         return Pending(whole, [work])
 
     def scatter(self, partial: Tensor) -> Pending:
@@ -73,7 +75,7 @@ class Team(NamedTuple):
         if not travels(partial):
             return Pending(shard)
         scatter = getattr(dist, _SCATTER)
-        work = scatter(shard, partial.contiguous(), group=self.group, async_op=True)
+        work = scatter(shard, partial.contiguous(), group=self.process_group, async_op=True)
         return Pending(shard, [work])
 
     def reduce(self, tensor: Tensor, operation: str = "SUM") -> Pending:
@@ -81,7 +83,7 @@ class Team(NamedTuple):
         if not travels(tensor):
             return Pending(tensor)
         how = getattr(dist.ReduceOp, operation)
-        return Pending(tensor, [dist.all_reduce(tensor, how, self.group, async_op=True)])
+        return Pending(tensor, [dist.all_reduce(tensor, how, self.process_group, async_op=True)])
 
     def trade(self, parts: Tensor) -> Pending:
         """Send ``parts[n]`` to rank ``n``; entry ``n`` of the result comes from that rank."""
@@ -89,7 +91,7 @@ class Team(NamedTuple):
         if not travels(parts):
             return Pending(traded)
         work = dist.all_to_all_single(
-            _bytes(traded), _bytes(parts), group=self.group, async_op=True
+            _bytes(traded), _bytes(parts), group=self.process_group, async_op=True
         )
         return Pending(traded, [work])
 
@@ -97,7 +99,7 @@ class Team(NamedTuple):
         """Send to one rank while the contiguous ``received`` is filled by another."""
         if not travels(sent):
             return Pending(received)
-        group, outgoing, incoming = self.group, _bytes(sent), _bytes(received)
+        group, outgoing, incoming = self.process_group, _bytes(sent), _bytes(received)
         staged = sent.is_cuda and group._get_backend(sent.device).name() == "gloo"
         if staged:  # Gloo's send and receive take only host memory
             outgoing, incoming = outgoing.cpu(), torch.empty_like(incoming, device="cpu")
@@ -143,14 +145,15 @@ def may_inspect(tensor: Tensor) -> bool:
     return env.flag("NVTE_DEBUG", False) and not torch.cuda.is_current_stream_capturing()
 
 
-def gather_records(record: Any, group: Any) -> list[Any]:
+def gather_records(record: Any, process_group: Any) -> list[Any]:
     """Every rank's ``record``, sent as JSON, since PyTorch's object collectives unpickle."""
-    team, on_host = Team.of("group", group), torch.device("cpu") in group._device_types
+    group = Group.of("group", process_group)
+    on_host = torch.device("cpu") in process_group._device_types
     text = json.dumps(record, default=repr).encode()
     device = "cpu" if on_host else "cuda"
-    longest = int(team.reduce(torch.tensor([len(text)], device=device), "MAX").wait())
+    longest = int(group.reduce(torch.tensor([len(text)], device=device), "MAX").wait())
     own = torch.tensor([list(text.ljust(longest))], dtype=torch.uint8, device=device)
-    return [json.loads(bytes(row)) for row in team.gather(own).wait().tolist()]
+    return [json.loads(bytes(row)) for row in group.gather(own).wait().tolist()]
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lamina.planning.overlap_schedule import Step, gather_schedule, scatter_schedule
-from lamina.pytorch.comm.collectives import Pending, Team
+from lamina.pytorch.comm.collectives import Group, Pending
 
 Sender = Callable[[Tensor], Any]
 
@@ -20,13 +20,13 @@ Sender = Callable[[Tensor], Any]
 class Link(Protocol):
     """Only steps in which something travels are passed in. Matrices are contiguous."""
 
-    team: Team
+    group: Group
 
     def gather(self, shard: Tensor) -> Pending:
-        """As :meth:`Team.gather`."""
+        """As :meth:`Group.gather`."""
 
     def scatter(self, product: Tensor) -> Pending:
-        """As :meth:`Team.scatter`."""
+        """As :meth:`Group.scatter`."""
 
     def fetch(
         self, shard: Tensor, chunks: Sequence[Tensor], steps: tuple[Step, ...]
@@ -45,20 +45,20 @@ class Link(Protocol):
 class CollectiveLink:
     """Asynchronous calls to the process group, which work between any devices."""
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, group: Group) -> None:
+        self.group = group
 
     def gather(self, shard: Tensor) -> Pending:
-        return self.team.gather(shard)
+        return self.group.gather(shard)
 
     def scatter(self, product: Tensor) -> Pending:
-        return self.team.scatter(product)
+        return self.group.scatter(product)
 
     def fetch(
         self, shard: Tensor, chunks: Sequence[Tensor], steps: tuple[Step, ...]
     ) -> list[Callable[[], Any]]:
         return [
-            self.team.shift(shard[s.start : s.stop], s.partner, chunks[s.chunk], s.owner).wait
+            self.group.shift(shard[s.start : s.stop], s.partner, chunks[s.chunk], s.owner).wait
             for s in steps
         ]
 
@@ -68,7 +68,7 @@ class CollectiveLink:
         inbox = like.new_empty(shape)
 
         def send(s: Step, product: Tensor) -> Pending:
-            return self.team.shift(product, s.owner, inbox[s.partner, s.start : s.stop], s.partner)
+            return self.group.shift(product, s.owner, inbox[s.partner, s.start : s.stop], s.partner)
 
         return inbox, [partial(send, step) for step in steps]
 
@@ -85,21 +85,21 @@ class PeerLink:
     """
 
     def __init__(
-        self, team: Team, buffers: Sequence[Tensor], barrier: Callable[[], None], stream: Any
+        self, group: Group, buffers: Sequence[Tensor], barrier: Callable[[], None], stream: Any
     ) -> None:
-        self.team, self._barrier, self._stream = team, barrier, stream
-        self.capacity = buffers[0].numel() // (team.size + 1)
+        self.group, self._barrier, self._stream = group, barrier, stream
+        self.capacity = buffers[0].numel() // (group.size + 1)
         """The bytes in the largest shard that fits."""
         # Making a view costs the host as much as starting a copy.
-        self._views = lru_cache(maxsize=256)(partial(_views, team, buffers, self.capacity))
+        self._views = lru_cache(maxsize=256)(partial(_views, group, buffers, self.capacity))
 
     def gather(self, shard: Tensor) -> Pending:
         rows, width = shard.shape
-        whole = shard.new_empty((self.team.size * rows, width))
-        steps, heights = gather_schedule(self.team.rank, self.team.size, rows, 1)
+        whole = shard.new_empty((self.group.size * rows, width))
+        steps, heights = gather_schedule(self.group.rank, self.group.size, rows, 1)
         chunks = whole.split_with_sizes(heights)
         arrival = self._aside(self.fetch(shard, chunks, steps[1:]))
-        chunks[self.team.rank].copy_(shard)
+        chunks[self.group.rank].copy_(shard)
 
         def finish(whole: Tensor) -> Tensor:
             self._barrier()
@@ -108,13 +108,13 @@ class PeerLink:
         return Pending(whole, [arrival], finish)
 
     def scatter(self, product: Tensor) -> Pending:
-        size, (tokens, width) = self.team.size, product.shape
-        steps, heights = scatter_schedule(self.team.rank, size, tokens // size, 1)
+        size, (tokens, width) = self.group.size, product.shape
+        steps, heights = scatter_schedule(self.group.rank, size, tokens // size, 1)
         chunks = product.split_with_sizes(heights)
         inbox, senders = self.senders(product, (size, tokens // size, width), steps[:-1])
         sends = zip(senders, steps, strict=False)
         delivery = self._aside([partial(send, chunks[step.chunk]) for send, step in sends])
-        inbox[self.team.rank].copy_(chunks[self.team.rank])
+        inbox[self.group.rank].copy_(chunks[self.group.rank])
         return Pending(product, [delivery], lambda _: add_up(self, inbox, ()))
 
     def fetch(
@@ -155,7 +155,7 @@ def add_up(link: Link, inbox: Tensor, sent: Sequence[Any]) -> Tensor:
 
 @torch.inference_mode(False)
 def _views(
-    team: Team,
+    group: Group,
     buffers: Sequence[Tensor],
     capacity: int,
     shape: tuple[int, ...],
@@ -164,7 +164,7 @@ def _views(
 ) -> tuple[Tensor, list[Tensor]]:
     """This rank's outbox, or its inbox if ``shape`` is one's; and each step's rows in a peer's."""
     is_inbox, count = len(shape) == 3, torch.Size(shape).numel() * dtype.itemsize
-    start = 0 if is_inbox else team.size * capacity
+    start = 0 if is_inbox else group.size * capacity
     boxes = [buffer[start : start + count].view(dtype).view(shape) for buffer in buffers]
-    slots = [box[team.rank] for box in boxes] if is_inbox else boxes
-    return boxes[team.rank], [slots[s.owner][s.start : s.stop] for s in steps]
+    slots = [box[group.rank] for box in boxes] if is_inbox else boxes
+    return boxes[group.rank], [slots[s.owner][s.start : s.stop] for s in steps]

@@ -19,7 +19,7 @@ def gather_gemm(
 ) -> Tensor | None:
     """Fill ``out`` with the product of all ranks' shards; with ``keep``, return those too."""
     (steps, heights), (rows, width) = schedule, shard.shape
-    whole, own = shard.new_empty((link.team.size * rows, width)), steps[0]
+    whole, own = shard.new_empty((link.group.size * rows, width)), steps[0]
     chunks, outs = whole.split_with_sizes(heights), out.split_with_sizes(heights)
     fetches = link.fetch(shard, chunks, steps[1:])
     with Lanes(shard) as enter:
@@ -42,7 +42,7 @@ def gemm_scatter(
     steps, heights = schedule
     own, rows = steps[-1], steps[-1].stop
     chunks, products = x.split_with_sizes(heights), scratch.split_with_sizes(heights)
-    inbox, senders = link.senders(scratch, (link.team.size, rows, scratch.shape[1]), steps[:-1])
+    inbox, senders = link.senders(scratch, (link.group.size, rows, scratch.shape[1]), steps[:-1])
     sent = []
     with Lanes(x) as enter:
         for step, send in zip(steps, senders, strict=False):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.kernels.spec import ceil_div
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 
 
 def distributing(function: Any, args: Sequence[Any], tp_group: Any) -> Any:
@@ -24,17 +24,17 @@ def distributing(function: Any, args: Sequence[Any], tp_group: Any) -> Any:
             "distribute_saved_activations needs an input that all ranks share; under "
             "sequence_parallel each already holds only its own part"
         )
-    team, first, shape = Team.of("tp_group", tp_group), weakref.ref(args[0]), args[0].shape
+    group, first, shape = Group.of("tp_group", tp_group), weakref.ref(args[0]), args[0].shape
 
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
         if tensor is not first():
             return tensor.detach(), False
-        flat, length = tensor.detach().flatten(), ceil_div(tensor.numel(), team.size)
-        part = flat[team.rank * length : (team.rank + 1) * length]
+        flat, length = tensor.detach().flatten(), ceil_div(tensor.numel(), group.size)
+        part = flat[group.rank * length : (group.rank + 1) * length]
         return pad(part, (0, length - len(part))), True  # a copy, even with nothing to add
 
     def unpack(packed: tuple[Tensor, bool]) -> Tensor:
         tensor, is_part = packed
-        return team.gather(tensor).wait()[: shape.numel()].view(shape) if is_part else tensor
+        return group.gather(tensor).wait()[: shape.numel()].view(shape) if is_part else tensor
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

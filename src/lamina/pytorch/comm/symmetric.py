@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lamina.common import env
 from lamina.kernels.spec import round_up
 from lamina.planning.overlap_settings import places
-from lamina.pytorch.comm.collectives import Team, gather_records
+from lamina.pytorch.comm.collectives import Group, gather_records
 from lamina.pytorch.comm.links import PeerLink
 
 _LOGGER = logging.getLogger("lamina")
@@ -22,40 +22,40 @@ _LOGGER = logging.getLogger("lamina")
 class SymmetricBuffers:
     """The memory behind a :class:`PeerLink`, for shards of up to ``capacity`` bytes."""
 
-    def __init__(self, team: Team, capacity: int) -> None:
+    def __init__(self, group: Group, capacity: int) -> None:
         from torch.distributed import _symmetric_memory as symmetric
 
-        self.team, self.device = team, torch.device("cuda", torch.cuda.current_device())
+        self.group, self.device = group, torch.device("cuda", torch.cuda.current_device())
         # Unlike symmetric.empty, a pool goes through the caching allocator and its statistics.
         allocator = symmetric.get_mempool_allocator(self.device)
         self._pool: Any = torch.cuda.MemPool(allocator, no_split=True)
         with torch.cuda.use_mem_pool(self._pool), torch.inference_mode(False):
-            count = (team.size + 1) * round_up(capacity, 256)
+            count = (group.size + 1) * round_up(capacity, 256)
             self._bytes: Any = torch.empty(count, dtype=torch.uint8, device=self.device)
         self._handle: Any = None
         self._buffers: list[torch.Tensor] = []
-        self._links: dict[Team, PeerLink | None] = {}
+        self._links: dict[Group, PeerLink | None] = {}
 
     def connect(self) -> None:
-        """Map the other ranks' buffers. Every rank of the team calls this."""
+        """Map the other ranks' buffers. Every rank of the group calls this."""
         from torch.distributed import _symmetric_memory as symmetric
 
-        self._handle = symmetric.rendezvous(self._bytes, self.team.group)
+        self._handle = symmetric.rendezvous(self._bytes, self.group.process_group)
         self._buffers = [
             self._handle.get_buffer(rank, self._bytes.shape, torch.uint8)
-            for rank in range(self.team.size)
+            for rank in range(self.group.size)
         ]
         self._stream = torch.cuda.Stream(self.device, priority=-1)
 
-    def link(self, team: Team) -> PeerLink | None:
-        """The link for a module's group; ``None`` unless that has this team's ranks."""
-        if team not in self._links:
-            self._links[team], ranks = None, dist.get_process_group_ranks
-            if ranks(team.group) == ranks(self.team.group):
-                timeout = team.timeout(self.device) or timedelta()  # 0 is no limit
+    def link(self, group: Group) -> PeerLink | None:
+        """The link for a module's group; ``None`` unless that has this group's ranks."""
+        if group not in self._links:
+            self._links[group], ranks = None, dist.get_process_group_ranks
+            if ranks(group.process_group) == ranks(self.group.process_group):
+                timeout = group.timeout(self.device) or timedelta()  # 0 is no limit
                 barrier = partial(self._handle.barrier, 0, int(timeout.total_seconds() * 1000))
-                self._links[team] = PeerLink(team, self._buffers, barrier, self._stream)
-        return self._links[team]
+                self._links[group] = PeerLink(group, self._buffers, barrier, self._stream)
+        return self._links[group]
 
     def free(self) -> None:
         """Give the memory back to the driver."""
@@ -65,8 +65,8 @@ class SymmetricBuffers:
         self._pool = None  # last: a pool frees only the blocks that are no longer in use
 
 
-def share_buffers(bootstrap: Any, team: Team, capacity: int) -> SymmetricBuffers | None:
-    """Buffers for a team of consecutive ranks, if all its GPUs reach each other.
+def share_buffers(bootstrap: Any, group: Group, capacity: int) -> SymmetricBuffers | None:
+    """Buffers for a group of consecutive ranks, if all its GPUs reach each other.
 
     Every rank of ``bootstrap``, which is the world, calls this.
     """
@@ -76,10 +76,10 @@ def share_buffers(bootstrap: Any, team: Team, capacity: int) -> SymmetricBuffers
     ]
     own = gpus[torch.cuda.current_device()] if gpus else None
     hosts, used = zip(*gather_records([socket.gethostname(), own], bootstrap), strict=True)
-    everyone, first = places(hosts), bootstrap.rank() - team.rank
-    nodes = {place.node_rank for place in everyone[first : first + team.size]}
-    obstacle = _obstacle(len(nodes), gpus, used[first : first + team.size])
-    obstacle = next(filter(None, gather_records(obstacle, team.group)), "")
+    everyone, first = places(hosts), bootstrap.rank() - group.rank
+    nodes = {place.node_rank for place in everyone[first : first + group.size]}
+    obstacle = _obstacle(len(nodes), gpus, used[first : first + group.size])
+    obstacle = next(filter(None, gather_records(obstacle, group.process_group)), "")
     route = f"collectives, as {obstacle}" if obstacle else "symmetric memory"
     _LOGGER.info("%s overlaps through %s", everyone[bootstrap.rank()], route)
     if obstacle:
@@ -89,12 +89,12 @@ def share_buffers(bootstrap: Any, team: Team, capacity: int) -> SymmetricBuffers
         failure = ""
         try:
             if allocate:
-                buffers = SymmetricBuffers(team, capacity)
+                buffers = SymmetricBuffers(group, capacity)
             elif buffers is not None:
                 buffers.connect()
         except RuntimeError as error:
             failure = repr(error)
-        if failure := next(filter(None, gather_records(failure, team.group)), ""):
+        if failure := next(filter(None, gather_records(failure, group.process_group)), ""):
             warnings.warn(
                 f"Overlap uses collectives: symmetric memory gave {failure}", stacklevel=3
             )
@@ -105,7 +105,7 @@ def share_buffers(bootstrap: Any, team: Team, capacity: int) -> SymmetricBuffers
 
 
 def _obstacle(nodes: int, visible: list[str], used: tuple[str | None, ...]) -> str:
-    """Why this rank cannot address the GPUs that its team ``used``; empty if it can."""
+    """Why this rank cannot address the GPUs that its group ``used``; empty if it can."""
     if len(used) == 1:
         return "the group has one rank"
     if nodes > 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count, refuse_unbuilt
 from lamina.planning.overlap_settings import check_agreement, read_splits
-from lamina.pytorch.comm.collectives import Team, gather_records
+from lamina.pytorch.comm.collectives import Group, gather_records
 from lamina.pytorch.comm.links import CollectiveLink, Link
 from lamina.pytorch.comm.symmetric import SymmetricBuffers, share_buffers
 
@@ -35,13 +35,13 @@ class Overlap(NamedTuple):
     buffers: SymmetricBuffers | None
     groups: Sequence[Any]
 
-    def link(self, team: Team, like: Tensor, shard_bytes: int) -> Link:
+    def link(self, group: Group, like: Tensor, shard_bytes: int) -> Link:
         """The best link for shards of this size on the device of ``like``."""
         if self.buffers is not None and like.device == self.buffers.device:
-            peers = self.buffers.link(team)
+            peers = self.buffers.link(group)
             if peers is not None and shard_bytes <= peers.capacity:
                 return peers
-        return CollectiveLink(team)
+        return CollectiveLink(group)
 
 
 class _Process:
@@ -101,12 +101,12 @@ def initialize_ub(
         settings = {"refusal": [type(error).__name__, str(error)]}
     _compare(settings)
     backend, (tokens, hidden) = settings["bootstrap_backend"], settings["shape"]
-    world = Team.of("group", dist.group.WORLD)
-    timeout = world.timeout(world.group._device_types[0])
+    world = Group.of("group", dist.group.WORLD)
+    timeout = world.timeout(world.process_group._device_types[0])
     bootstrap = dist.new_group(timeout=timeout, backend=backend)
     group, _ = dist.new_subgroups(int(tp_size), timeout=timeout, backend=backend)
     capacity = tokens // tp_size * hidden * dtype.itemsize
-    buffers = share_buffers(bootstrap, Team.of("group", group), capacity)
+    buffers = share_buffers(bootstrap, Group.of("group", group), capacity)
     _process.overlap = Overlap(int(tp_size), settings["ub_cfgs"], buffers, (group, bootstrap))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamina.pytorch.attention.cache_managers import is_capturing
+from lamina.pytorch.attention.kv_cache.managers import is_capturing
 from lamina.pytorch.attention.rope import rotate_heads
 from lamina.pytorch.hf.layer import DecoderLayer
 

@@ -10,7 +10,7 @@ from lamina.common.errors import check_choice
 from lamina.pytorch.hf.decoder import DECODERS, Decoder
 from lamina.pytorch.hf.keys import PIECES
 from lamina.pytorch.hf.layer import ACTIVATIONS, DecoderLayer
-from lamina.pytorch.module.held_weights import WeightHolder
+from lamina.pytorch.module.quantized_weights import WeightHolder
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -16,7 +16,7 @@ from lamina.pytorch.hf.decoder import Decoder, rope_follows_length
 from lamina.pytorch.hf.sampling import choose
 from lamina.pytorch.hf.schedule import Schedule, pages_needed
 from lamina.pytorch.hf.stepper import Stepper
-from lamina.pytorch.module.inputs import autocast_dtype
+from lamina.pytorch.runtime.inputs import autocast_dtype
 
 _CACHE_SHARE = 0.8
 """The most of a GPU's free memory that the cache takes by default."""

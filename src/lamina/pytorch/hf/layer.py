@@ -7,11 +7,11 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lamina.pytorch.hf.keys import export_keys, import_keys
-from lamina.pytorch.module.fusion import is_untouched
-from lamina.pytorch.module.inputs import autocast_dtype
+from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
+from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.transformer import TransformerLayer
 
 ACTIVATIONS = {
@@ -89,12 +89,12 @@ class DecoderLayer(GradientCheckpointingLayer, TransformerLayer):
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
         qkv: Any = self.self_attention.layernorm_qkv
         proj = self.self_attention.proj
-        if is_untouched(qkv, LayerNormLinear):
+        if can_fuse(qkv, LayerNormLinear):
             projected, _, _, x = qkv._run(x, None, return_input=True)
         else:
             projected = qkv(x)
         context = current.attend(self, projected)
-        if is_untouched(proj, Linear):
+        if can_fuse(proj, Linear):
             x = proj._run(context, None, residual=x).output
         else:
             output, bias = proj(context)

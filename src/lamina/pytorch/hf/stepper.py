@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lamina.kernels.spec import power_of_two
-from lamina.pytorch.attention.cache_managers import staged
-from lamina.pytorch.attention.cached import Cache
 from lamina.pytorch.attention.inference import InferenceParams, Rotation
-from lamina.pytorch.hf import thin
+from lamina.pytorch.attention.kv_cache.cached import Cache
+from lamina.pytorch.attention.kv_cache.managers import staged
+from lamina.pytorch.hf import skinny
 from lamina.pytorch.hf.layer import DecoderLayer
 from lamina.pytorch.hf.schedule import Step
 from lamina.pytorch.runtime.device import runs_kernels
@@ -48,7 +48,7 @@ class Stepper:
         self.model, self.params, self.choose = model, params, choose
         self.cache, self.device = Cache(params, Rotation(angles, angles, False)), angles.device
         self.tokens = torch.zeros(params.max_batch_size, dtype=torch.int64, device=self.device)
-        self.thin_rows = thin.most_rows(model)
+        self.thin_rows = skinny.most_rows(model)
         self._graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
         self._pool: Any = None
 
@@ -89,12 +89,12 @@ class Stepper:
 
     def _decode(self, rows: int) -> None:
         """Rows beyond the running sequences hold old tokens, and touch no cache."""
-        apply = thin.thin_layer if rows <= self.thin_rows else _call
+        apply = skinny.skinny_layer if rows <= self.thin_rows else _call
         self._choose(self._layers(self.tokens[:rows], "bshd", apply))
 
     def _choose(self, x: Tensor) -> None:
         if len(x) <= self.thin_rows:
-            logits = thin.thin_logits(self.model, x)
+            logits = skinny.skinny_logits(self.model, x)
         else:
             logits = self.model.lm_head(self.model.model.norm(x))
         self.tokens[: len(x)] = self.choose(logits)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from lamina.pytorch.functional.weight_cache import Options, quantize_weight
-from lamina.pytorch.module.held_weights import WeightHolder
-from lamina.pytorch.quant import storage
-from lamina.pytorch.quant.state import SLOTS, ScaleState
-from lamina.pytorch.runtime.scope import SETTINGS, traits
+from lamina.pytorch.linear.weight_cache import Options, quantize_weight
+from lamina.pytorch.module.quantized_weights import WeightHolder
+from lamina.pytorch.quantization.delayed import extra_state as storage
+from lamina.pytorch.quantization.delayed.state import SLOTS, ScaleState
+from lamina.pytorch.runtime.autocast_state import SETTINGS, traits
 
 
 class Fp8Module(WeightHolder):

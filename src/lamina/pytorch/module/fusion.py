@@ -5,7 +5,7 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 
 
-def is_untouched(module: Any, cls: Any) -> bool:
+def can_fuse(module: Any, cls: Any) -> bool:
     """Whether ``module`` is exactly a ``cls`` whose call no hook or wrapper sees."""
     return type(module) is cls and not (
         module._forward_hooks

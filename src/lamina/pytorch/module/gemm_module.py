@@ -9,21 +9,21 @@ from torch import nn
 
 from lamina.common.errors import check_choice, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Activation
-from lamina.pytorch.functional import held_weight
-from lamina.pytorch.functional.collectives import gather_rows
-from lamina.pytorch.functional.delayed_wgrad import Backlog, DelayedGrads, run_oldest
-from lamina.pytorch.functional.linear import linear_chain
-from lamina.pytorch.functional.linear_plan import Chain, Local, Route, Stage
-from lamina.pytorch.functional.main_grad import MainGrads, stand_in_for
+from lamina.pytorch.comm.operators import gather_rows
+from lamina.pytorch.linear import quantized_weight
+from lamina.pytorch.linear.delayed_wgrad import Backlog, DelayedGrads, run_oldest
+from lamina.pytorch.linear.forward import linear_chain
+from lamina.pytorch.linear.main_grad import MainGrads, stand_in_for
+from lamina.pytorch.linear.plan import Chain, Local, Route, Stage
 from lamina.pytorch.module.fp8_module import Fp8Module
-from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter
 from lamina.pytorch.module.parameters import Initializer, default_weight
 from lamina.pytorch.module.tensor_parallel import TensorParallel
-from lamina.pytorch.quant.replay import active_key, read_scales
-from lamina.pytorch.quant.tensor import QuantizedTensor
+from lamina.pytorch.quantization.recompute import active_key, read_scales
+from lamina.pytorch.quantization.tensor import QuantizedTensor
+from lamina.pytorch.runtime.autocast_state import traits
 from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input, check_parameter
 from lamina.pytorch.runtime.operator import is_traced
-from lamina.pytorch.runtime.scope import traits
 
 NOT_CACHED = (None, None, None, None)
 
@@ -117,10 +117,10 @@ class GemmModule(Fp8Module):
         check_range("eps", eps, 0)
         self.normalization, self.eps = normalization, float(eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)
-        shift = normalization == "LayerNorm"
+        beta = normalization == "LayerNorm"
         marks = {"sequence_parallel": self.sequence_parallel}
-        self._add_norm("layer_norm_", (features,), shift, zero_centered_gamma, **marks)
-        if not shift:
+        self._add_norm("layer_norm_", (features,), beta, zero_centered_gamma, **marks)
+        if not beta:
             self.layer_norm_bias = None
 
     def _add_gemm(self, gemm: Gemm, init_method: Initializer | None, mode: str | None) -> None:
@@ -169,7 +169,7 @@ class GemmModule(Fp8Module):
         output, normed, again = linear_chain(chain, x, residual, *parameters, local=local)
         if normed is not None:
             normed = normed.view(inp.shape)
-            normed = gather_rows(normed, self._parallel.team) if self._gathers_norm else normed
+            normed = gather_rows(normed, self._parallel.group) if self._gathers_norm else normed
         return Result(
             output.view(*leading, output.shape[1]),
             left_out,
@@ -190,21 +190,21 @@ class GemmModule(Fp8Module):
         if is_first_microbatch is not None:
             check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         forced, traced = autocast_dtype(x), is_traced(x)
-        gain, shift, weights, biases = self._gather(x, forced)
+        gamma, beta, weights, biases = self._gather(x, forced)
         key, parallel = active_key(self._scale_state), self._parallel
         leading = parallel.leading(x, key) if parallel.active else x.shape[:-1]
         if any(quantized_io) and traits(key)[0]:
             refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
         if forced is not None:  # the weights are converted by the kernel that casts them
             x = x.to(forced)
-            gain, shift, *biases = (
-                t if t is None else t.to(forced) for t in (gain, shift, *biases)
+            gamma, beta, *biases = (
+                t if t is None else t.to(forced) for t in (gamma, beta, *biases)
             )
         left_out = None
         if self.return_bias and not (add_residual or add_input):
             left_out, biases[-1] = biases[-1], None
         scaling, stages, local = self._stages(
-            (x, gain, shift), key, weights, biases, is_first_microbatch, traced
+            (x, gamma, beta), key, weights, biases, is_first_microbatch, traced
         )
         chain = Chain(
             key,
@@ -224,7 +224,7 @@ class GemmModule(Fp8Module):
             *self._activation,
         )
         flat = stages[0] if len(stages) == 1 else (*stages[0], *stages[1])
-        return Plan(chain, (gain, shift, *scaling, *flat), local, x, leading, left_out)
+        return Plan(chain, (gamma, beta, *scaling, *flat), local, x, leading, left_out)
 
     def _is_plain(self) -> bool:
         """Whether it is whole on one device, with plain weights and plain gradients."""
@@ -232,7 +232,7 @@ class GemmModule(Fp8Module):
         return not (diverts or self._parallel.active) and self._holding is None
 
     def _gather(self, inp: torch.Tensor, forced: torch.dtype | None) -> tuple[Any, Any, Any, Any]:
-        """The norm's gain and shift, and each GEMM's weight and bias with their pieces stacked."""
+        """The norm's gamma and beta, and each GEMM's weight and bias with their pieces stacked."""
 
         def fetch(name: str, *shape: int) -> Any:
             value = getattr(self, name)
@@ -246,15 +246,15 @@ class GemmModule(Fp8Module):
                 )
             return value
 
-        gain = shift = None
+        gamma = beta = None
         if self.normalization:
-            gain = fetch("layer_norm_weight", self._gemms[0].in_features)
-            shift = fetch("layer_norm_bias", self._gemms[0].in_features)
+            gamma = fetch("layer_norm_weight", self._gemms[0].in_features)
+            beta = fetch("layer_norm_bias", self._gemms[0].in_features)
         weights, biases = [], []
         for columns, pieces, end in self._gemms:
             weights.append(_stack([fetch(f"{p}weight{end}", rows, columns) for p, rows in pieces]))
             biases.append(_stack([fetch(f"{p}bias{end}", rows) for p, rows in pieces]))
-        return gain, shift, weights, biases
+        return gamma, beta, weights, biases
 
     def _stages(
         self,
@@ -276,7 +276,7 @@ class GemmModule(Fp8Module):
             for n, weight in enumerate(weights):
                 if isinstance(weight, QuantizedTensor):
                     upstream = (*head, *weights[:n], *biases[:n])
-                    weights[n], cached[n] = held_weight.stage_inputs(weight, key, upstream)
+                    weights[n], cached[n] = quantized_weight.stage_inputs(weight, key, upstream)
         elif is_first_microbatch is not None and traits(key)[0]:
             cached = self._cached(weights, key, x.dtype, *scaling, is_first_microbatch)
         stages = [

@@ -25,7 +25,7 @@ class LayerNormLinear(GemmModule):
         result.
     :param return_layernorm_output_gathered: Under ``sequence_parallel``, return all ranks' rows of
         it.
-    :param zero_centered_gamma: The gain is ``1 + layer_norm_weight``, which starts at zero.
+    :param zero_centered_gamma: The gamma is ``1 + layer_norm_weight``, which starts at zero.
     """
 
     def __init__(

@@ -8,10 +8,10 @@ import torch
 
 from lamina.common.errors import check_count, check_range
 from lamina.common.prologue import Norm
-from lamina.pytorch.functional.norm import normalize
-from lamina.pytorch.module.inputs import autocast_dtype, check_input, check_parameter
+from lamina.pytorch.fused.norm import norm_operator
 from lamina.pytorch.module.parameters import ParameterModule
 from lamina.pytorch.runtime.device import DeviceLike
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input, check_parameter
 
 
 def _either(name: str, value: Any, old_name: str, old_value: Any) -> Any:
@@ -52,33 +52,33 @@ class _Norm(ParameterModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise the last dimensions, in the weight's type or ``torch.autocast``'s."""
-        shape, gain, shift = (
+        shape, gamma, beta = (
             self.normalized_shape,
             self.weight,
             self.bias if self._centered else None,
         )
         check_input("the input x", x, shape)
-        check_parameter("weight", gain, shape, x)
-        dtype = autocast_dtype(x) or gain.dtype
-        if shift is not None:
-            check_parameter("bias", shift, shape, x)
-            shift = shift.to(dtype).flatten()
+        check_parameter("weight", gamma, shape, x)
+        dtype = autocast_dtype(x) or gamma.dtype
+        if beta is not None:
+            check_parameter("bias", beta, shape, x)
+            beta = beta.to(dtype).flatten()
         norm = Norm(self._centered, self.eps, float(self.zero_centered_gamma))
         rows = x.to(dtype).reshape(-1, math.prod(shape))
-        return normalize(norm, rows, gain.to(dtype).flatten(), shift)[0].view(x.shape)
+        return norm_operator(norm, rows, gamma.to(dtype).flatten(), beta)[0].view(x.shape)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"
 
 
 class LayerNorm(_Norm):
-    """``(x - mean) / sqrt(variance + eps) * gain + bias``.
+    """``(x - mean) / sqrt(variance + eps) * gamma + bias``.
 
     :param normalized_shape: The size of the last dimension, or the sizes of the last few.
     :param sequence_parallel: Set as an attribute of the parameters, by which a trainer knows to sum
         their gradients over the ranks.
     :param params_dtype: The older name of ``dtype``.
-    :param zero_centered_gamma: The gain is ``1 + weight`` in place of ``weight``.
+    :param zero_centered_gamma: The gamma is ``1 + weight`` in place of ``weight``.
     :param hidden_size: The older name of ``normalized_shape``.
     :param sm_margin: A hint, which is ignored.
     """
@@ -87,6 +87,6 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """``x / sqrt(mean(x**2) + eps) * gain``, with the arguments of :class:`LayerNorm`."""
+    """``x / sqrt(mean(x**2) + eps) * gamma``, with the arguments of :class:`LayerNorm`."""
 
     _centered = False

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lamina.pytorch.module.base import BaseModule
-from lamina.pytorch.module.inputs import FLOATS
 from lamina.pytorch.runtime.device import DeviceLike, resolve
+from lamina.pytorch.runtime.inputs import FLOATS
 
 Initializer = Callable[[torch.Tensor], Any]
 
@@ -69,13 +69,13 @@ class ParameterModule(BaseModule):
         self,
         prefix: str,
         shape: tuple[int, ...],
-        shift: bool,
+        beta: bool,
         zero_centered: bool,
         **attributes: Any,
     ) -> None:
         fill = nn.init.zeros_ if zero_centered else nn.init.ones_
         self._add_parameter(prefix + "weight", shape, fill, **attributes)
-        if shift:
+        if beta:
             self._add_parameter(prefix + "bias", shape, nn.init.zeros_, **attributes)
 
     def _mark(self, **attributes: Any) -> None:

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from lamina.common.errors import check_choice, check_count, share
 from lamina.planning.overlap_settings import LAYERS
-from lamina.pytorch.comm.collectives import Team
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.comm.userbuffers import current_overlap
-from lamina.pytorch.functional.linear_placement import Split
+from lamina.pytorch.linear.tensor_parallel import Split
+from lamina.pytorch.runtime.autocast_state import SETTINGS
 from lamina.pytorch.runtime.operator import is_traced
-from lamina.pytorch.runtime.scope import SETTINGS
 
 _FLAGS = {
     "column": ("ub_overlap_ag", "ub_overlap_rs_dgrad", "ub_bulk_dgrad", "ub_bulk_wgrad"),
@@ -30,7 +30,7 @@ def overlap_flags(arguments: Mapping[str, Any]) -> dict[str, bool]:
 def group_size(tp_group: Any, tp_size: int) -> int:
     """The number of tensor-parallel ranks, which a group decides if there is one."""
     check_count("tp_size", tp_size)
-    return tp_size if tp_group is None else Team.of("tp_group", tp_group).size
+    return tp_size if tp_group is None else Group.of("tp_group", tp_group).size
 
 
 class TensorParallel:
@@ -55,7 +55,7 @@ class TensorParallel:
         self.overlaps = any(acting for _, _, acting in self._stages)
         self.gathers = self.sequence and stages[0][0] == "column"
         self._scatters = self.sequence and stages[-1][0] == "row"
-        self.team: Any = None
+        self.group: Any = None
         self.splits = ""
         """For the Chain."""
 
@@ -76,19 +76,19 @@ class TensorParallel:
 
     def join(self, tp_group: Any) -> None:
         """Use this group from now on; ``None`` for none."""
-        team = None if tp_group is None else Team.of("tp_group", tp_group)
-        if team is not None and team.size != self.size and self._has_mode:
+        group = None if tp_group is None else Group.of("tp_group", tp_group)
+        if group is not None and group.size != self.size and self._has_mode:
             raise ValueError(
-                f"tp_group has {team.size} ranks, but the module was built for tp_size {self.size}"
+                f"tp_group has {group.size} ranks, but the module was built for tp_size {self.size}"
             )
-        self.team, self.splits = team, ""
-        if team is not None and self._stages:
-            splits = [Split(team, mode, self.sequence, *rest) for mode, *rest in self._stages]  # type: ignore[arg-type]
+        self.group, self.splits = group, ""
+        if group is not None and self._stages:
+            splits = [Split(group, mode, self.sequence, *rest) for mode, *rest in self._stages]  # type: ignore[arg-type]
             self.splits = json.dumps(splits)
 
     def leading(self, inp: torch.Tensor, key: str) -> Sequence[int]:
         """Check a call under the settings ``key``, and give its output's leading sizes."""
-        if self.team is None:
+        if self.group is None:
             raise RuntimeError(
                 f"tp_size is {self.size} and there is no tp_group; pass one, or call "
                 "set_tensor_parallel_group before forward"
@@ -97,10 +97,10 @@ class TensorParallel:
         if self.overlaps and eager:
             current_overlap(self.size)
         if eager:
-            self.team.check_same_shape("inp", inp)
+            self.group.check_same_shape("inp", inp)
         if not self.sequence:
             return shape
-        if problem := _scales_problem(key, self.team.name):
+        if problem := _scales_problem(key, self.group.name):
             raise ValueError(problem)
         if not shape:
             raise ValueError("inp is a vector; sequence_parallel needs tokens along dimension 0")
@@ -112,7 +112,7 @@ class TensorParallel:
 
 @torch.compiler.assume_constant_result
 def _scales_problem(key: str, name: str) -> str:
-    return _unshared_scales(key, Team(name, 0, 0).group)
+    return _unshared_scales(key, Group(name, 0, 0).process_group)
 
 
 @cache

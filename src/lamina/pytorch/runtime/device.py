@@ -46,12 +46,17 @@ def _inspect(device: torch.device) -> Capabilities:
 
 
 def runs_kernels(tensor: torch.Tensor) -> bool:
-    """Whether Triton kernels can read ``tensor``. Where they cannot, their twins run."""
+    """Whether Triton kernels can read ``tensor``. Where they cannot, their references run."""
     return not (
         isinstance(tensor, FakeTensor)
         or tensor.dtype is torch.float64
         or capabilities(tensor.device).no_kernels
     )
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """``x`` in the type that kernels compute in: float32, or float64 if it is that already."""
+    return x if x.dtype == torch.float64 else x.float()
 
 
 def resolve(device: DeviceLike) -> torch.device:

@@ -8,7 +8,7 @@ import torch
 
 from lamina.kernels.spec import Buffer, KernelSpec
 from lamina.pytorch.runtime.device import DTYPES
-from lamina.pytorch.runtime.tape import Launcher, allocate, launched
+from lamina.pytorch.runtime.replay import Launcher, allocate, launched
 
 _ANY_NUMBER = 2**40 + 1
 """Triton types this as 64 bits, and assumes nothing else of it."""
@@ -107,3 +107,8 @@ def _bind(spec: KernelSpec, tensors: Sequence[torch.Tensor | None], index: int) 
         run(x, y, z, current_stream(index), *head, *pointers, *tail)
 
     return run_with_descriptors
+
+
+def rows_of(x: torch.Tensor) -> torch.Tensor:
+    """``x`` with adjacent elements along its last dimension; its other strides may be anything."""
+    return x if x.stride(-1) == 1 else x.contiguous()

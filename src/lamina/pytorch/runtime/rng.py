@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from lamina.pytorch.runtime.autocast_state import current_region, in_backward
 from lamina.pytorch.runtime.handle import Handled
 from lamina.pytorch.runtime.operator import define, is_traced
-from lamina.pytorch.runtime.scope import current_region, in_backward
 
 States = dict[str, torch.Tensor]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from lamina.common.errors import check_count
 from lamina.common.gemm_problem import LtConfig
-from lamina.planning import gemm_paddle
-from lamina.planning.gemm_paddle import Row, expressible
-from lamina.planning.gemm_shapes import Shape, check_size, dtype_name, walk
-from lamina.planning.gemm_store import Lookup, Result
-from lamina.planning.gemm_tuner import BUDGET, search
+from lamina.planning.gemm import paddle as gemm_paddle
+from lamina.planning.gemm.paddle import Row, expressible
+from lamina.planning.gemm.shapes import Shape, check_size, dtype_name, walk
+from lamina.planning.gemm.store import Lookup, Result
+from lamina.planning.gemm.tuner import BUDGET, search
 from lamina.pytorch.tuning.rig import Rig, arena
 from lamina.pytorch.tuning.sweep import largest_footprint, obstacles, require_gpu
 

@@ -20,9 +20,9 @@ from lamina.common.gemm_problem import (
     SplitKConfig,
 )
 from lamina.kernels.spec import ceil_div, round_up
-from lamina.planning.gemm_candidates import split_k_candidates
-from lamina.pytorch.primitives.gemm_routes import INT_MM_ROWS, Route, Router, through_torch
-from lamina.pytorch.primitives.operand import Operand
+from lamina.planning.gemm.candidates import split_k_candidates
+from lamina.pytorch.matmul.routes import INT_MM_ROWS, Route, Router, through_torch
+from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPES, capabilities
 
 _EDGE = 256  # every buffer starts on such a boundary, as it would from an allocator
@@ -76,7 +76,7 @@ def _matrix(raw: torch.Tensor, side: Side, rows: int, k: int) -> torch.Tensor:
 
 
 class Rig:
-    """The tuner's :class:`~lamina.planning.gemm_tuner.Timer` for one problem."""
+    """The tuner's :class:`~lamina.planning.gemm.tuner.Timer` for one problem."""
 
     def __init__(self, memory: torch.Tensor, problem: GemmProblem) -> None:
         m, k, n, a, b, out = problem[:6]
@@ -87,11 +87,7 @@ class Rig:
         generator = torch.Generator(self.device).manual_seed(0)
         self._randomize(regions[0], a.dtype, generator)
         self._randomize(regions[1], b.dtype, generator)
-        fp8 = (
-            (scale.view(torch.float32)[:1].fill_(1 / _SPREAD[b.dtype]), "current")
-            if a.scaling
-            else ()
-        )
+        fp8 = (scale.view(torch.float32)[:1].fill_(1 / _SPREAD[b.dtype]),) if a.scaling else ()
         self.copies = [
             (
                 Operand(_matrix(x, a, m, k), *fp8),

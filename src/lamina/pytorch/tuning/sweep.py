@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from lamina.planning import gemm_store, gemm_tuner
-from lamina.planning.gemm_shapes import Shape
-from lamina.planning.gemm_store import Result
-from lamina.pytorch.primitives import gemm_routes
+from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import tuner as gemm_tuner
+from lamina.planning.gemm.shapes import Shape
+from lamina.planning.gemm.store import Result
+from lamina.pytorch.matmul import routes
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.tuning.rig import Rig, arena, footprint
 
@@ -20,7 +21,7 @@ def require_gpu() -> None:
     """Raise unless GEMMs can be tuned here."""
     if not torch.cuda.is_available():
         raise RuntimeError("tuning needs a CUDA GPU, and PyTorch sees none")
-    if gemm_routes.cublaslt() is None:
+    if routes.cublaslt() is None:
         raise RuntimeError("tuning needs nvmath-python; install it with pip")
 
 
@@ -55,7 +56,7 @@ def tune(
     budget: float = gemm_tuner.BUDGET,
 ) -> None:
     """Add ``shapes`` to the table at ``path``; ``report`` gets each result or reason to skip."""
-    platform = gemm_routes.platform(torch.cuda.current_device())
+    platform = routes.platform(torch.cuda.current_device())
     known = gemm_store.read(path).get(platform, {})
     missing = [shape for shape in shapes if shape not in known]
     skipped = obstacles(missing, max_memory)

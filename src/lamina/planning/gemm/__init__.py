@@ -1,0 +1,1 @@
+"""Choosing a GEMM's kernel: candidates, the tuner and its table."""

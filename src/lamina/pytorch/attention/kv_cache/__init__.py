@@ -1,0 +1,1 @@
+"""The storage of a KV cache, and attention that reads it."""

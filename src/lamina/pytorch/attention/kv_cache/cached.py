@@ -1,0 +1,96 @@
+"""What changes in a ``DotProductAttention`` call when it has a KV cache."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.attention import arguments
+from lamina.pytorch.attention.arguments import Arguments, Checked
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
+from lamina.pytorch.attention.inference import InferenceParams, Rotation
+from lamina.pytorch.attention.kv_cache.append import refuse_backward
+from lamina.pytorch.attention.operator import attention
+
+
+class Cache(NamedTuple):
+    """``inference_params``, with any RoPE that ``MultiheadAttention`` leaves to the append."""
+
+    params: InferenceParams
+    rotation: Rotation | None = None
+
+
+def find_cache(inference_params: Any, attention_type: str) -> Cache | None:
+    """The cache that a module uses. Cross attention uses none."""
+    if inference_params is None or isinstance(inference_params, Cache):
+        return inference_params
+    if not isinstance(inference_params, InferenceParams):
+        raise TypeError(
+            f"inference_params is a {type(inference_params).__name__}; "
+            "it must be a lamina.pytorch.InferenceParams"
+        )
+    return Cache(inference_params) if attention_type == "self" else None
+
+
+def aligned_mask_type(mask_type: str, layout: str) -> str:
+    """New tokens come after the cached ones, so a causal mask is aligned at the bottom right."""
+    if "padding" not in mask_type and (layout != "thd" or mask_type == "arbitrary"):
+        raise ValueError(
+            f"attn_mask_type is {mask_type!r}; with inference_params it must be a padding type, "
+            "such as 'padding_causal'"
+        )
+    return "padding_causal_bottom_right" if "causal" in mask_type else "padding"
+
+
+def read_step(
+    cache: Cache, module: Any, given: Arguments, qkv: tuple[Tensor, Tensor, Tensor], layout: str
+) -> Checked:
+    """Check a call against its cache, whose lengths replace any that were passed."""
+    q, k, v = qkv
+    if given.pad_between_seqs:
+        raise ValueError("pad_between_seqs is True; with inference_params it must be False or None")
+    if q.shape[:-2] != k.shape[:-2]:
+        raise ValueError(
+            f"key_layer has shape {list(k.shape)}; with inference_params it must hold only the "
+            f"new tokens, like query_layer, whose shape is {list(q.shape)}"
+        )
+    dtype, params = arguments.cast_type(q), cache.params
+    params._check(k, v, (dtype, dtype), layout)
+    params._check_writer(module)
+    batch = params.max_batch_size if layout == "thd" else q.shape[layout.index("b")]
+    bias, slopes = arguments.read_bias(given, q, (batch, q.shape[-2]))
+    return Checked(qkv, dtype, bias, slopes, None, (None, None, None, None), None)
+
+
+def paged_problem(
+    cache: Cache, problem: AttentionProblem, q: Tensor, bottom_right: bool
+) -> AttentionProblem:
+    """``problem``, with its keys in the cache. An unpaged cache has one page a sequence."""
+    return problem._replace(
+        kv_format="paged",
+        padded=True,
+        bottom_right=bottom_right,
+        needs_grad=False,
+        needs_bias_grad=False,
+        decode_tokens=cache.params._decode_tokens(q, problem.q_format),
+    )
+
+
+def attend(
+    cache: Cache, module: Any, problem: AttentionProblem, inputs: AttentionInputs
+) -> tuple[Tensor, Tensor | None]:
+    """Append the new keys and values, and attend to all that are cached."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            out, max_logit = attend(cache, module, problem, inputs)
+        sources = [t for t in inputs if t is not None and t.requires_grad]
+        return refuse_backward(out, *sources) if sources else out, max_logit
+    params, layout = cache.params, problem.q_format
+    q, k, v, table = params._append(module, inputs.q, inputs.k, inputs.v, layout, cache.rotation)
+    cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
+    starts = cu_q if layout == "thd" else None
+    paged = inputs._replace(
+        q=q, k=k, v=v, cu_q=cu_q, cu_kv=cu_kv, starts_q=starts, page_table=table
+    )
+    return attention(problem, paged)

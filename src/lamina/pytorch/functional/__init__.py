@@ -1,1 +1,0 @@
-"""Differentiable functions, one operator each."""

@@ -1,0 +1,1 @@
+"""The linear operator behind every module that has a GEMM."""

@@ -1,0 +1,182 @@
+"""The GEMM behind every layer."""
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from lamina.common.formats import PER_TENSOR, ROW_BLOCKS, SQUARE_BLOCKS
+from lamina.kernels.spec import ceil_div, round_up
+from lamina.pytorch.matmul import reference
+from lamina.pytorch.matmul.routes import ROUTES
+from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime.device import capabilities, runs_kernels
+from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.replay import allocate
+
+_BLOCK_PAIRS = {(ROW_BLOCKS, SQUARE_BLOCKS), (SQUARE_BLOCKS, ROW_BLOCKS), (ROW_BLOCKS, ROW_BLOCKS)}
+_DEEPEST, _SLICE = 65536, 16384
+"""The longest FP8 reduction that runs whole, and the length of a longer one's slices."""
+_HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    *,
+    bias: torch.Tensor | None = None,
+    addend: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    fast_accumulation: bool = False,
+) -> torch.Tensor:
+    """``a @ b.T + bias + addend``, as a contiguous matrix of ``shape`` and ``dtype``.
+
+    ``shape`` leaves out the padding of FP8 operands. Both operands are FP8, or both have one
+    high-precision type; ``dtype`` may be float32 for 16-bit operands. ``bias`` and ``addend`` have
+    ``dtype`` and any strides. The result goes to ``out`` if that is given, which may be ``addend``.
+    FP8 scales should be aligned to 16 bytes: others cost a copy. int8 operands, padded like FP8
+    ones and aligned, give int32 and take neither bias nor addend.
+    """
+    x = a.data
+    if not x.is_cuda or isinstance(x, FakeTensor) or x.dtype is torch.float64:
+        return reference.matmul(a, b, shape, dtype, bias, addend, out)
+    device, k = x.device, x.shape[1]
+    if not k or 0 in shape:
+        return _finish(x.new_zeros(shape, dtype=dtype), dtype, bias, addend, out)
+    if torch._C._cuda_getDevice() != device.index:
+        with torch.cuda.device(device):
+            options = {"bias": bias, "addend": addend, "out": out}
+            return matmul(a, b, shape, dtype, **options, fast_accumulation=fast_accumulation)
+    if a.scale is None:
+        return _multiply(a, b, shape, dtype, bias, addend, out, False)
+    if not _is_native(a, b, device):
+        return _emulate(a, b, shape, dtype, bias, addend, out)
+    a, b = _aligned(a), _aligned(b)
+    if a.block != PER_TENSOR:  # the scales' layout fixes the sizes
+        padded, fast_accumulation = (x.shape[0], b.data.shape[0]), False
+    else:
+        padded = shape[0], round_up(shape[1], 16)
+    if k > _DEEPEST and a.block == PER_TENSOR:
+        product = _in_slices(a, b, padded, fast_accumulation)
+        return _finish(product[:, : shape[1]], dtype, bias, addend, out)
+    # cuBLASLt has no float32 bias for FP8 operands.
+    if padded == shape and (bias is None or dtype is not torch.float32):
+        return _multiply(a, b, shape, dtype, bias, addend, out, fast_accumulation)
+    wide = dtype if bias is None and addend is None else torch.float32
+    product = _multiply(a, b, padded, wide, None, None, None, fast_accumulation)
+    return _finish(product[: shape[0], : shape[1]], dtype, bias, addend, out)
+
+
+def rescale(
+    sums: torch.Tensor, rows: torch.Tensor | None, columns: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Contiguous int32 ``sums`` times float32 factors for each row and column, as ``dtype``."""
+    if not runs_kernels(sums):
+        return reference.rescale(sums, rows, columns, dtype)
+    from lamina.kernels.split_k import finish_spec
+
+    out = torch.empty_like(sums, dtype=dtype)
+    launch(finish_spec(*sums.shape, 1, True), sums, rows, columns, None, None, out)
+    return out
+
+
+def _multiply(
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+    fast_accumulation: bool,
+) -> torch.Tensor:
+    x, weight = a.data, b.data
+    route = ROUTES.find(
+        x.get_device(),
+        shape,
+        x.shape[1],
+        (x.dtype, a.block, x.stride()),
+        (weight.dtype, b.block, weight.stride()),
+        dtype,
+        fast_accumulation,
+        bias is not None,
+        addend is not None,
+    )
+    direct = out is not None and out.is_contiguous() and not out.data_ptr() & 15
+    result = out if direct and out is not None else allocate(shape, (shape[1], 1), dtype)
+    bias = bias if bias is None else packed(bias)
+    route(a, b, result, bias, addend if addend is None else packed(addend))
+    return result if direct or out is None else out.copy_(result)
+
+
+def _in_slices(a: Operand, b: Operand, shape: tuple[int, int], fast: bool) -> torch.Tensor:
+    """The float32 product, a slice of the reduction at a time.
+
+    Over 163,840 tokens at once, cuBLASLt's FP8 weight gradients take up to 1.6 times as long.
+    """
+    k = a.data.shape[1]
+    step, total = round_up(ceil_div(k, ceil_div(k, _SLICE)), 128), None
+    for start in range(0, k, step):
+        left, right = (side._replace(data=side.data[:, start : start + step]) for side in (a, b))
+        total = _multiply(left, right, shape, torch.float32, None, total, total, fast)
+    assert total is not None
+    return total
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    """``tensor`` if it is contiguous and aligned, and otherwise such a copy."""
+    if tensor.is_contiguous() and not tensor.data_ptr() & 15:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _aligned(operand: Operand) -> Operand:
+    data, scale, block = operand
+    assert scale is not None
+    if (data.data_ptr() | scale.data_ptr()) & 15:
+        return Operand(packed(data), packed(scale), block)
+    return operand
+
+
+def _is_native(a: Operand, b: Operand, device: torch.device) -> bool:
+    """Whether the GPU's FP8 units can multiply these operands."""
+    facts = capabilities(device)
+    if facts.no_fp8 or a.data.dtype is b.data.dtype is torch.float8_e5m2:
+        return False
+    if a.block == PER_TENSOR and b.block == PER_TENSOR:
+        return True
+    pair_exists = (a.block, b.block) in _BLOCK_PAIRS
+    return pair_exists and facts.capability == (9, 0) and _HAS_BLOCK_SCALING
+
+
+def _emulate(
+    a: Operand,
+    b: Operand,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    if a.block != PER_TENSOR or b.block != PER_TENSOR:  # only float32 holds the scaled values
+        return reference.matmul(a, b, shape, dtype, bias, addend, out)
+    # Every FP8 value is also a float16 value. The scales' product could leave float32's range.
+    x, weight = Operand(a.data[: shape[0]].half()), Operand(b.data.half())
+    product = matmul(x, weight, (shape[0], b.data.shape[0]), torch.float32)
+    assert a.scale is not None and b.scale is not None
+    return _finish(product.mul_(a.scale).mul_(b.scale)[:, : shape[1]], dtype, bias, addend, out)
+
+
+def _finish(
+    product: torch.Tensor,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None,
+    addend: torch.Tensor | None,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    """Add and round outside the GEMM. ``product`` is scratch, and may be a view."""
+    if out is None:
+        out = product.new_empty(product.shape, dtype=dtype)
+    if addend is None:
+        return out.copy_(product) if bias is None else torch.add(product, bias, out=out)
+    return torch.add(product if bias is None else product.add_(bias), addend, out=out)

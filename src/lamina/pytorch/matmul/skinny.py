@@ -1,0 +1,61 @@
+"""A linear layer on a few rows, with its norm, gate and residual."""
+
+import torch
+
+from lamina import kernels
+from lamina.common.prologue import Activation, Norm
+from lamina.common.skinny_problem import SkinnyProblem
+from lamina.pytorch.fused.activation import activate
+from lamina.pytorch.fused.norm import normalize
+from lamina.pytorch.matmul.dense import packed
+from lamina.pytorch.matmul.reference import matmul
+from lamina.pytorch.quantization.quantizer import plain
+from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, widen
+from lamina.pytorch.runtime.dispatch import kernel_for
+from lamina.pytorch.runtime.launch import launch
+
+
+def _skinny_linear(
+    x: torch.Tensor,
+    problem: SkinnyProblem,
+    weight: Operand,
+    gamma: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    addend: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """``gate(rms_norm(x) @ weight.T + bias) + addend``. An FP8 ``weight`` has one scale."""
+    values: torch.Tensor = widen(x)
+    wide = plain(values.dtype)
+    if gamma is not None:
+        normed, _ = normalize.reference(values, gamma, None, Norm(False, problem.eps, 0.0), wide)
+        values = normed.operand().data
+    shape = len(x), problem.out_features * (2 if problem.gate else 1)
+    weight = weight._replace(data=weight.data[:, : x.shape[1]])
+    values = matmul(Operand(values), weight, shape, values.dtype, bias)
+    if problem.gate:
+        values = (
+            activate.reference(values, Activation(problem.gate, True, 0, 0, 0), wide).operand().data
+        )
+    return (values if addend is None else values + addend).to(x.dtype)
+
+
+@kernel_for(_skinny_linear)
+def skinny_linear(
+    x: torch.Tensor,
+    problem: SkinnyProblem,
+    weight: Operand,
+    gamma: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    addend: torch.Tensor | None = None,
+) -> torch.Tensor:
+    dtype = DTYPE_NAMES[x.dtype]
+    if gamma is not None and len(x) > 1:
+        normed, _ = normalize(x, gamma, None, Norm(False, problem.eps, 0.0), plain(x.dtype))
+        x, gamma = normed.operand().data, None
+    data, capability = packed(weight.data), capabilities(x.device).capability
+    spec = kernels.skinny_gemm.skinny_spec(
+        problem, (*x.shape,), data.shape[1], data.itemsize, dtype, capability
+    )
+    terms = (t if t is None else t.contiguous() for t in (gamma, bias, addend))
+    return launch(spec, x.contiguous(), data, weight.scale, *terms)[0]

@@ -1,0 +1,188 @@
+"""Sorting tokens by expert, and back.
+
+Rows are grouped by ascending expert, in token order within each. A ``row_id_map`` is only for
+handing to :func:`moe_unpermute`. Values are checked on a CPU, and on a GPU under ``NVTE_DEBUG``;
+unchecked bad ones never cause an access out of bounds.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lamina.common.errors import check_choice, check_count
+from lamina.pytorch.comm.collectives import may_inspect
+from lamina.pytorch.moe.padding import Splits, read_splits
+from lamina.pytorch.moe.routing import combine, origins_of, pick, spread
+from lamina.pytorch.runtime.inputs import check_tensor
+from lamina.pytorch.runtime.operator import is_traced
+
+__all__ = [
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
+]
+
+
+def moe_permute(
+    inp: Tensor,
+    routing_map: Tensor,
+    num_out_tokens: int = -1,
+    max_token_num: int = -1,
+    map_type: str = "mask",
+) -> tuple[Tensor, Tensor]:
+    """Copy ``inp [tokens, width]`` into ``num_out_tokens`` rows; also return the ``row_id_map``.
+
+    A ``"mask"`` is ``[tokens, experts]`` of 0 and 1. An ``"index"`` map is ``[tokens, top_k]`` of
+    expert ids: there 0 or -1 means all rows, and a smaller count drops the last ones. Spare rows
+    are zero. ``max_token_num`` is a hint, and is ignored.
+    """
+    check_choice("map_type", map_type, ("mask", "index"))
+    _check_routing(inp, routing_map)
+    build = _map_of_mask if map_type == "mask" else _map_of_ids
+    row_map, rows = build(routing_map, num_out_tokens)
+    return spread(inp, row_map, origins_of(row_map, rows)), row_map
+
+
+def moe_permute_with_probs(
+    inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As :func:`moe_permute` with a mask: the rows, their entries of ``probs``, and the map."""
+    _check_routing(inp, routing_map)
+    return _with_probs(inp, probs, *_map_of_mask(routing_map, num_out_tokens))
+
+
+def moe_permute_and_pad_with_probs(
+    inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Splits, align_size: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
+    """As :func:`moe_permute_with_probs`, with each expert's rows padded to a multiple by zeros.
+
+    Also returns the padding before each expert (``None`` if there is none) and the padded counts.
+    ``tokens_per_expert`` decides the result's size, so a tensor on a GPU makes the host wait.
+    """
+    _check_routing(inp, routing_map)
+    check_count("align_size", align_size)
+    counts = read_splits(tokens_per_expert, routing_map.shape[1], name="tokens_per_expert")
+    if _checks(routing_map) and (found := (routing_map != 0).sum(0).tolist()) != counts:
+        raise ValueError(f"tokens_per_expert is {counts}; routing_map has {found}")
+    pads = [-count % align_size for count in counts]
+    sizes, added = torch.tensor([counts, pads]).to(inp.device, non_blocking=inp.is_cuda)
+    row_map, offsets = _map_of_mask(routing_map, sum(counts))[0], added.cumsum(0) - added
+    row_map = torch.where(row_map >= 0, row_map + offsets, -1).int()
+    results = _with_probs(inp, probs, row_map, sum(counts) + sum(pads))
+    return *results, offsets if any(pads) else None, sizes + added
+
+
+def moe_unpermute(
+    inp: Tensor,
+    row_id_map: Tensor,
+    merging_probs: Tensor | None = None,
+    restore_shape: Any = None,
+    map_type: str = "mask",
+    probs: Tensor | None = None,
+    pad_offsets: Tensor | None = None,
+) -> Tensor:
+    """Sum each token's rows of ``inp``, times ``merging_probs`` (once ``probs``) if given.
+
+    The probabilities have the shape of the routing map. ``row_id_map`` knows the number of tokens
+    and any padding, so ``restore_shape`` and ``pad_offsets`` may be left out.
+    """
+    check_choice("map_type", map_type, ("mask", "index"))
+    if probs is not None and merging_probs is not None:
+        raise ValueError("probs is the old name of merging_probs; pass only one of them")
+    check_tensor("inp", inp, (None, None))
+    check_tensor("row_id_map", row_id_map, (None, None), inp.device, integers=True)
+    shape = (row_id_map.shape[0], inp.shape[1])
+    if restore_shape is not None and tuple(restore_shape) != shape:
+        raise ValueError(f"restore_shape is {tuple(restore_shape)}; the result is {shape}")
+    if _checks(row_id_map) and (row_id_map >= inp.shape[0]).any():
+        needed = int(row_id_map.max()) + 1
+        raise ValueError(f"inp has {inp.shape[0]} rows; row_id_map needs {needed}")
+    weights = merging_probs if probs is None else probs
+    if weights is not None:
+        check_tensor("merging_probs", weights, row_id_map.shape, inp.device)
+    origins = origins_of(row_id_map, inp.shape[0])
+    return combine(inp, row_id_map, origins, None if weights is None else pick(weights, origins))
+
+
+def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
+    """Cut the rows of ``inp`` into chunks; chunk ``n`` of the result is ``sorted_index[n]``."""
+    return inp.index_select(0, _chunk_order(inp, split_sizes, sorted_index))
+
+
+def moe_sort_chunks_by_index_with_probs(
+    inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As :func:`moe_sort_chunks_by_index`, for ``probs [rows]`` too."""
+    order = _chunk_order(inp, split_sizes, sorted_index)
+    check_tensor("probs", probs, inp.shape[:1], inp.device)
+    return inp.index_select(0, order), probs.index_select(0, order)
+
+
+def _checks(values: Tensor) -> bool:
+    return not is_traced(values) and may_inspect(values)
+
+
+def _check_routing(inp: Tensor, routing_map: Tensor) -> None:
+    check_tensor("inp", inp, (None, None))
+    check_tensor("routing_map", routing_map, (inp.shape[0], None), inp.device, integers=None)
+    check_count("the number of columns of routing_map", routing_map.shape[1])
+
+
+def _row_count(num_out_tokens: Any, least: int) -> int:
+    count: Any = num_out_tokens.item() if isinstance(num_out_tokens, Tensor) else num_out_tokens
+    check_count("num_out_tokens", count, least)
+    return count
+
+
+def _map_of_mask(mask: Tensor, num_out_tokens: int) -> tuple[Tensor, int]:
+    rows, chosen = _row_count(num_out_tokens, least=0), mask != 0
+    if _checks(mask) and (mask != chosen).any():
+        raise ValueError('routing_map must hold only 0 and 1; for ids, pass map_type="index"')
+    if _checks(mask) and chosen.sum() > rows:
+        raise ValueError(f"num_out_tokens is {rows}; routing_map needs {int(chosen.sum())} rows")
+    places = chosen.t().flatten().cumsum(0).view(mask.shape[1], mask.shape[0]).t() - 1
+    return places.where(chosen & (places < rows), -1).int(), rows
+
+
+def _map_of_ids(ids: Tensor, num_out_tokens: int) -> tuple[Tensor, int]:
+    check_tensor("routing_map", ids, ids.shape, integers=True)
+    rows, flat = _row_count(num_out_tokens, least=-1), ids.flatten().long()
+    rows = rows if rows > 0 else ids.numel()
+    if _checks(ids) and (ids < 0).any():
+        raise ValueError(f"routing_map holds the expert id {int(ids.min())}; ids start at 0")
+    order = flat.where(flat >= 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
+    places = order.scatter(0, order, torch.arange(ids.numel(), device=ids.device))
+    return places.where((flat >= 0) & (places < rows), -1).view(ids.shape).int(), rows
+
+
+def _with_probs(
+    inp: Tensor, probs: Tensor, row_map: Tensor, rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    check_tensor("probs", probs, row_map.shape, inp.device)
+    origins = origins_of(row_map, rows)
+    return spread(inp, row_map, origins), pick(probs, origins), row_map
+
+
+def _chunk_order(inp: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
+    """The row of ``inp`` for each row of the result."""
+    check_tensor("inp", inp, (None, None))
+    check_tensor("split_sizes", sizes, (None,), integers=True)
+    check_tensor("sorted_index", order, sizes.shape, integers=True)
+    rows, chunks = inp.shape[0], sizes.shape[0]
+    check_count("the length of split_sizes", chunks)
+    if _checks(sizes):
+        read_splits(sizes, chunks, rows, name="split_sizes")
+    if _checks(order) and sorted(order.tolist()) != list(range(chunks)):
+        raise ValueError(
+            f"sorted_index is {order.tolist()}; it must hold 0 to {chunks - 1}, once each"
+        )
+    sizes, order = (t.to(inp.device, torch.long, non_blocking=inp.is_cuda) for t in (sizes, order))
+    order, row = order.clamp(0, chunks - 1), torch.arange(rows, device=inp.device)
+    ends = sizes[order].cumsum(0)
+    shifts = sizes.cumsum(0)[order] - ends
+    chunk = torch.searchsorted(ends, row, right=True).clamp(max=chunks - 1)
+    return (row + shifts[chunk]).clamp(0, rows - 1)

@@ -1,1 +1,0 @@
-"""Single steps of work without autograd: fused kernels, their plain PyTorch twins, and GEMMs."""

@@ -1,0 +1,123 @@
+"""The quantizer for each tensor of a linear layer: all that the layers know of a recipe."""
+
+import warnings
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from lamina.common.formats import QuantFormat, Usage
+from lamina.common.precision import Precision
+from lamina.pytorch.quantization.delayed.state import (
+    BACKWARD_SLOTS,
+    FORWARD_SLOTS,
+    SLOTS,
+    ScaleState,
+)
+from lamina.pytorch.quantization.quantizer import Quantizer
+from lamina.pytorch.quantization.registry import dequantize, quantizer_for
+from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
+from lamina.pytorch.runtime.autocast_state import SETTINGS, in_backward
+from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
+
+
+class GemmQuantizers(NamedTuple):
+    """A precision, the compute type and, under delayed scaling, one pass's view of the state."""
+
+    precision: Precision
+    dtype: torch.dtype
+    scales: torch.Tensor | None = None
+    amax: torch.Tensor | None = None
+    first: int = 0
+    """The place of stage 0 among the GEMMs that share the state."""
+
+    @classmethod
+    def for_forward(
+        cls, key: str, dtype: torch.dtype, handle: Any, scales: Any, first: int = 0
+    ) -> "GemmQuantizers":
+        """``scales`` is what ``read_scales`` gave, or ``None``."""
+        if scales is None or isinstance(scales, FakeTensor) or in_backward():
+            return cls(SETTINGS[key].precision, dtype, scales, None, first)  # a recompute: no amax
+        return cls(SETTINGS[key].precision, dtype, scales, ScaleState.behind(handle).amax, first)
+
+    @classmethod
+    def for_backward(
+        cls, key: str, like: torch.Tensor, handle: Any, gemms: int, first: int = 0
+    ) -> "GemmQuantizers":
+        """Gradients take the newest scales. ``like`` has the compute type."""
+        precision = SETTINGS[key].precision
+        if handle is None or precision.gradient is None:
+            return cls(precision, like.dtype)
+        if isinstance(like, FakeTensor):
+            return cls(precision, like.dtype, like.new_empty(SLOTS * gemms, dtype=torch.float32))
+        state = ScaleState.behind(handle)
+        state.join(key, like.device).note_backward()
+        return cls(precision, like.dtype, state.scales, state.amax, first)
+
+    def input(self, stage: int, for_backward: bool, plain: bool = False) -> Quantizer:
+        """A GEMM's input; with ``plain``, also in high precision."""
+        return self._forward(self.precision.input, FORWARD_SLOTS * stage, for_backward, plain)
+
+    def weight(self, stage: int, for_backward: bool) -> Quantizer:
+        """A GEMM's weight. Its values are at hand, so a delayed scale could only lag behind."""
+        quantizer = self._forward(self.precision.weight, FORWARD_SLOTS * stage + 1, for_backward)
+        quantizer.scales = None
+        return quantizer
+
+    def recast_weight(self, stage: int) -> Quantizer:
+        """A weight in backward, for :meth:`keep`."""
+        quantizer = self._replace(amax=None).weight(stage, for_backward=True)
+        return quantizer if self.precision.gradient is None else quantizer.using(rowwise=False)
+
+    def gradient(self, stage: int, dgrad: bool, wgrad: bool, bias_grad: bool) -> Quantizer:
+        """A GEMM's output gradient, for the gradients that are wanted."""
+        name, fmt = DTYPE_NAMES[self.dtype], self.precision.gradient
+        sums = name if bias_grad else None
+        if fmt is None or not (dgrad or wgrad):
+            return quantizer_for(Usage(name, sums=sums))
+        slot = 0
+        if self.scales is not None:
+            gemms = self.scales.shape[0] // SLOTS
+            slot = FORWARD_SLOTS * gemms + BACKWARD_SLOTS * (self.first + stage)
+        return quantizer_for(Usage(None, fmt, dgrad, wgrad, sums), self.scales, self.amax, slot)
+
+    def keep(self, matrix: QuantizedStorage) -> tuple[Any, Any]:
+        """The data and scale of a forward matrix that backward will need."""
+        if self.precision.gradient is not None:
+            return matrix.columnwise[:2]  # type: ignore[index]
+        if self.precision.backward_override == "dequantized":
+            return matrix.rowwise[:2]  # type: ignore[index]
+        return matrix.plain, None
+
+    def transposed(self, data: Any, scale: Any, fmt: Any, shape: tuple[int, int]) -> Operand:
+        """The transpose of the matrix of ``shape`` that :meth:`keep` kept."""
+        if scale is None:
+            return Operand(data.t())
+        operand = Operand(data, scale, fmt.block)
+        if self.precision.gradient is not None:
+            return operand
+        return Operand(dequantize(operand)[: shape[0], : shape[1]].to(self.dtype).t())
+
+    def _forward(
+        self, fmt: QuantFormat | None, slot: int, for_backward: bool, plain: bool = False
+    ) -> Quantizer:
+        precision = self.precision
+        plain |= fmt is None or (for_backward and precision.backward_override == "high_precision")
+        columnwise = for_backward and precision.gradient is not None
+        name = DTYPE_NAMES[self.dtype] if plain else None
+        usage = Usage(name, fmt, fmt is not None, columnwise)
+        slot = 0 if self.scales is None else FORWARD_SLOTS * self.first + slot
+        return quantizer_for(usage, self.scales, self.amax, slot)
+
+
+def warn_if_emulated(tensor: torch.Tensor) -> None:
+    """Say once that FP8 on this tensor's device brings no speed."""
+    if not isinstance(tensor, FakeTensor) and (reason := capabilities(tensor.device).no_fp8):
+        _warn(tensor.device.type, reason)
+
+
+@cache
+def _warn(device: str, reason: str) -> None:
+    message = f"FP8 is emulated on {device}, with the same rounding and no gain in speed: {reason}"
+    warnings.warn(message, stacklevel=2)

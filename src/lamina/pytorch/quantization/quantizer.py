@@ -1,0 +1,147 @@
+"""The base of the quantizers, which writes a matrix in high precision.
+
+A format is a subclass. It owns the choice of scales, the encoding and its reverse, and the form in
+which a sharded matrix travels between ranks.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from lamina import kernels
+from lamina.common.formats import PER_TENSOR, Usage
+from lamina.kernels.spec import Buffer, KernelSpec
+from lamina.pytorch.comm.collectives import Group
+from lamina.pytorch.quantization.shards import Shards
+from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
+from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES, capabilities, widen
+from lamina.pytorch.runtime.launch import launch, new_buffer
+
+SpecFor = Callable[[Usage, int], KernelSpec]
+"""Gives a producer kernel's launch for a usage and a slot."""
+NOTHING = Usage()
+
+
+@dataclass(slots=True)
+class Quantizer:
+    """Writes one matrix in the forms that ``usage`` asks for."""
+
+    usage: Usage
+    scales: Tensor | None = None
+    """Delayed scales, read at ``slot``. Where that is 1, the matrix is scaled by its own amax."""
+    amax: Tensor | None = None
+    """If given, ``amax[slot]`` is raised to the matrix's largest magnitude, or to NaN."""
+    slot: int = 0
+    group: Group | None = None
+    """The ranks whose shards of the matrix must have one scale."""
+
+    measures: ClassVar[bool] = False
+    """Whether the whole matrix's amax must be known before any of it is written."""
+
+    def using(self, **changes: Any) -> Self:
+        """A copy with these fields of the usage changed."""
+        usage = self.usage._replace(**changes)
+        return type(self)(usage, self.scales, self.amax, self.slot, self.group)
+
+    def launch(
+        self, spec_for: SpecFor, inputs: tuple[Any, ...], measured: Tensor | None = None
+    ) -> QuantizedStorage:
+        """Run a producer kernel. ``measured`` is its matrix's amax, if an earlier one found it."""
+        usage, scales = self.usage, self.scales
+        if usage.format is not None and capabilities(inputs[0].device).no_fp8:
+            return self.reference(plain(torch.float32).launch(spec_for, inputs).plain)
+        if self.measures:
+            if measured is None:
+                measured = new_amax(inputs[0])
+                launch(spec_for(NOTHING, self.slot), *inputs, scales, measured, None)
+            self._share(measured)
+        outputs = launch(spec_for(usage, self.slot), *inputs, scales, measured, self.amax)
+        if usage.sums:
+            outputs[-1] = add_rows(outputs[-1], usage.sums)
+        return QuantizedStorage.of(outputs, usage.format.block if usage.format else PER_TENSOR)
+
+    def reference(self, values: Tensor) -> QuantizedStorage:
+        """Write ``values`` with plain PyTorch, and with the rounding of the hardware."""
+        usage = self.usage
+        if isinstance(values, FakeTensor):
+            return _shapes(values, usage)
+        copy = values.to(DTYPES[usage.plain]).contiguous() if usage.plain else None
+        sums = widen(values).sum(0).to(DTYPES[usage.sums]) if usage.sums else None
+        if self.amax is not None:
+            slot = self.amax[self.slot]
+            slot.copy_(torch.maximum(slot, amax_of(values)))
+        return QuantizedStorage(copy, *self._encode(values), sums)
+
+    def sharded(self, group: Group, rows: int, dtype: torch.dtype) -> tuple["Quantizer", Shards]:
+        """How each rank writes its ``rows`` rows of the matrix, and how they travel."""
+        return self, Shards(group, rows)
+
+    @staticmethod
+    def dequantize(operand: Operand) -> Tensor:
+        """The numbers that ``operand`` stands for, padding included."""
+        return operand.data
+
+    @staticmethod
+    def transpose(operand: Operand) -> Operand | None:
+        """The same numbers transposed, or ``None`` if they would have to be quantized again."""
+        return Operand(operand.data.t())
+
+    @staticmethod
+    def rows(whole: Operand, data: Tensor, first: int) -> Operand:
+        """``data``, which is whole blocks of rows of ``whole`` from ``first`` on, as an operand."""
+        return Operand(data, whole.scale)
+
+    def _encode(self, values: Tensor) -> tuple[Operand | None, Operand | None]:
+        return None, None
+
+    def _share(self, amax: Tensor) -> None:
+        if self.group is not None:  # as integers, NaN is the largest and survives the reduction
+            self.group.reduce(amax.view(torch.int32), "MAX").wait()
+
+
+@cache
+def plain(dtype: torch.dtype, sums: bool = False) -> Quantizer:
+    """The quantizer that writes a copy in ``dtype`` and, if asked to, the column sums."""
+    name = DTYPE_NAMES[dtype]
+    return Quantizer(Usage(name, sums=name if sums else None))
+
+
+def new_amax(like: Tensor, count: int = 1) -> Tensor:
+    """Zeros that kernels raise to tensors' largest magnitudes."""
+    return new_buffer(Buffer((count,), "float32", zeroed=True), like.device)
+
+
+def amax_of(values: Tensor) -> Tensor:
+    """The largest magnitude, as a float32 scalar."""
+    if not values.numel():
+        return values.new_zeros((), dtype=torch.float32)
+    return values.abs().amax().float()
+
+
+def add_rows(partial: Tensor, dtype: str) -> Tensor:
+    """The column sums of a float32 matrix."""
+    return launch(kernels.quantize.cast.add_rows_spec(*partial.shape, dtype), partial)[0]
+
+
+def _shapes(values: Tensor, usage: Usage) -> QuantizedStorage:
+    """Empty results. Tracing the arithmetic would be slow, and would fix symbolic sizes."""
+    (rows, columns), fmt = values.shape, usage.format
+
+    def quantized(wanted: bool, *shape: int) -> Operand | None:
+        if fmt is None or not wanted:
+            return None
+        data = values.new_empty(fmt.data_shape(*shape), dtype=DTYPES[fmt.dtype])
+        scale = values.new_empty(fmt.scale_shape(*shape), dtype=torch.float32)
+        return Operand(data, scale, fmt.block)
+
+    return QuantizedStorage(
+        values.new_empty((rows, columns), dtype=DTYPES[usage.plain]) if usage.plain else None,
+        quantized(usage.rowwise, rows, columns),
+        quantized(usage.columnwise, columns, rows),
+        values.new_empty(columns, dtype=DTYPES[usage.sums]) if usage.sums else None,
+    )

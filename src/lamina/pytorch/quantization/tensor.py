@@ -1,0 +1,256 @@
+"""``QuantizedTensor``: a weight that exists only in FP8, and looks like any other from outside."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lamina.common.formats import QuantFormat, Usage
+from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.registry import dequantize, quantizer_for
+from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime.device import DTYPES
+from lamina.pytorch.runtime.operator import is_traced
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COLLECTIVES = ("c10d::broadcast_", "c10d::allreduce_")
+
+
+class _Encoded(Tensor):
+    """A tensor without values of its own. Operators run on a decoded copy."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    _weight: "QuantizedTensor"
+
+    def _select(self, whole: Tensor) -> Tensor:
+        """This tensor's part of the decoded ``_weight``."""
+        return whole
+
+    def tolist(self) -> Any:
+        """The decoded values."""
+        return self._decoded().tolist()
+
+    def share_memory_(self) -> Any:
+        """Share the weight's bytes; this tensor's own storage has no memory behind it."""
+        self._weight._fp8.share_memory_()
+        self._weight._scale.share_memory_()
+        return self
+
+    def _decoded(self) -> Tensor:
+        return self._select(_decode(self._weight, self._weight.dtype))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive under inference_mode
+            return func.decompose(*args, **kwargs)
+        if args and isinstance(args[0], QuantizedTensor):
+            result = _keep_encoded(func, *args, **kwargs)
+            if result is not None:
+                return result
+        if func.is_view and not is_traced(args[0]._weight._fp8):
+            return _views(args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
+        return _run_decoded(func, args, kwargs)
+
+
+class QuantizedTensor(_Encoded):
+    """A matrix held in one byte an element, as :func:`~lamina.pytorch.quantized_model_init` makes.
+
+    It reports a high-precision ``dtype``, and any operator takes it. A change in place, to it or to
+    a view of it, is quantized into the same memory. ``detach``, ``clone`` and a move to another
+    device keep the form; every other result, a change of dtype included, is an ordinary tensor.
+    """
+
+    _fp8: Tensor
+    _scale: Tensor
+    _format: QuantFormat
+
+    def __new__(
+        cls, fp8: Tensor, scale: Tensor, fmt: QuantFormat, shape: Any, dtype: torch.dtype
+    ) -> "QuantizedTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=fp8.device)
+        self._fp8, self._scale, self._format = fp8, scale, fmt
+        return self
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as an ordinary tensor, through which a gradient reaches this one."""
+        return _Dequantize.apply(self, dtype or self.dtype)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        shape, fmt = list(self.shape), self._format
+        return f"QuantizedTensor({shape}, {self.dtype} in {fmt.dtype}, device={self.device})"
+
+    @property
+    def data(self) -> Tensor:
+        """As for any tensor, except that an assignment copies the values."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise ValueError(
+                f"data is {list(values.shape)}, {values.dtype} on {values.device}; it must be like "
+                f"{self}. To move or convert a weight, call .to() on its module"
+            )
+        self.detach().copy_(values.detach())
+
+    @property
+    def _weight(self) -> "QuantizedTensor":  # type: ignore[override]
+        return self
+
+    @property
+    def _operand(self) -> Operand:
+        return Operand(self._fp8, self._scale, self._format.block)
+
+    def _with(self, fp8: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Any:
+        return QuantizedTensor(fp8, scale, self._format, self.shape, dtype or self.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The ``pickle`` module cannot read FP8 tensors back, so they travel as bytes."""
+        return {**vars(self), "_fp8": self._fp8.view(torch.uint8)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fp8=state["_fp8"].view(DTYPES[state["_format"].dtype]))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_fp8", "_scale"], (tuple(self._format), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> "QuantizedTensor":
+        return QuantizedTensor(
+            inner["_fp8"], inner["_scale"], QuantFormat(*meta[0]), shape, meta[1]
+        )
+
+
+class _View(_Encoded):
+    """A part of a quantized weight, so that ``weight[:8].zero_()`` reaches the weight."""
+
+    def __new__(cls, weight: QuantizedTensor, select: Any, like: Tensor) -> "_View":
+        layout = like.shape, like.stride(), like.storage_offset()
+        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=weight.device)
+        self._weight, self._select = weight, select  # type: ignore[method-assign]
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._decoded())
+
+
+def quantize(values: Tensor, fmt: QuantFormat) -> QuantizedTensor:
+    """The matrix ``values``, with scales taken from its own largest magnitudes."""
+    run = cast.reference if is_traced(values) else cast
+    operand: Any = run(values, values.dtype, quantizer_for(Usage(None, fmt, True))).rowwise
+    return QuantizedTensor(operand.data, operand.scale, fmt, values.shape, values.dtype)
+
+
+def _decode(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    if weight._format.blocked:
+        values = dequantize(weight._operand).to(dtype)
+    else:  # every type holds FP8's values, and the product is taken in at least float32
+        values = weight._fp8.to(dtype).mul_(weight._scale)
+    if values.shape == weight.shape:
+        return values
+    return values[: weight.shape[0], : weight.shape[1]].clone(memory_format=torch.contiguous_format)
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        if not torch.compiler.is_compiling():  # a gradient that went to main_grad stays None
+            ctx.set_materialize_grads(False)
+        return _decode(weight, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+def _keep_encoded(func: Any, weight: QuantizedTensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The result of an operator that need not decode ``weight``; ``None`` for any other."""
+    fp8, scale = weight._fp8, weight._scale
+    if func in (aten.detach.default, aten.alias.default):
+        with torch.inference_mode(weight.is_inference()):
+            return weight._with(fp8, scale)
+    if func is aten.clone.default:
+        return weight._with(fp8.clone(), scale.clone())
+    if func is aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype):
+        device = kwargs.get("device") or weight.device
+        return weight._with(fp8.to(device, copy=True), scale.to(device, copy=True))
+    if func is aten.copy_.default:
+        _store(weight, args[0])
+        return weight
+    if func in (aten.empty_like.default, aten.zeros_like.default):
+        return func(scale.new_empty(weight.shape, dtype=weight.dtype), **kwargs)
+    return None
+
+
+def _store(weight: QuantizedTensor, source: Any) -> None:
+    """Write into the memory that is there, whose address a CUDA graph may hold."""
+    alike = isinstance(source, QuantizedTensor) and source._format == weight._format
+    if not (alike and source.shape == weight.shape):
+        if isinstance(source, _Encoded):
+            source = source._decoded()
+        values = source.to(weight.device, weight.dtype).expand(weight.shape)
+        source = quantize(values, weight._format)
+    weight._fp8.copy_(source._fp8)
+    weight._scale.copy_(source._scale)
+
+
+def _views(source: _Encoded, view: Callable[[Tensor], Any]) -> Any:
+    weight = source._weight
+
+    def select(whole: Tensor) -> Any:
+        return view(source._select(whole))
+
+    with torch.inference_mode(source.is_inference()):
+        shapes = select(torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+        if isinstance(shapes, Tensor):
+            return _View(weight, select, shapes)
+        return [
+            _View(weight, lambda whole, n=n: select(whole)[n], like)
+            for n, like in enumerate(shapes)
+        ]
+
+
+def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run ``func`` on decoded copies, and quantize again those that it wrote to."""
+    wholes: dict[int, Tensor] = {}
+    originals: dict[int, Tensor] = {}
+
+    def decoded(tensor: _Encoded) -> Tensor:
+        weight = tensor._weight
+        if id(weight._fp8) not in wholes:
+            wholes[id(weight._fp8)] = _decode(weight, weight.dtype)
+        part = tensor._select(wholes[id(weight._fp8)])
+        originals[id(part)] = tensor
+        return part
+
+    plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
+    written = [
+        tensor._weight for tensor in _written(func, args, kwargs) if isinstance(tensor, _Encoded)
+    ]
+    communicates = bool(written) and func.namespace == "c10d"
+    if communicates and func.name() not in _COLLECTIVES:  # waiting for these could deadlock
+        raise NotImplementedError(
+            f"{func.name()} cannot write to a QuantizedTensor; "
+            "receive into an ordinary tensor, and then call copy_"
+        )
+    result = func(*plain_args, **plain_kwargs)
+    if communicates and result[-1] is not None:
+        result[-1].wait()
+    for weight in written:
+        _store(weight, wholes[id(weight._fp8)])
+    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    if func.namespace == "c10d" and func.name().endswith("_"):  # their schemas do not say so
+        yield from tree_leaves(args[0])
+        return
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from tree_leaves(given)

@@ -1,0 +1,62 @@
+"""The decoding step's linear layer against float64, at each kind of tile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lamina.common.skinny_problem import SkinnyProblem
+from lamina.pytorch.matmul.skinny import skinny_linear
+from lamina.pytorch.quantization.storage import Operand
+from tests.support import pretend
+from tests.support.measure import error
+
+GATES = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh"), "relu": F.relu}
+CASES = [  # rows, in, out, gate, whether the weight is in FP8
+    (1, 2048, 24, "", False),
+    (1, 1101, 13, "gelu", False),
+    (1, 1101, 13, "silu", True),
+    (2, 7, 1, "", False),
+    (32, 1024, 70, "silu", False),
+    (64, 301, 33, "relu", True),
+    (17, 512, 2056, "silu", True),
+]
+
+
+def operands(rows, k, n, gate, in_fp8, device):
+    height = n * (2 if gate else 1)
+    shapes = (rows, k), (height, k), (k,), (height,), (rows, n)
+    x, weight, *terms = (torch.randn(shape).bfloat16().to(device) for shape in shapes)
+    operand = Operand(weight * k**-0.5)
+    if in_fp8:
+        padded = F.pad(weight, (0, -k % 16, 0, -height % 16)).to(torch.float8_e4m3fn)
+        operand = Operand(padded, torch.full((1,), k**-0.5, device=device))
+    return SkinnyProblem(n, 0.5, gate), x, operand, *terms
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_against_float64(kernel_device, case):
+    problem, x, weight, gain, bias, addend = arguments = operands(*case, kernel_device)
+    values = weight.data.double() * (1 if weight.scale is None else weight.scale)
+    normed = F.rms_norm(x.double(), gain.shape, gain.double(), problem.eps)
+    expected = normed @ values[: len(bias), : len(gain)].T + bias
+    if problem.gate:
+        first, second = expected.chunk(2, 1)
+        expected = GATES[problem.gate](first) * second
+    # One rounding to bfloat16 costs up to 2**-8; several rows also round the norm's output.
+    assert error(skinny_linear(x, problem, *arguments[2:]), expected + addend) < 2**-8
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("capability", "shared_kib"), [((8, 9), 99), ((9, 0), 227)], ids=str)
+def test_the_largest_tiles_fit_shared_memory(monkeypatch, capability, shared_kib):
+    binaries = pretend.compile_only(monkeypatch, capability)
+    for rows, n, in_fp8 in (
+        (32, 8, False),
+        (32, 8, True),
+        (64, 8, True),
+        (32, 4104, True),
+        (64, 4104, True),
+    ):
+        problem, x, weight, *_ = operands(rows, 2048, n, "", in_fp8, "cpu")
+        skinny_linear(x, problem, weight)
+    assert len(binaries) == 5 and max(b.metadata.shared for b in binaries) <= shared_kib * 1024

@@ -1,0 +1,207 @@
+"""GroupedLinear where one kernel serves all experts."""
+
+import copy
+import random
+
+import pytest
+import torch
+
+import lamina.pytorch as te
+from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling, MMParams
+from tests.support import oracle
+from tests.support.measure import error, qdq
+
+SPLITS = [5, 0, 131, 1]
+ROUNDING = 2.5e-3
+"""Rounding a result to bfloat16 costs 1.7e-3."""
+
+
+@pytest.fixture
+def place(kernel_device):
+    if kernel_device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return kernel_device
+
+
+def experts(place, count=4, shape=(144, 272), dtype=torch.bfloat16, **options):
+    module = te.GroupedLinear(count, *shape, device=place, params_dtype=dtype, **options)
+    module._one_by_one = None
+    return oracle.randomize(module)
+
+
+def one_by_one(module):
+    """A copy that gives each expert to the dense path."""
+    twin = copy.deepcopy(module)
+    del twin._one_by_one
+    twin._together = twin._one_by_one
+    return twin
+
+
+def data(module, splits, dtype=torch.bfloat16):
+    """An input and an output gradient, each expert's of another size."""
+    sizes = (0.5 + 0.4 * torch.arange(len(splits))).repeat_interleave(torch.tensor(splits))
+    x, grad = (
+        (torch.randn(sum(splits), width) * sizes[:, None]).to(module.weight0.device, dtype)
+        for width in (module.in_features, module.out_features)
+    )
+    return x.requires_grad_(), grad
+
+
+def step(module, recipe, x, grad, splits, **options):
+    """The output, and the gradients of the input and of the parameters that get one."""
+    with te.autocast(enabled=recipe is not None, recipe=recipe):
+        y = module(x, splits, **options)
+    y.backward(grad)
+    module.backward_dw()
+    found = [y, x.grad, *(p.grad for p in module.parameters())]
+    module.zero_grad()
+    x.grad = None
+    return [t for t in found if t is not None]
+
+
+def assert_close(found, expected, tolerance=ROUNDING):
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert error(ours, theirs) < tolerance, index
+
+
+def exact(module, x, grad, splits, fp8):
+    def rounded(tensor, dtype=torch.float8_e4m3fn):
+        return qdq(tensor, dtype) if fp8 and len(tensor) else tensor.detach().double()
+
+    outputs, x_grads, rest = [], [], []
+    for n, (rows, incoming) in enumerate(zip(x.split(splits), grad.split(splits), strict=True)):
+        a, w = rounded(rows), rounded(getattr(module, f"weight{n}"))
+        g = rounded(incoming, torch.float8_e5m2)
+        outputs.append(a @ w.T + getattr(module, f"bias{n}").double())
+        x_grads.append(g @ w)
+        rest += [g.T @ a, incoming.double().sum(0)]
+    return [torch.cat(outputs), torch.cat(x_grads), *rest]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_problems_follow_the_oracle(place, seed, fp8):
+    draw, wide = random.Random(seed), place.type == "cuda"
+    count = (3, 66, 130)[seed] if wide else (3, 66, 2)[seed]
+    sizes = [0, 0, 1, 127, 128, 129, 700] if wide or count < 9 else [0] * 20 + [3]
+    splits = [*draw.choices(sizes, k=count - 1), draw.randint(1, 300)]
+    shape = [(8, 24), (16, 32), (528, 400)][seed]
+    module, recipe = experts(place, count, shape), Float8CurrentScaling() if fp8 else None
+    x, grad = data(module, splits)
+    found, expected = step(module, recipe, x, grad, splits), exact(module, x, grad, splits, fp8)
+    assert_close(found[:2], expected[:2])
+    for kind in (2, 3):  # too few numbers in one expert's for a tight bound
+        assert_close([torch.stack(found[kind::2])], [torch.stack(expected[kind::2])])
+    assert all(not found[2 + 2 * n].any() for n, size in enumerate(splits) if size == 0)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_float16_follows_the_oracle(place, fp8):
+    module, recipe = experts(place, dtype=torch.float16), Float8CurrentScaling() if fp8 else None
+    x, grad = data(module, SPLITS, torch.float16)
+    found, expected = step(module, recipe, x, grad, SPLITS), exact(module, x, grad, SPLITS, fp8)
+    assert_close(found[:4], expected[:4], ROUNDING if fp8 else ROUNDING / 8)
+
+
+FAST = MMParams(use_split_accumulator=False)
+RECIPES = {name: make() for name, make in oracle.RECIPES.items()} | {
+    "fast": Float8CurrentScaling(fp8_gemm_dgrad=FAST, fp8_gemm_wgrad=FAST),
+    "tiled input": Float8BlockScaling(x_block_scaling_dim=2, w_block_scaling_dim=1),
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_equals_the_dense_path_over_steps(place, recipe):
+    module = experts(place)
+    twin = one_by_one(module)
+    for splits, first in ((SPLITS, None), ([0, 130, 7, 0], True), (SPLITS, False)):
+        arguments = RECIPES[recipe], *data(module, splits), splits
+        found, expected = (step(m, *arguments, is_first_microbatch=first) for m in (module, twin))
+        assert_close(found, expected)
+    assert torch.equal(module.get_extra_state(), twin.get_extra_state())
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "strided", "mixed", "late"])
+def test_main_grad(place, recipe, kind):
+    options = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": kind == "late"}
+    module = experts(place, bias=False, **options)
+    pair = module, one_by_one(module)
+    for weights in zip(*(m.parameters() for m in pair), strict=True):
+        start = torch.randn(272, 144, device=place)
+        start = start.bfloat16() if kind == "bfloat16" else start
+        for weight in weights:
+            weight.main_grad = start.t().contiguous().t() if kind == "strided" else start.clone()
+    for m in pair:
+        m.weight2.overwrite_main_grad = kind == "mixed"
+    for first in (False, True):
+        arguments = RECIPES[recipe], *data(module, SPLITS), SPLITS
+        assert_close(*(step(m, *arguments, is_first_microbatch=first) for m in pair))
+        sums = ([w.main_grad for w in m.parameters()] for m in pair)
+        assert_close(*sums, 2 * ROUNDING if kind == "bfloat16" else 5e-4)  # that rounds twice
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed"])
+@pytest.mark.parametrize("kind", ["late", "autocast", "fsdp", "frozen", "fixed input", "views"])
+def test_other_ways_to_train(place, recipe, kind):
+    dtype = torch.float32 if kind in ("autocast", "fsdp") else torch.bfloat16
+    module = experts(place, dtype=dtype, delay_wgrad_compute=kind == "late")
+    module._is_fsdp_managed_module = kind == "fsdp"
+    x, grad = data(module, SPLITS)
+    for weight in list(module.parameters())[::2]:
+        weight.requires_grad_(kind != "frozen")
+    if kind == "fixed input":
+        x = x.detach()
+    twin = one_by_one(module)
+    if kind == "views":
+        x, grad = x.detach().t().contiguous().t().requires_grad_(), grad[:1].expand_as(grad)
+        module.weight1.data = module.weight1.data.t().contiguous().t()
+        shifted = torch.cat([module.weight2.new_zeros(1), module.weight2.detach().flatten()])
+        module.weight2.data = shifted[1:].view_as(module.weight2)
+    with torch.autocast(place.type, torch.bfloat16, dtype is torch.float32):
+        for _ in range(2):
+            assert_close(*(step(m, RECIPES[recipe], x, grad, SPLITS) for m in (module, twin)))
+
+
+@pytest.mark.parametrize("recipe", ["off", "current", "block"])
+def test_a_nan_stays_with_its_expert(place, recipe):
+    module = experts(place)
+    x, grad = data(module, SPLITS)
+    with torch.no_grad():
+        x[5], grad[135] = torch.nan, torch.nan  # the first and the last row of expert 2
+    y, x_grad, *rest = step(module, RECIPES[recipe], x, grad, SPLITS)
+    assert y[5].isnan().all() and x_grad[135].isnan().all() and rest[4].isnan().all()
+    others = y[:5], y[136:], x_grad[:5], x_grad[136:], *rest[:4], *rest[6:]
+    assert all(t.isfinite().all() for t in others)
+
+
+@pytest.mark.parametrize("recipe", ["off", "delayed", "block"])
+def test_compiled_equals_eager(place, recipe):
+    module = experts(place)
+    twin = copy.deepcopy(module)
+    twin.compile(backend="inductor" if place.type == "cuda" else "aot_eager", fullgraph=True)
+    torch.compiler.reset()
+    for splits in (SPLITS, [7, 0, 20, 1], [9, 0, 300, 1]):
+        arguments = RECIPES[recipe], *data(module, splits), splits
+        found, expected = (step(m, *arguments, is_first_microbatch=True) for m in (twin, module))
+        assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("recipe", ["off", "delayed"])
+def test_a_graph_replays_it(recipe):
+    module, chosen = experts("cuda"), RECIPES[recipe]
+    twin, (x, _) = copy.deepcopy(module), data(module, SPLITS)
+    te.make_graphed_callables(twin, (x, SPLITS), enabled=chosen is not None, recipe=chosen)
+    for _ in range(3):
+        arguments = chosen, *data(module, SPLITS), SPLITS
+        assert all(map(torch.equal, step(twin, *arguments), step(module, *arguments)))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("recipe", ["off", "current", "block"])
+def test_many_tiles_equal_the_dense_path(recipe):
+    splits = [3000, 0, 1, 900, 0, 4097, 128, 66]
+    module = experts("cuda", len(splits), (2048, 1408))
+    arguments = RECIPES[recipe], *data(module, splits), splits
+    assert_close(step(module, *arguments), step(one_by_one(module), *arguments))

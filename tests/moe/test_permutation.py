@@ -1,0 +1,155 @@
+"""The moe_* functions, against loops over tokens in float64."""
+
+import pytest
+import torch
+
+import lamina.pytorch as te
+from lamina.pytorch.moe import permutation
+from tests.support.measure import error
+from tests.support.oracle import doubled
+
+TYPES = [(torch.float32, 1e-6), (torch.bfloat16, 6e-3)]
+
+
+def routed(tokens, device, dtype=torch.float32):
+    """Expert 2 gets no token, and token 0 no expert."""
+    mask = torch.rand(tokens, 5) < 0.5
+    mask[:, 2] = mask[:1] = False
+    x, probs = torch.randn(tokens, 12).to(device, dtype), torch.rand(tokens, 5).to(device)
+    copies = [(t, e) for e in range(5) for t in range(tokens) if mask[t, e]]
+    return x.requires_grad_(), probs.requires_grad_(), mask.to(device), copies
+
+
+def assert_round_trip(x, probs, copies, rows, row_map, tolerance, **options):
+    """``copies`` holds each row's token and slot."""
+    assert torch.equal(rows, x[[token for token, _ in copies]])
+    factors = torch.randn(rows.shape).to(rows)
+    y = te.moe_unpermute(rows * factors, row_map, probs, **options)
+    x64, probs64, expected = doubled(x), doubled(probs), torch.zeros(x.shape).double()
+    for (token, slot), factor in zip(copies, factors.double().cpu(), strict=True):
+        expected[token] += probs64[token, slot] * factor * x64[token]
+    assert y.dtype is x.dtype and error(y, expected) < tolerance
+    grad = torch.randn(y.shape).to(y)
+    wanted = torch.autograd.grad(expected, (x64, probs64), grad.double().cpu())
+    for ours, theirs in zip(torch.autograd.grad(y, (x, probs), grad), wanted, strict=True):
+        assert error(ours, theirs) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+def test_a_mask(device, dtype, tolerance):
+    x, probs, mask, copies = routed(37, device, dtype)
+    rows, row_map = te.moe_permute(x, mask.int(), len(copies))
+    assert_round_trip(x, probs, copies, rows, row_map, tolerance, restore_shape=x.shape)
+
+
+@pytest.mark.parametrize("kept", [0, 50])
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+def test_expert_ids(device, dtype, tolerance, kept):
+    x, probs, _, _ = routed(37, device, dtype)
+    probs, ids = probs.topk(2)
+    copies = [(t, k) for e in range(5) for t in range(37) for k in range(2) if ids[t, k] == e]
+    rows, row_map = te.moe_permute(x, ids.int(), kept, map_type="index")
+    assert_round_trip(x, probs, copies[: kept or None], rows, row_map, tolerance, map_type="index")
+
+
+def test_probabilities_follow_their_rows_and_spare_rows_stay_out(device):
+    x, probs, mask, copies = routed(37, device)
+    rows, picked, row_map = te.moe_permute_with_probs(x, probs, mask, len(copies) + 3)
+    assert torch.equal(picked[:-3], probs.t()[mask.t()])
+    assert not rows[-3:].any() and not picked[-3:].any()
+    assert torch.equal(torch.autograd.grad(picked.sum(), probs)[0], mask.float())
+    rows = rows.detach()
+    rows[-3:] = torch.nan
+    assert error(te.moe_unpermute(rows, row_map), x.double() * mask.sum(1, keepdim=True)) < 1e-6
+    (grad,) = torch.autograd.grad(te.moe_unpermute(rows, row_map, probs=probs).sum(), probs)
+    assert error(grad, x.double().sum(1, keepdim=True) * mask) < 1e-6
+
+
+def test_padded_blocks(device):
+    x, probs, mask, copies = routed(37, device)
+    counts, pad = mask.sum(0), te.Fp8Padding(5, 8)
+    rows, picked, row_map, offsets, sizes = te.moe_permute_and_pad_with_probs(
+        x, probs, mask, counts, 8
+    )
+    plain, plain_picked, plain_map = te.moe_permute_with_probs(x, probs, mask, len(copies))
+    assert torch.equal(rows, pad(plain, counts)[0]) and sizes.tolist() == pad(plain, counts)[1]
+    assert torch.equal(picked[:, None], pad(plain_picked[:, None], counts)[0])
+    assert offsets.tolist() == [0, *(sizes - counts).cumsum(0)[:-1].tolist()]
+    back = te.moe_unpermute(rows, row_map, probs, pad_offsets=offsets)
+    assert error(back, te.moe_unpermute(plain, plain_map, probs)) < 1e-6
+
+
+@pytest.mark.parametrize("tokens", [0, 1])
+def test_no_rows(device, tokens):
+    x, probs, mask, _ = routed(tokens, device)
+    rows, row_map = te.moe_permute(x, mask, 0)
+    y = te.moe_unpermute(rows, row_map, probs)
+    assert rows.shape == (0, 12) and y.shape == x.shape and not y.any()
+    assert not any(grad.any() for grad in torch.autograd.grad(y.sum(), (x, probs)))
+
+
+@pytest.mark.parametrize("sizes", [[0, 4, 1, 0, 7], [0, 0, 0, 0, 0]])
+def test_chunks(device, sizes):
+    x, probs, _, _ = routed(sum(sizes), device)
+    order = [4, 0, 3, 1, 2]
+    arguments = torch.tensor(sizes), torch.tensor(order, device=device, dtype=torch.int32)
+    rows, picked = te.moe_sort_chunks_by_index_with_probs(x, probs[:, 0], *arguments)
+    expected = torch.cat([x.split(sizes)[n] for n in order])
+    assert torch.equal(rows, expected)
+    assert torch.equal(picked, torch.cat([probs[:, 0].split(sizes)[n] for n in order]))
+    grad, alone = torch.randn_like(x), te.moe_sort_chunks_by_index(x, *arguments)
+    assert torch.equal(*(torch.autograd.grad(y, x, grad)[0] for y in (alone, expected)))
+
+
+def block(x, probs, mask, count):
+    rows, picked, row_map = te.moe_permute_with_probs(x, probs, mask, count)
+    return te.moe_unpermute(rows * picked[:, None], row_map, probs)
+
+
+def test_compiled_equals_eager():
+    x, probs, mask, copies = routed(9, "cpu")
+    results = []
+    for function in (block, torch.compile(block, backend="aot_eager", fullgraph=True)):
+        y = function(x, probs, mask, len(copies))
+        results.append((y, *torch.autograd.grad(y.square().sum(), (x, probs))))
+    assert all(map(torch.equal, *results))
+
+
+def test_no_value_is_read_on_the_host():
+    x, probs, mask, copies = routed(9, "meta")  # where reading one raises
+    sizes = torch.zeros(3, dtype=torch.long, device="meta")
+    y = te.moe_sort_chunks_by_index(block(x, probs, mask, len(copies)), sizes, sizes)
+    rows, _ = te.moe_permute(y, mask.int(), map_type="index")
+    assert torch.autograd.grad(rows.sum(), x)[0].shape == x.shape
+
+
+X, MASK, T = torch.ones(3, 2), torch.ones(3, 2, dtype=torch.bool), torch.tensor
+BAD_VALUES = {
+    "routing_map needs 6 rows": lambda: te.moe_permute(X, MASK, 5)[0],
+    "only 0 and 1": lambda: te.moe_permute(X, MASK * 7, 6)[0],
+    "expert id -4": lambda: te.moe_permute(X, MASK * -4, map_type="index")[0],
+    "row_id_map needs 100": lambda: te.moe_unpermute(X, MASK * 99),
+    "split_sizes adds up to 90": lambda: te.moe_sort_chunks_by_index(X, T([1, 89]), T([1, 0])),
+    "sorted_index is": lambda: te.moe_sort_chunks_by_index(X, T([1, 2]), T([9, -9])),
+    "tokens_per_expert is": lambda: te.moe_permute_and_pad_with_probs(X, X, MASK, [1, 0], 4)[0],
+}
+
+
+@pytest.mark.parametrize("message", BAD_VALUES)
+def test_bad_values_raise_and_unchecked_ones_stay_in_bounds(message, monkeypatch):
+    with pytest.raises(ValueError, match=message):
+        BAD_VALUES[message]()
+    monkeypatch.setattr(permutation, "may_inspect", lambda _: False)  # as on a GPU
+    assert BAD_VALUES[message]().isfinite().all()  # a CPU raises on an index out of bounds
+
+
+def test_bad_shapes():
+    rows, row_map = te.moe_permute(X, MASK, 6)
+    with pytest.raises(ValueError, match=r"routing_map has shape \(2, 2\); it must be \(3, any\)"):
+        te.moe_permute(X, MASK[:2], 4)
+    with pytest.raises(ValueError, match="num_out_tokens is -1"):
+        te.moe_permute(X, MASK)
+    with pytest.raises(ValueError, match="merging_probs has shape"):
+        te.moe_unpermute(rows, row_map, X.t())
+    with pytest.raises(ValueError, match="restore_shape"):
+        te.moe_unpermute(rows, row_map, restore_shape=(4, 2))
