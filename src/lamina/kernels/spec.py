@@ -65,11 +65,15 @@ class KernelSpec:
     scalars: Mapping[str, Any]
     """The parameters that follow the pointers, by name."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Triton's compile options, such as ``num_warps``."""
+    """Triton's compile options, such as ``num_warps``. ``enable_fp_fusion`` defaults to true."""
     maps: Mapping[str, TensorMap] = field(default_factory=dict)
     """The pointers that become descriptors, by name."""
     launchers: dict[Hashable, Any] = field(default_factory=dict)
     """The adapters' cache, which is evicted together with the spec."""
+
+    def __post_init__(self) -> None:
+        # Fused multiply-adds decide the last bit, and Triton's own default varies by release.
+        object.__setattr__(self, "options", {"enable_fp_fusion": True, **self.options})
 
 
 def ceil_div(size: int, unit: int) -> int:

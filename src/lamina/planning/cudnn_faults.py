@@ -41,6 +41,23 @@ FAULTS = (
         fixed=91300,
     ),
     Fault(
+        "its packed backward on Hopper is wrong for keys wider than 192 with values of 65 to 128",
+        lambda problem, sizes, major: (
+            major == 9
+            and problem.needs_grad
+            and runs_packed(problem, sizes)
+            and problem.qk_size > 192
+            and 64 < problem.v_size <= 128
+        ),
+        fixed=92501,
+    ),
+    Fault(
+        "on Blackwell it is wrong for values wider than 128 with keys that are not",
+        lambda problem, sizes, major: major == 10 and problem.qk_size <= 128 < problem.v_size,
+        first=92301,
+        fixed=92900,
+    ),
+    Fault(
         "on this GPU its workspace for padded or packed input grows with batch times tokens",
         lambda problem, sizes, major: problem.padded and not packs_well(major),
     ),

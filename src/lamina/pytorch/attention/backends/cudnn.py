@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.common.attention_problem import AttentionProblem, Sizes, lse_shape, row_strides
-from lamina.kernels.spec import power_of_two
+from lamina.kernels.spec import Buffer, power_of_two
 from lamina.planning.cudnn_faults import known_faults, runs_packed
 from lamina.pytorch.attention.backends.protocol import Attended, AttentionInputs, Gradients
 from lamina.pytorch.runtime.device import capabilities
+from lamina.pytorch.runtime.launch import new_buffer
+from lamina.pytorch.runtime.replay import allocate, launched
 from lamina.vendor import cudnn_attention, cudnn_library
 from lamina.vendor.cudnn_attention import Geometry, Strides
 
@@ -57,9 +59,9 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     """Attend."""
     q, sizes = inputs.q, inputs.sizes(problem)
     shape = (*q.shape[:-1], problem.v_size)
-    lse = q.new_empty(lse_shape(problem, sizes), dtype=torch.float32)
+    lse = new_buffer(Buffer(lse_shape(problem, sizes), "float32"), q.device)
     if not runs_packed(problem, sizes):
-        out = q.new_empty(shape)
+        out = new_buffer(Buffer(shape, problem.dtype), q.device)
         _run_dense(problem, sizes, (*inputs[:3], out, lse))
         return Attended(out, lse)
     (out,), (packed_out,) = _zeroed(problem, q, [shape])
@@ -77,7 +79,7 @@ def backward(
     """The gradients of q, k and v."""
     q, sizes = inputs.q, inputs.sizes(problem)
     if not runs_packed(problem, sizes):
-        grads = [q.new_empty(t.shape) for t in (q, inputs.k, inputs.v)]
+        grads = [new_buffer(Buffer(tuple(t.shape), problem.dtype), q.device) for t in inputs[:3]]
         _run_dense(problem, sizes, (*inputs[:3], out, lse, dout, *grads))
         return Gradients(*grads)
     grads, packed_grads = _zeroed(problem, q, [t.shape for t in (q, inputs.k, inputs.v)])
@@ -143,10 +145,15 @@ def execute(geometry: Geometry, tensors: Sequence[Tensor]) -> None:
     if torch._C._cuda_getDevice() != geometry.device:
         with torch.cuda.device(geometry.device):
             return execute(geometry, tensors)
-    plan = cudnn_attention.plan(geometry, torch._C._cuda_isCurrentStreamCapturing())
-    workspace = tensors[0].new_empty(plan.workspace_bytes + 1, dtype=torch.uint8)
-    stream = torch._C._cuda_getCurrentRawStream(geometry.device)
-    plan.run([t.data_ptr() for t in tensors], workspace.data_ptr(), stream)
+    plan, device = cudnn_attention.plan(geometry), geometry.device
+    stream, capturing = torch._C._cuda_getCurrentRawStream, torch._C._cuda_isCurrentStreamCapturing
+
+    def launcher(pointers: list[int]) -> None:
+        plan.run(pointers[:-1], pointers[-1], stream(device), capturing())
+
+    tensors = *tensors, allocate((plan.workspace_bytes + 1,), (1,), torch.uint8)
+    launcher([t.data_ptr() for t in tensors])
+    launched(launcher, tensors)
 
 
 def _live_spans(
