@@ -1,4 +1,4 @@
-"""Let tapes be recorded on the CPU, by making interpreted kernels and GEMMs work from addresses."""
+"""Let calls replay on the CPU, by making interpreted kernels and GEMMs work from addresses."""
 
 import ctypes
 
@@ -37,7 +37,7 @@ def empty(shape, strides, dtype):
     return tensor
 
 
-def tape_on_the_cpu(monkeypatch):
+def replay_on_the_cpu(monkeypatch):
     run, allocate, multiply = launch._run, launch._allocate, matmul.reference.matmul
 
     def run_by_address(spec, tensors, device):

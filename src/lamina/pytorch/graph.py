@@ -201,7 +201,9 @@ class _Graphed:
     @contextmanager
     def _trial(self) -> Iterator[None]:
         """A side stream for runs that leave no trace in amax, buffers, ``main_grad`` or the RNG."""
-        states = [layer._scale_state for layer in self.layers] if traits(self.key)[1] else []
+        states = (
+            [layer._linear_state.scales for layer in self.layers] if traits(self.key)[1] else []
+        )
         for state in states:
             state.join(self.key, self.device)
         self._histories = [(state, state.history) for state in states]
@@ -227,9 +229,9 @@ class _Graphed:
             for parameter, flag in zip(hooked, flags, strict=True):
                 parameter.grad_added_to_main_grad = flag
             # The cast weights now belong to the graphs, and hold no values until a replay.
-            self._kept = [layer._weight_cache for layer in self.layers]
+            self._kept = [dict(layer._linear_state.weight_cache) for layer in self.layers]
             for layer in self.layers:
-                layer._weight_cache = None
+                layer._linear_state.weight_cache.clear()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.module.training != self.training or not torch.is_grad_enabled() or in_backward():

@@ -141,9 +141,7 @@ class _Activation(FusibleOperation):
         if width == 0 or (gated and width % 2):
             wanted = "positive and even" if gated else "positive"
             raise ValueError(f"the last dimension of x is {width}; it must be {wanted}")
-        rows = x.to(autocast_dtype(x) or x.dtype).reshape(-1, width).contiguous()
-        (y,) = activation_operator(self._activation, rows)
-        return y.view(*x.shape[:-1], y.shape[1])
+        return activation_operator(self._activation, x.to(autocast_dtype(x) or x.dtype))[0]
 
 
 class GELU(_Activation):
@@ -186,7 +184,7 @@ class _RankSum(FusibleOperation):
     def __init__(self, process_group: Any = None) -> None:
         super().__init__()
         group = _group(process_group)
-        self._team = Group("", 1, 0) if group is None else Group.of("process_group", group)
+        self._ranks = Group("", 1, 0) if group is None else Group.of("process_group", group)
 
 
 class AllReduce(_RankSum):
@@ -194,7 +192,7 @@ class AllReduce(_RankSum):
 
     def forward(self, x: Tensor) -> Tensor:
         """Sum ``x``; its gradient passes through unchanged."""
-        return x if self._team.size == 1 else all_reduce(self._team, x)[0]
+        return x if self._ranks.size == 1 else all_reduce(self._ranks, x)[0]
 
 
 class ReduceScatter(_RankSum):
@@ -202,5 +200,5 @@ class ReduceScatter(_RankSum):
 
     def forward(self, x: Tensor) -> Tensor:
         """Sum and split ``x``; its gradient is gathered."""
-        share("dimension 0 of x", x.shape[0], self._team.size)
-        return x if self._team.size == 1 else reduce_scatter(self._team, x)[0]
+        share("dimension 0 of x", x.shape[0], self._ranks.size)
+        return x if self._ranks.size == 1 else reduce_scatter(self._ranks, x)[0]

@@ -19,7 +19,6 @@ from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
-from lamina.pytorch.small_layer import run_small
 
 
 class TransformerLayer(torch.nn.Module):
@@ -265,10 +264,6 @@ class TransformerLayer(torch.nn.Module):
             **both,
         }
         blocks = [(self.self_attention, Call(None, is_first_microbatch, rotary_pos_emb, core))]
-        if self._is_two_plain_blocks():
-            y = run_small(blocks[0][0], self.layernorm_mlp, hidden_states, blocks[0][1])
-            if y is not None:
-                return y
         if self.layer_type == "decoder":
             core = {
                 "attention_mask": enc_dec_attn_mask,
@@ -301,8 +296,12 @@ class TransformerLayer(torch.nn.Module):
             return self._join(output, bias, normed[0] if normed else x, drop_path)
         context, normed_x, x = attention._attend(x, call)
         residual = x if normed_x is None else normed_x
-        if self._drops_nothing(drop_path) and can_fuse(attention.proj, Linear):
-            return attention.proj._run(context, call.is_first_microbatch, residual=residual).output
+        if drop_path == 0 and can_fuse(attention.proj, Linear):
+            ending = {
+                "residual": residual,
+                "dropout": self.hidden_dropout if self.training else 0.0,
+            }
+            return attention.proj._run(context, call.is_first_microbatch, **ending).output
         output, bias = attention.proj(context, is_first_microbatch=call.is_first_microbatch)
         return self._join(output, bias, residual, drop_path)
 
@@ -311,22 +310,11 @@ class TransformerLayer(torch.nn.Module):
         if self.apply_residual_connection_post_layernorm or not can_fuse(mlp, LayerNormMLP):
             output, bias, *normed = mlp(x, is_first_microbatch=is_first_microbatch)
             return self._join(output, bias, normed[0] if normed else x, drop_path)
-        if self._drops_nothing(drop_path):
-            return mlp._run(x, is_first_microbatch, add_input=True).output
+        if drop_path == 0:
+            dropout = self.hidden_dropout if self.training else 0.0
+            return mlp._run(x, is_first_microbatch, add_input=True, dropout=dropout).output
         output, bias, _, x = mlp._run(x, is_first_microbatch, return_input=True)
         return self._join(output, bias, x, drop_path)
-
-    def _is_two_plain_blocks(self) -> bool:
-        """Whether the layer is two pre-norm blocks in a row, which drop nothing now."""
-        return (
-            self.layer_type == "encoder"
-            and not (self.output_layernorm or self.apply_residual_connection_post_layernorm)
-            and not self.parallel_attention_mlp
-            and self._drops_nothing(self.drop_path_rate if self.training else 0.0)
-        )
-
-    def _drops_nothing(self, drop_path: float) -> bool:
-        return drop_path == 0 and not (self.training and self.hidden_dropout > 0)
 
     def _join(
         self, output: Tensor, bias: Tensor | None, residual: Tensor, drop_path: float

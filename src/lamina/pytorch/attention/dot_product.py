@@ -327,19 +327,6 @@ class DotProductAttention(BaseModule):
             problem = cached.paged_problem(cache, problem, inputs.q, bottom_right)
         return _Call(problem, inputs, queries, cache)
 
-    def _dense_problem(self, x: Tensor, given: Arguments) -> AttentionProblem | None:
-        """The problem of self-attention on ``x``, if it takes no tensor but q, k, v and a seed."""
-        extras = given.cu_seqlens_q, given.core_attention_bias, given.alibi_slopes
-        if any(t is not None for t in (*extras, given.inference_params, self._context)):
-            return None
-        kinds = given.core_attention_bias_type, self.softmax_type, self.return_max_logit
-        if kinds != ("no_bias", "vanilla", False):
-            return None
-        layout, mask_type, window = self._settings(given)
-        if layout == "thd" or mask_type == "arbitrary" or "padding" in mask_type:
-            return None
-        return self._problem(given, AttentionInputs(x, x, x), layout, window, False)
-
     def _settings(self, given: Arguments) -> tuple[str, str, Window]:
         """The attributes are checked too: clients assign to them between calls."""
         layout = self.qkv_format if given.qkv_format is None else given.qkv_format

@@ -4,7 +4,7 @@ import torch
 
 from lamina.common.errors import check_choice, check_range
 from lamina.common.prologue import Norm
-from lamina.pytorch.fused.norm import norm_operator
+from lamina.pytorch.fused.norm import apply_norm
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
 
 
@@ -19,7 +19,7 @@ class L2Normalization(torch.nn.Module):
         """An RMSNorm with a fixed gamma, since the mean is the sum over the size."""
         size = x.shape[-1]
         norm = Norm(False, self.eps / size, size**-0.5)
-        return norm_operator(norm, x.reshape(-1, size), x.new_zeros(size), None)[0].view(x.shape)
+        return apply_norm(x, x.new_zeros(size), None, norm)
 
 
 def make_qk_norm(

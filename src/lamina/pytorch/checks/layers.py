@@ -23,7 +23,7 @@ from lamina.pytorch.fused.activation import activate, activate_backward
 from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize, normalize_backward
 from lamina.pytorch.fused.rope import rope_pack, rope_split
-from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.cast import cast, cast_stacked
 from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from lamina.pytorch.quantization.storage import QuantizedStorage
@@ -63,6 +63,10 @@ def _producer(kind: str, scaling: str, pick: Pick, random: Random) -> Results:
     result: QuantizedStorage
     if name == "cast":
         result = pick(cast)(x.float(), x.dtype, quantizer)
+    elif name == "stacked" and pick is SIDES[0]:
+        result = cast_stacked(x.float().split([70, 1, 129]), x.dtype, quantizer)
+    elif name == "stacked":
+        result = cast.reference(x, x.dtype, quantizer)
     elif name in ("LayerNorm", "RMSNorm"):
         norm = Norm(name == "LayerNorm", 1e-5, 0.0)
         beta = random(_WIDTH) if norm.centered else None
@@ -130,6 +134,9 @@ CHECKS = [
             *["128x128 blocks"] * (kind == "cast"),
         )
     ),
+    _check("stacked cast, bf16", 0.0, _producer, "stacked", ""),
+    _check("stacked cast, current", 0.0, _producer, "stacked", "current"),
+    _check("stacked cast, 128x128 blocks", 0.0, _producer, "stacked", "128x128 blocks"),
     _check("LayerNorm backward", 2e-3, _norm_backward, True),
     _check("RMSNorm backward", 2e-3, _norm_backward, False),
     _check("bias, dropout and residual", 1e-3, _dropout),

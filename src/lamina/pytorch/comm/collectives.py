@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lamina.common import env
+from lamina.pytorch.runtime import replay
 
 # PyTorch 2.13 renamed these two.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -51,7 +52,8 @@ class Group(NamedTuple):
 
     @property
     def process_group(self) -> Any:
-        """The process group."""
+        """The process group, whose transfers no launch list can repeat."""
+        replay.cancel()
         return dist.distributed_c10d._resolve_process_group(self.name)  # type: ignore[arg-type]
 
     def timeout(self, device: torch.device) -> timedelta | None:

@@ -1,6 +1,7 @@
 """Collectives with gradients."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,30 @@ from lamina.pytorch.runtime.operator import Operator, Tensors
 def gather_rows(shard: torch.Tensor, group: Group) -> torch.Tensor:
     """Every rank's ``shard``, in rank order."""
     return _GATHER(group, shard)[0]
+
+
+def sum_gradient(parameter: Any, group: Group) -> Any:
+    """A replicated ``parameter``, of whose gradient each rank computes a part, for the sum of all.
+
+    A trainer that has marked it ``sequence_parallel``, as Megatron-Core may, takes the sum itself.
+    """
+    if parameter is None or not (parameter.requires_grad and torch.is_grad_enabled()):
+        return parameter
+    if getattr(parameter, "sequence_parallel", False):
+        return parameter
+    return _SUM_GRADIENT(group, parameter)[0]
+
+
+def _copy(
+    group: Group, inputs: Tensors, needs: Sequence[bool], local: None
+) -> tuple[Tensors, Tensors]:
+    return (inputs[0].clone(),), ()
+
+
+def _reduce_back(
+    group: Group, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+) -> Tensors:
+    return _reduce(group, grads, needs, None)[0]
 
 
 def _reduce(
@@ -49,6 +74,7 @@ def _scatter_back(
     return (group.scatter(grads[0]).wait(),)
 
 
+_SUM_GRADIENT = Operator("sum_gradient", Group, _copy, _reduce_back)
 _GATHER = Operator("gather_rows", Group, _gather, _scatter_back)
 all_reduce = Operator("all_reduce", Group, _reduce, _pass_back)
 """``(group, x) -> (sum,)``. Every rank goes on to the same loss, so the gradient passes through."""

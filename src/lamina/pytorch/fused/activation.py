@@ -13,13 +13,14 @@ from lamina.pytorch.quantization.quantizer import Quantizer, plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import widen
 from lamina.pytorch.runtime.dispatch import kernel_for
+from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 aten = torch.ops.aten
 
 
 def _activate(x: torch.Tensor, activation: Activation, quantizer: Quantizer) -> QuantizedStorage:
-    """Write the activation of the contiguous matrix ``x`` to ``quantizer``."""
+    """Write the activation of the matrix ``x`` to ``quantizer``."""
     if not activation.gated:
         return quantizer.reference(_curve(widen(x), activation))
     first, second = widen(x).chunk(2, 1)
@@ -111,15 +112,17 @@ def _forward(
     activation: Activation, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     (x,) = inputs
-    return (activate(x, activation, plain(x.dtype)).plain,), (x,)
+    y = activate(as_matrix(x), activation, plain(x.dtype)).plain
+    return (y.view(*x.shape[:-1], y.shape[1]),), (x,)
 
 
 def _backward(
     activation: Activation, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     (x,) = saved
-    return (activate_backward(grads[0].contiguous(), x, activation, plain(x.dtype)).plain,)
+    grad = activate_backward(as_matrix(grads[0]), as_matrix(x), activation, plain(x.dtype))
+    return (grad.plain.view(x.shape),)
 
 
 activation_operator = Operator("activate", Activation, _forward, _backward)
-"""``(activation, x) -> (output,)``, on a contiguous matrix."""
+"""``(activation, x) -> (output,)``, along the last dimension."""

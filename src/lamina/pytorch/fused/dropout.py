@@ -13,6 +13,7 @@ from lamina.pytorch.quantization.quantizer import Quantizer, plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import widen
 from lamina.pytorch.runtime.dispatch import kernel_for
+from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.launch import rows_of
 from lamina.pytorch.runtime.operator import Operator, Tensors
 from lamina.pytorch.runtime.rng import draw_seed
@@ -56,21 +57,20 @@ def dropout_add(
 def bias_dropout_add(
     x: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None, probability: float
 ) -> torch.Tensor:
-    """``residual + dropout(x + bias)``. The tensors share one type; ``bias`` is a vector."""
+    """``residual + dropout(x + bias)``, in the residual's type. ``bias`` is a vector."""
     seed = draw_seed(x.device) if probability > 0 else None
     if bias is None and seed is None:
         return x if residual is None else x + residual
-    rows = x.reshape(-1, x.shape[-1])
-    residual = None if residual is None else residual.reshape(rows.shape)
-    return _OPERATOR(Rate.of(probability), rows, bias, residual, seed)[0].view(x.shape)
+    return _OPERATOR(Rate.of(probability), x, bias, residual, seed)[0]
 
 
 def _forward(
     rate: Rate, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     x, bias, residual, seed = inputs
-    output = dropout_add(x, bias, residual, seed, rate, plain(x.dtype))
-    return (output.plain,), (seed,)
+    wide = plain((x if residual is None else residual).dtype)
+    output = dropout_add(as_matrix(x), bias, as_matrix(residual), seed, rate, wide)
+    return (output.plain.view(x.shape),), (seed,)
 
 
 def _backward(
@@ -79,10 +79,11 @@ def _backward(
     (seed,), (grad,) = saved, grads
     quantizer = plain(grad.dtype, sums=needs[1])
     if seed is None:
-        masked = cast(grad, grad.dtype, quantizer)
+        masked, sums = grad, cast(as_matrix(grad), grad.dtype, quantizer).sums
     else:
-        masked = dropout_add(grad, None, None, seed, rate, quantizer)
-    return masked.plain, masked.sums, grad if needs[2] else None, None
+        masked, _, _, sums = dropout_add(as_matrix(grad), None, None, seed, rate, quantizer)
+        masked = masked.view(grad.shape)
+    return masked, sums, grad if needs[2] else None, None
 
 
 _OPERATOR = Operator("dropout_add", Rate, _forward, _backward)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from lamina import kernels
 from lamina.common.prologue import Norm
+from lamina.pytorch.quantization.cast import cast_vector
 from lamina.pytorch.quantization.quantizer import Quantizer, add_rows, new_amax, plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, widen
@@ -103,21 +105,31 @@ def normalize_backward(
     return x_grad, add_rows(gammas, dtype), None if betas is None else add_rows(betas, dtype)
 
 
+def apply_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
+    """Normalise the last dimensions of ``x``, those that ``gamma`` has, in the type of ``x``."""
+    return _OPERATOR(norm, x, gamma, beta)[0]
+
+
 def _forward(
     norm: Norm, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     x, gamma, beta = inputs
-    quantizer = plain(x.dtype)
-    output, statistics = normalize(x, gamma, beta, norm, quantizer)
-    return (output.plain,), (x, gamma, *statistics)
+    vectors = [cast_vector([t if t is None else t.flatten()], x.dtype) for t in (gamma, beta)]
+    output, statistics = normalize(_rows(x, gamma), vectors[0], vectors[1], norm, plain(x.dtype))
+    return (output.plain.view(x.shape),), (x, gamma, *statistics)
 
 
 def _backward(
     norm: Norm, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     x, gamma, mean, rstd = saved
-    return normalize_backward(grads[0], x, gamma, (mean, rstd), norm)
+    arguments = _rows(x, gamma), cast_vector([gamma.flatten()], x.dtype), (mean, rstd), norm
+    x_grad, *others = normalize_backward(_rows(grads[0], gamma), *arguments)
+    return x_grad.view(x.shape), *(t if t is None else t.view(gamma.shape) for t in others)
 
 
-norm_operator = Operator("normalize", Norm, _forward, _backward)
-"""``(norm, x, gamma, beta) -> (output,)``, over the rows of a matrix."""
+def _rows(x: Tensor, gamma: Tensor) -> Tensor:
+    return x.reshape(-1, gamma.numel())
+
+
+_OPERATOR = Operator("normalize", Norm, _forward, _backward)

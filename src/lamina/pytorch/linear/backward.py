@@ -1,110 +1,153 @@
-"""The backward pass of the linear path, which walks the stages in reverse."""
+"""The linear operator's backward pass, which walks the GEMMs in reverse."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from lamina.pytorch.fused.activation import activate_backward
+from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize_backward
-from lamina.pytorch.linear.plan import Chain, Head, Kept, Route, Stage, wanted
-from lamina.pytorch.linear.tensor_parallel import placement
+from lamina.pytorch.linear.forward import run
+from lamina.pytorch.linear.plan import (
+    Extras,
+    GemmSaved,
+    Inputs,
+    LinearPlan,
+    Saved,
+    Wanted,
+    wanted,
+)
+from lamina.pytorch.linear.tensor_parallel import leading_sizes, placement
+from lamina.pytorch.linear.weight_grad import DelayedGrads
 from lamina.pytorch.matmul.dense import matmul
-from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.cast import cast, cast_stacked
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
+from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.operator import Tensors
 
-_KEPT = len(Kept._fields)
+_SAVED, _GEMM_SAVED = len(Saved._fields), len(GemmSaved._fields)
+
+
+class _Pass(NamedTuple):
+    plan: LinearPlan
+    q: GemmQuantizers
+    gemms: list[GemmSaved]
+    weights: Tensors
+    """With ``recast``, the pieces of all weights."""
+    main_grads: Tensors
+    delayed: DelayedGrads | None
 
 
 def backward(
-    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], main: Route
+    plan: LinearPlan,
+    tensors: Tensors,
+    grads: Tensors,
+    needs: Sequence[bool],
+    delayed: DelayedGrads | None,
 ) -> Tensors:
-    """The gradient of each of the operator's inputs."""
-    handle, gamma, mean, rstd, *rest = saved
-    stages = [Kept(*rest[start : start + _KEPT]) for start in range(0, len(rest), _KEPT)]
+    """The gradient of each of the operator's inputs.
+
+    ``tensors`` is the gradients' delayed scales and their amax, each ``main_grad`` if the plan has
+    ``overwrite``, and then what forward saved.
+    """
+    count, (scales, amax, *rest) = len(plan.in_features), tensors
+    main_grads, saved = rest[: len(plan.overwrite)], rest[len(plan.overwrite) :]
     output_grad, normed_grad, input_grad = grads
-    if output_grad is None:
-        grad, stage_grads = normed_grad, [Stage()] * len(stages)
-    else:
-        quantizers = GemmQuantizers.for_backward(
-            chain.key, output_grad, handle, len(stages), chain.first_gemm
-        )
-        grad, stage_grads = _through_stages(chain, quantizers, stages, grads, needs, main)
+    if plan.recompute:
+        saved = [*run(plan, saved, None, needs, finish=False)[1]]
+    own, end = Saved(*saved[:_SAVED]), _SAVED + count * _GEMM_SAVED
+    gemms = [GemmSaved(*saved[at : at + _GEMM_SAVED]) for at in range(_SAVED, end, _GEMM_SAVED)]
+    grad, found = as_matrix(normed_grad), [(None, None)] * count
+    if output_grad is not None:
+        q = GemmQuantizers.of(plan.recipe_key, plan.dtype, scales, amax, plan.first_gemm)
+        step = _Pass(plan, q, gemms, saved[end:], main_grads, delayed)
+        wants = wanted(len(plan.rows), count, needs)
+        grad, found = _through_gemms(step, wants, as_matrix(output_grad), own.seed, grad)
     gamma_grad = beta_grad = None
-    bypass = output_grad if chain.add_input else input_grad
+    bypass, x = output_grad if plan.add_input else input_grad, gemms[0].source
     if grad is None:
         grad = bypass
-    elif (x := stages[0].source) is not None:
-        statistics = (mean, rstd)
-        grad, gamma_grad, beta_grad = normalize_backward(
-            grad, x, gamma, statistics, chain.norm, bypass
-        )
-    flat = [*Head(grad, output_grad, gamma_grad, beta_grad), *(g for s in stage_grads for g in s)]
+    elif x is not None:
+        arguments = as_matrix(x), own.gamma, (own.mean, own.rstd), plan.norm, as_matrix(bypass)
+        grad, gamma_grad, beta_grad = normalize_backward(grad, *arguments)
+        grad = grad.view(x.shape)
+    elif output_grad is not None:
+        grad = grad.view(*leading_sizes(plan.splits, output_grad.shape, True), grad.shape[1])
+    flat = [*Inputs(grad, output_grad, gamma=gamma_grad, beta=beta_grad)]
+    for index, both in enumerate(found):
+        flat += [piece for whole in both for piece in _pieces(whole, () if index else plan.rows)]
+    if len(flat) < len(needs):
+        flat += [field for wgrad, _ in found for field in Extras(grad_proxy=wgrad)]
     return [grad if need else None for grad, need in zip(flat, needs, strict=True)]
 
 
-def _through_stages(
-    chain: Chain,
-    quantizers: GemmQuantizers,
-    stages: list[Kept],
-    grads: Tensors,
-    needs: Sequence[bool],
-    main: Route,
-) -> tuple[Any, list[Stage]]:
-    """The gradient of the first GEMM's input, if it is wanted, and those of each stage's inputs."""
-    grad, normed_grad, _ = grads
-    stage_needs, dgrads, wgrads = wanted(needs)
-    stage_grads = [Stage()] * len(stages)
-    for index in reversed(range(len(stages))):
-        kept, place = stages[index], placement(chain.splits, index, quantizers)
-        tokens, inputs = grad.shape[0], chain.hidden_features if index else chain.in_features
-        target = quantizers.gradient(index, dgrads[index], wgrads[index], stage_needs[index].bias)
-        target = place.gradient(target, tokens, kept, inputs)
-        if index == len(stages) - 1:
-            incoming, outputs = cast(grad, grad.dtype, target), grad.shape[1]
+def _pieces(whole: Tensor | None, rows: Sequence[int]) -> Tensors:
+    if len(rows) < 2:
+        return (whole,)
+    return [None] * len(rows) if whole is None else whole.split(list(rows))
+
+
+def _through_gemms(
+    step: _Pass, wants: list[Wanted], grad: Any, seed: Any, normed_grad: Any
+) -> tuple[Any, list[Any]]:
+    """The gradient of the first GEMM's input if it is wanted, and each weight's and bias's."""
+    plan, q, gemms = step.plan, step.q, step.gemms
+    found: list[Any] = [(None, None)] * len(gemms)
+    for index in reversed(range(len(gemms))):
+        want, last, sums = wants[index], index == len(gemms) - 1, None
+        saved = gemms[index]._replace(input=as_matrix(gemms[index].input))
+        place, shape = placement(plan.splits, index, q), (grad.shape[0], plan.in_features[index])
+        if last and seed is not None:
+            masked = plain(plan.dtype, sums=want.bias)
+            grad, _, _, sums = dropout_add(grad, None, None, seed, plan.dropout, masked)
+        quantizer = q.gradient(index, want.input, want.weight, want.bias and sums is None)
+        quantizer = place.gradient(quantizer, shape[0], saved, shape[1])
+        if last:
+            incoming, outputs = cast(grad, plan.dtype, quantizer), grad.shape[1]
         else:
-            source = stages[index + 1].source
-            incoming = activate_backward(grad, source, chain.activation, target)
+            source = gemms[index + 1].source
+            incoming = activate_backward(grad, source, plan.activation, quantizer)
             outputs = source.shape[1]
         grad = wgrad = None
-        if dgrads[index]:
-            weight = _transposed_weight(chain, quantizers, kept, (outputs, inputs), index)
-            addend = None if index else normed_grad
-            grad = place.dgrad(quantizers, incoming, weight, (tokens, inputs), addend)
+        if want.input:
+            weight = _transposed_weight(step, index, (outputs, shape[1]))
+            grad = place.dgrad(q, incoming, weight, shape, None if index else normed_grad)
             del weight
-        if wgrads[index]:
-            operands = place.wgrad_operands(quantizers, incoming, kept, (tokens, inputs))
-            wgrad = _wgrad(chain, quantizers, operands, (outputs, inputs), main, index)
+        if want.weight:
+            operands = place.wgrad_operands(q, incoming, saved, shape)
+            wgrad = _wgrad(step, index, operands, (outputs, shape[1]))
             del operands
-        stage_grads[index] = Stage(weight=wgrad, bias=incoming.sums, stand_in=wgrad)
-        del incoming  # before the next stage allocates its own
+        found[index] = wgrad, incoming.sums if sums is None else sums
+        del incoming  # before the next GEMM allocates its own
         if grad is None:
             break
         grad = place.finish(grad)
-    return grad, stage_grads
+    return grad, found
 
 
-def _transposed_weight(
-    chain: Chain, quantizers: GemmQuantizers, kept: Kept, shape: tuple[int, int], index: int
-) -> Operand:
-    data, scale = kept.weight, kept.weight_scale
-    if chain.recast:
-        target = quantizers.recast_weight(index)
-        data, scale = quantizers.keep(cast(data, quantizers.dtype, target))
-    return quantizers.transposed(data, scale, quantizers.precision.weight, shape)
+def _transposed_weight(step: _Pass, index: int, shape: tuple[int, int]) -> Operand:
+    q, saved = step.q, step.gemms[index]
+    data, scale = saved.weight, saved.weight_scale
+    if step.plan.recast:
+        pieces = step.weights[-1:] if index else step.weights[: len(step.plan.rows)]
+        data, scale = q.keep(cast_stacked(pieces, q.dtype, q.recast_weight(index)))
+    return q.transposed(data, scale, q.precision.weight, shape)
 
 
 def _wgrad(
-    chain: Chain,
-    quantizers: GemmQuantizers,
-    operands: tuple[Operand, Operand],
-    shape: tuple[int, int],
-    main: Route,
-    index: int,
-) -> torch.Tensor | None:
-    """What autograd receives for the weight of stage ``index``."""
-    multiply = partial(matmul, *operands, shape, fast_accumulation=quantizers.precision.fast[2])
-    return main.receive(index, multiply) if main else multiply(chain.wgrad_dtype)
+    step: _Pass, index: int, operands: tuple[Operand, Operand], shape: tuple[int, int]
+) -> Tensor | None:
+    """What autograd receives for a weight."""
+    multiply = partial(matmul, *operands, shape, fast_accumulation=step.q.precision.fast[2])
+    if step.delayed is not None:
+        step.delayed.receive(index, multiply, operands)
+    elif step.main_grads:
+        out = step.main_grads[index]
+        multiply(out.dtype, addend=None if step.plan.overwrite[index] else out, out=out)
+    else:
+        return multiply(step.plan.wgrad_dtype)
+    return None

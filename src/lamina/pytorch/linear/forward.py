@@ -1,10 +1,9 @@
-"""The one linear path: a chain of stages, each a prologue, a cast and a GEMM.
+"""The linear operator's forward pass: for each GEMM a prologue, a cast and the product.
 
 =================  ===================
 Linear             identity
 LayerNormLinear    norm
 LayerNormMLP       norm, activation
-GroupedLinear      identity, an expert
 =================  ===================
 
 A prologue writes straight into its GEMM's FP8 input, and its backward into the previous GEMM's FP8
@@ -14,86 +13,99 @@ gradient. FP8 tensors never cross an autograd edge, where their gradients would 
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from lamina.pytorch.fused.activation import activate
+from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize
-from lamina.pytorch.linear.backward import backward
-from lamina.pytorch.linear.plan import Chain, Local, Stage, parts, wanted
-from lamina.pytorch.linear.tensor_parallel import placement
-from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.linear.plan import (
+    GemmInputs,
+    GemmSaved,
+    Inputs,
+    LinearPlan,
+    Saved,
+    unpack,
+    wanted,
+)
+from lamina.pytorch.linear.tensor_parallel import leading_sizes, placement
+from lamina.pytorch.quantization.cast import cast, cast_stacked, cast_vector
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers, warn_if_emulated
-from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
-from lamina.pytorch.runtime.operator import Operator, Tensors
+from lamina.pytorch.quantization.quantizer import plain
+from lamina.pytorch.quantization.storage import QuantizedStorage
+from lamina.pytorch.runtime.inputs import as_matrix
+from lamina.pytorch.runtime.operator import Tensors
 
 
-def _weight(quantizers: GemmQuantizers, index: int, stage: Stage, dgrad: bool) -> QuantizedStorage:
-    if stage.cached is None:
-        return cast(stage.weight, quantizers.dtype, quantizers.weight(index, dgrad))
-    scaling = quantizers.precision.weight.block  # type: ignore[union-attr]
-    rowwise = Operand(stage.cached, stage.cached_scale, scaling)
-    copy = (
-        stage.weight.to(quantizers.dtype) if quantizers.weight(index, dgrad).usage.plain else None
-    )
-    return QuantizedStorage(copy, rowwise, Operand(stage.cached_t, stage.cached_t_scale, scaling))
+def forward(
+    plan: LinearPlan, tensors: Tensors, needs: Sequence[bool], local: None
+) -> tuple[Tensors, Tensors]:
+    """The output, the norm's output and the input. ``tensors`` is the inputs, and then amax."""
+    *inputs, amax = tensors
+    if not plan.recompute:
+        return run(plan, inputs, amax, needs)
+    return run(plan, inputs, amax, (False,) * len(needs))[0], (inputs[0], None, *inputs[2:])
 
 
-def _run(
-    chain: Chain, inputs: Tensors, needs: Sequence[bool], finish: bool = True
+def run(
+    plan: LinearPlan, inputs: Tensors, amax: Any, needs: Sequence[bool], finish: bool = True
 ) -> tuple[Tensors, Tensors]:
     """The outputs and what backward needs; with ``finish`` off, the last GEMM is left out."""
-    head, stages = parts(inputs)
-    _, dgrads, wgrads = wanted(needs)
-    x, dtype = head.x, head.x.dtype
-    quantizers = GemmQuantizers.for_forward(
-        chain.key, dtype, head.handle, head.scales, chain.first_gemm
-    )
-    if quantizers.precision.input is not None:
-        warn_if_emulated(x)
-    statistics: Any = None, None
-    normed, kept = None, []
-    for index, stage in enumerate(stages):
-        dgrad, wgrad, last = dgrads[index], wgrads[index], index == len(stages) - 1
-        target = quantizers.input(index, wgrad, plain=index == 0 and chain.return_norm)
-        place = placement(chain.splits, index, quantizers)
-        target = place.input(target, x.shape[0])
-        source = x if dgrad else None
+    counts, dtype = (len(plan.rows), len(plan.in_features)), plan.dtype
+    head, gemms = unpack(*counts, inputs)
+    q = GemmQuantizers.of(plan.recipe_key, dtype, head.scales, amax, plan.first_gemm)
+    if q.precision.input is not None:
+        warn_if_emulated(head.x)
+    x = rows = as_matrix(head.x)
+    normed = normed_rows = gamma = mean = rstd = None
+    saved: list[Any] = []
+    for index, (gemm, want) in enumerate(zip(gemms, wanted(*counts, needs), strict=True)):
+        place, last = placement(plan.splits, index, q), index == len(gemms) - 1
+        quantizer = q.input(index, want.weight, plain=index == 0 and plan.return_norm)
+        quantizer = place.input(quantizer, x.shape[0])
+        source = x if want.input else None
         if index > 0:
-            operand = activate(x, chain.activation, target)
-        elif chain.normalization:
-            operand, statistics = normalize(x, head.gamma, head.beta, chain.norm, target)
-            normed = operand.plain if chain.return_norm else None
+            operand = activate(x, plan.activation, quantizer)
+        elif plan.has_norm:
+            gamma, beta = (cast_vector([t], plan.norm_dtype) for t in (head.gamma, head.beta))
+            operand, (mean, rstd) = normalize(x, gamma, beta, plan.norm, quantizer)
+            if plan.return_norm:
+                normed_rows, normed = operand.plain, operand.plain.view(head.x.shape)
         else:
-            operand, source = cast(x, dtype, target), None
-        weight = _weight(quantizers, index, stage, dgrad and not chain.recast)
-        kept.append(source)
-        kept += place.keep(quantizers, operand) if wgrad else (None, None)
-        if dgrad and chain.recast:
-            kept += (stage.weight, None)
-        else:
-            kept += quantizers.keep(weight) if dgrad else (None, None)
+            operand, source = cast(x, dtype, quantizer), None
+        keeps_weight = want.input and not plan.recast
+        weight = _weight(q, index, gemm, keeps_weight)
+        kept = place.keep(q, operand) if want.weight else (None, None)
+        saved += GemmSaved(source, *kept, *(q.keep(weight) if keeps_weight else (None, None)))
         if finish or not last:
-            shape = (x.shape[0], stage.weight.shape[0])
-            addend = (head.x if chain.add_input else head.residual) if last else None
-            x = place.fprop(quantizers, operand, weight.operand(), shape, stage.bias, addend)
-    outputs = (x, normed, head.x if chain.return_input else None)
-    return outputs, (head.handle, head.gamma, *statistics, *kept)
+            width = gemm.weights[0].shape[0] if index else sum(plan.rows)
+            bias, shape = cast_vector(gemm.biases, dtype), (x.shape[0], width)
+            addend = (rows if plan.add_input else as_matrix(head.residual)) if last else None
+            if last and _ends_apart(plan, head, addend):
+                x = place.fprop(q, operand, weight.operand(), shape, None, None)
+                wide = plain(dtype if addend is None else addend.dtype)
+                x = dropout_add(x, bias, addend, head.seed, plan.dropout, wide).plain
+            else:
+                x = place.fprop(q, operand, weight.operand(), shape, bias, addend)
+    # Of two tensors that share memory, only one may leave an operator.
+    saved = [head.x if t is rows else normed if t is normed_rows else t for t in saved]
+    if plan.recast and wanted(*counts, needs)[-1].input:
+        saved += [piece for gemm in gemms for piece in gemm.weights]
+    output = x.view(*leading_sizes(plan.splits, head.x.shape), x.shape[1]) if finish else None
+    outputs = output, normed, head.x if plan.return_input else None
+    return outputs, (*Saved(head.handle, head.seed, gamma, mean, rstd), *saved)
 
 
-def _forward(
-    chain: Chain, inputs: Tensors, needs: Sequence[bool], local: Local | None
-) -> tuple[Tensors, Tensors]:
-    if chain.recompute:
-        return _run(chain, inputs, [False] * len(needs))[0], (inputs[0], None, *inputs[2:])
-    return _run(chain, inputs, needs)
+def _ends_apart(plan: LinearPlan, head: Inputs, addend: Tensor | None) -> bool:
+    """Whether the bias and the residual are beyond the last GEMM's own epilogue."""
+    return head.seed is not None or (addend is not None and addend.dtype is not plan.dtype)
 
 
-def _backward(
-    chain: Chain, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Local | None
-) -> Tensors:
-    route = local.begin_backward() if local else None
-    if chain.recompute:
-        saved = _run(chain, saved, needs, finish=False)[1]
-    return backward(chain, saved, grads, needs, route)
-
-
-linear_chain = Operator("linear", Chain, _forward, _backward, outputs=3)
-"""``(chain, *Head, *Stage, ...) -> (output, norm output, input)``, on matrices."""
+def _weight(q: GemmQuantizers, index: int, gemm: GemmInputs, dgrad: bool) -> QuantizedStorage:
+    quantizer, (_, *forms) = q.weight(index, dgrad), gemm.extras
+    if gemm.extras.cast is None:
+        return cast_stacked(gemm.weights, q.dtype, quantizer)
+    assert q.precision.weight is not None
+    copy = None
+    if quantizer.usage.plain:
+        copy = cast_stacked(gemm.weights, q.dtype, plain(q.dtype)).plain
+    return QuantizedStorage.of((copy, *forms, None), q.precision.weight.block)

@@ -1,136 +1,194 @@
-"""The records that describe one call of the linear path."""
+"""The records that describe a call of the linear operator, and the checks that go with them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from lamina.common.dropout import Rate
 from lamina.common.prologue import Activation, Norm
-from lamina.pytorch.linear.delayed_wgrad import DelayedGrads
-from lamina.pytorch.linear.main_grad import MainGrads
-from lamina.pytorch.quantization.delayed.state import ScaleState
-from lamina.pytorch.quantization.recompute import check_replay
+from lamina.pytorch.runtime.inputs import check_input, check_parameter
 
-Route = MainGrads | DelayedGrads | None
-"""Where an eager call's weight gradients go, if not straight to autograd."""
+NO_NORM, NO_ACTIVATION = Norm(False, 0.0, 0.0), Activation("", False, 0.0, 0.0, 0.0)
+_NARROW = (torch.bfloat16, torch.float16)
 
 
-class Chain(NamedTuple):
-    """The options of one call."""
+class Gemm(NamedTuple):
+    """One GEMM, whose weight and bias may be stored in pieces of so many ``rows`` each."""
 
-    key: str
-    """The autocast region's settings."""
     in_features: int
-    hidden_features: int
-    """The width of the last GEMM's input."""
-    wgrad_dtype: torch.dtype
-    normalization: str = ""
-    eps: float = 0.0
-    zero_centered: bool = False
+    rows: tuple[int, ...]
+
+
+class LinearOptions(NamedTuple):
+    """What a module fixes: an optional norm, then one GEMM, or two around an activation."""
+
+    gemms: tuple[Gemm, ...]
+    """Only the first may have several pieces."""
+    names: tuple[str, ...]
+    """The parameters, in the order of a call: gamma, beta, and each GEMM's weights and biases."""
+    norm: Norm | None = None
+    activation: Activation = NO_ACTIVATION
     return_norm: bool = False
-    add_input: bool = False
-    """Add the input to the output."""
-    return_input: bool = False
-    """Return the input too, so that the norm's backward adds the gradient of a residual branch."""
+    return_bias: bool = False
+    """Leave the last bias for the caller to add, unless the call adds a residual."""
     recompute: bool = False
     recast: bool = False
     """Keep the weights themselves, which FSDP frees until backward, and cast them again there."""
+    main_grad: bool = False
+    delay_wgrad: bool = False
+    keep_residual_type: bool = False
+    """Under ``torch.autocast``, leave the input and the norm's parameters in their own type."""
     splits: str = ""
-    """How the stages are split among tensor-parallel ranks, if they are."""
+    """How the GEMMs are split among tensor-parallel ranks, if they are."""
     first_gemm: int = 0
-    """The first stage's place among its module's GEMMs, which decides its delayed scales."""
-    function: str = ""
-    """With the fields below, the second stage's Activation."""
-    gated: bool = False
-    limit: float = 0.0
-    alpha: float = 0.0
-    offset: float = 0.0
-
-    @property
-    def norm(self) -> Norm:
-        """The first stage's prologue, if there is a ``normalization``."""
-        return Norm(self.normalization == "LayerNorm", self.eps, float(self.zero_centered))
-
-    @property
-    def activation(self) -> Activation:
-        """The second stage's prologue."""
-        return Activation(*self[-5:])
+    """The first GEMM's place among those that share delayed scales."""
 
 
-class Head(NamedTuple):
+class LinearPlan(NamedTuple):
+    """The operator's options. The fields that :class:`LinearOptions` has mean the same."""
+
+    recipe_key: str
+    dtype: torch.dtype
+    """The type that the GEMMs compute in."""
+    norm_dtype: torch.dtype
+    wgrad_dtype: torch.dtype
+    in_features: tuple[int, ...]
+    """Each GEMM's."""
+    rows: tuple[int, ...]
+    """The pieces of the first GEMM."""
+    has_norm: bool
+    norm: Norm
+    activation: Activation
+    dropout: Rate
+    return_norm: bool
+    add_input: bool
+    """Add the input to the output."""
+    return_input: bool
+    """Return the input too, so that the norm's backward adds the gradient of a residual branch."""
+    recompute: bool
+    recast: bool
+    splits: str
+    first_gemm: int
+    overwrite: tuple[int, ...] = ()
+    """In backward, whether each GEMM overwrites its ``main_grad``."""
+
+
+class Inputs(NamedTuple):
     """The operator's first inputs; or which of them need a gradient; or their gradients."""
 
     x: Any = None
     residual: Any = None
+    seed: Any = None
+    scales: Any = None
+    handle: Any = None
     gamma: Any = None
     beta: Any = None
-    handle: Any = None
-    scales: Any = None
 
 
-class Stage(NamedTuple):
-    """The same for the inputs that follow, for each GEMM."""
+class Extras(NamedTuple):
+    """What a GEMM may take beside its parameters. These follow all parameters, or are left out."""
 
-    weight: Any = None
-    bias: Any = None
-    stand_in: Any = None
+    grad_proxy: Any = None
     """Asks for the weight's gradient, for a traced ``main_grad`` or for ``backward_dw``."""
-    cached: Any = None
-    """With the fields below, the weight in FP8 from an earlier micro-batch."""
-    cached_scale: Any = None
-    cached_t: Any = None
-    cached_t_scale: Any = None
-
-    @property
-    def wgrad_dtype(self) -> torch.dtype:
-        """The type of the gradient that autograd expects."""
-        return (self.weight if self.stand_in is None else self.stand_in).dtype
+    cast: Any = None
+    """With the fields below, the weight in FP8: cached, or as it is stored."""
+    scale: Any = None
+    cast_t: Any = None
+    scale_t: Any = None
 
 
-class Kept(NamedTuple):
-    """What one stage saves for backward."""
+class GemmInputs(NamedTuple):
+    """One GEMM's share of the inputs."""
+
+    weights: Sequence[Any]
+    biases: Sequence[Any]
+    extras: Extras
+
+
+class Saved(NamedTuple):
+    """What a call saves for backward, before each GEMM's :class:`GemmSaved`."""
+
+    handle: Any
+    seed: Any
+    gamma: Any
+    mean: Any
+    rstd: Any
+
+
+class GemmSaved(NamedTuple):
+    """What one GEMM saves. With ``recast``, the pieces of all weights follow the last of these."""
 
     source: Any
-    """The prologue's input."""
+    """The input of the norm or the activation."""
     input: Any
     input_scale: Any
     weight: Any
     weight_scale: Any
-    """With ``recast``, the delayed scales that forward saw, if any."""
 
 
-class Local(NamedTuple):
-    """What an eager call's backward needs beyond tensors."""
+class Wanted(NamedTuple):
+    """Which of a GEMM's gradients backward computes."""
 
-    route: Route
-    state: ScaleState
-    version: int
-
-    def begin_backward(self) -> Route:
-        """The route, once it is clear that it and any recompute are sound."""
-        check_replay(self.state, self.version)
-        if self.route is not None:
-            self.route.check()
-        return self.route
-
-    def only(self, index: int) -> "Local":
-        """The same for a chain that has just this one of the module's GEMMs."""
-        return self._replace(route=self.route and self.route.only(index))
+    input: bool
+    weight: bool
+    bias: bool
 
 
-_HEAD, _STAGE = len(Head._fields), len(Stage._fields)
+HEAD, NO_EXTRAS = len(Inputs._fields), Extras()
 
 
-def parts(flat: Sequence[Any]) -> tuple[Head, list[Stage]]:
-    """Group the operator's flat list of inputs."""
-    stages = [Stage(*flat[start : start + _STAGE]) for start in range(_HEAD, len(flat), _STAGE)]
-    return Head(*flat[:_HEAD]), stages
+def unpack(pieces: int, gemms: int, flat: Sequence[Any]) -> tuple[Inputs, list[GemmInputs]]:
+    """Group the operator's flat list of inputs, for a first GEMM in so many ``pieces``."""
+    at, groups, size = HEAD, [], len(Extras._fields)
+    extras = flat[HEAD + 2 * (pieces + gemms - 1) :]
+    for index in range(gemms):
+        count = 1 if index else pieces
+        own = Extras(*extras[index * size : (index + 1) * size]) if extras else NO_EXTRAS
+        groups.append(GemmInputs(flat[at : at + count], flat[at + count : at + 2 * count], own))
+        at += 2 * count
+    return Inputs(*flat[:HEAD]), groups
 
 
-def wanted(needs: Sequence[bool]) -> tuple[list[Stage], list[bool], list[bool]]:
-    """For each stage: which inputs need a gradient, and whether the dgrad and wgrad GEMMs run."""
-    head, stages = parts(needs)
-    dgrads = [head.x or head.gamma or head.beta]
-    for stage in stages[:-1]:
-        dgrads.append(dgrads[-1] or any(stage))
-    return stages, dgrads, [stage.weight or stage.stand_in for stage in stages]
+@lru_cache(maxsize=1024)
+def wanted(pieces: int, gemms: int, needs: tuple[bool, ...]) -> list[Wanted]:
+    """The gradients that each GEMM computes, given the inputs that need one."""
+    head, groups = unpack(pieces, gemms, needs)
+    upstream, found = head.x or head.gamma or head.beta, []
+    for weights, biases, extras in groups:
+        found.append(Wanted(upstream, any(weights) or bool(extras.grad_proxy), any(biases)))
+        upstream = any(found[-1])
+    return found
+
+
+def check_call(
+    options: LinearOptions, x: Tensor, parameters: Sequence[Any], forced: torch.dtype | None
+) -> tuple[torch.dtype, list[bool]]:
+    """Raise unless the parameters fit ``x``. Give the compute type, and which are present.
+
+    ``forced`` is the type of ``torch.autocast``, if that is on.
+    """
+    features = options.gemms[0].in_features
+    check_input("inp", x, (features,))
+    shapes: list[tuple[int, ...]] = [(features,)] * 2
+    for columns, rows in options.gemms:
+        shapes += [*((count, columns) for count in rows), *((count,) for count in rows)]
+    dtype, weight = x.dtype, parameters[2]
+    if options.norm is not None and dtype is torch.float32 and weight.dtype in _NARROW:
+        dtype = weight.dtype  # a float32 residual stream, which the norm narrows
+    present = []
+    for name, value, shape in zip(options.names, parameters, shapes, strict=True):
+        present.append(value is not None and not (value.shape == (0,) and shape[0] > 0))
+        if present[-1]:
+            check_parameter(name, value, shape, x)
+        if present[-1] and forced is None and value.dtype != dtype:
+            raise TypeError(
+                f"inp has dtype {x.dtype} and {name} {value.dtype}; "
+                "convert one of them, or use torch.autocast"
+            )
+    pieces = len(options.gemms[0].rows)
+    if len(set(present[2 + pieces : 2 + 2 * pieces])) > 1:
+        raise ValueError("some pieces of parameters_split have a bias and others none")
+    return forced or dtype, present

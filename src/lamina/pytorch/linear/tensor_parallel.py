@@ -1,4 +1,4 @@
-"""Where one stage of the linear path runs: whole on a device, or split among ranks.
+"""Where one GEMM of the linear operator runs: whole on a device, or split among ranks.
 
 ==========  =========================================  =====================================
             forward                                    input gradient
@@ -13,6 +13,7 @@ A split placement serves one pass of one call, since it holds the transfers that
 """
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from lamina.pytorch.comm.links import CollectiveLink, Link
 from lamina.pytorch.comm.overlap import gather_gemm, gemm_scatter
 from lamina.pytorch.comm.userbuffers import current_overlap
 from lamina.pytorch.fused.dropout import dropout_add
-from lamina.pytorch.linear.plan import Kept
+from lamina.pytorch.linear.plan import GemmSaved
 from lamina.pytorch.matmul.chunked import chunked_matmul
 from lamina.pytorch.matmul.dense import matmul
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
@@ -39,7 +40,7 @@ Shape = tuple[int, int]
 
 
 class Split(NamedTuple):
-    """How one stage is split. A Chain carries a JSON list of these."""
+    """How one GEMM is split. A plan carries a JSON list of these."""
 
     group: Group
     mode: str
@@ -75,7 +76,7 @@ class Whole:
             x.operand(), weight, shape, q.dtype, bias=bias, addend=addend, fast_accumulation=fast
         )
 
-    def gradient(self, quantizer: Quantizer, rows: int, kept: Kept, width: int) -> Quantizer:
+    def gradient(self, quantizer: Quantizer, rows: int, saved: GemmSaved, width: int) -> Quantizer:
         """Begin backward, and say how the output's gradient is written. The input is so wide."""
         return quantizer
 
@@ -87,11 +88,11 @@ class Whole:
         return matmul(grad.operand(), weight, shape, q.dtype, addend=addend, fast_accumulation=fast)
 
     def wgrad_operands(
-        self, q: GemmQuantizers, grad: QuantizedStorage, kept: Kept, shape: Shape
+        self, q: GemmQuantizers, grad: QuantizedStorage, saved: GemmSaved, shape: Shape
     ) -> tuple[Operand, Operand]:
         """The transposes of the output's gradient and of the input, over all tokens."""
         return grad.transposed(), q.transposed(
-            kept.input, kept.input_scale, q.precision.input, shape
+            saved.input, saved.input_scale, q.precision.input, shape
         )
 
     def finish(self, dgrad: Any) -> Tensor:
@@ -199,8 +200,8 @@ class _SequenceColumn(_Column):
     ) -> Tensor:
         return _add(self._gather_gemm(0, self._shards, x, weight, shape[1], bias)[0], None, addend)
 
-    def gradient(self, quantizer: Quantizer, rows: int, kept: Kept, width: int) -> Quantizer:
-        q, data, scale, fmt = self.q, kept.input, kept.input_scale, self.q.precision.input
+    def gradient(self, quantizer: Quantizer, rows: int, saved: GemmSaved, width: int) -> Quantizer:
+        q, data, scale, fmt = self.q, saved.input, saved.input_scale, self.q.precision.input
         if data is None:
             return quantizer
         rows //= self.group.size
@@ -217,7 +218,7 @@ class _SequenceColumn(_Column):
         return self._gemm_scatter(1, grad.operand(), weight, shape), addend
 
     def wgrad_operands(
-        self, q: GemmQuantizers, grad: QuantizedStorage, kept: Kept, shape: Shape
+        self, q: GemmQuantizers, grad: QuantizedStorage, saved: GemmSaved, shape: Shape
     ) -> tuple[Operand, Operand]:
         return grad.transposed(), self._input.wait()
 
@@ -240,9 +241,9 @@ class _Row(_Sharded):
 
 
 class _SequenceRow(_Row):
-    """The bias's gradient covers only this rank's rows: the trainer adds the ranks' up."""
+    """The bias's gradient covers only this rank's rows, until the module adds the ranks' up."""
 
-    def gradient(self, quantizer: Quantizer, rows: int, kept: Kept, width: int) -> Quantizer:
+    def gradient(self, quantizer: Quantizer, rows: int, saved: GemmSaved, width: int) -> Quantizer:
         quantizer, self._shards = quantizer.sharded(self.group, rows, self.q.dtype)
         self._gathered: Any = None
         return quantizer
@@ -257,10 +258,10 @@ class _SequenceRow(_Row):
         return _add(product, None, addend)
 
     def wgrad_operands(
-        self, q: GemmQuantizers, grad: QuantizedStorage, kept: Kept, shape: Shape
+        self, q: GemmQuantizers, grad: QuantizedStorage, saved: GemmSaved, shape: Shape
     ) -> tuple[Operand, Operand]:
         whole = (shape[0] * self.group.size, shape[1])
-        x = q.transposed(kept.input, kept.input_scale, q.precision.input, whole)
+        x = q.transposed(saved.input, saved.input_scale, q.precision.input, whole)
         shards, (data, scale) = self._shards, self._shards.for_transpose(grad)
         if self._gathered is not None:
             return shards.transposed(self._gathered, scale), x
@@ -271,12 +272,21 @@ _WHOLE = Whole()
 _KINDS = {"column": (_Column, _SequenceColumn), "row": (_Row, _SequenceRow)}
 
 
-def placement(splits: str, stage: int, quantizers: GemmQuantizers) -> Whole:
-    """The placement of a stage, given the Chain's ``splits``."""
+def placement(splits: str, index: int, quantizers: GemmQuantizers) -> Whole:
+    """The placement of a GEMM, given the plan's ``splits``."""
     if not splits:
         return _WHOLE
-    split = _read(splits)[stage]
+    split = _read(splits)[index]
     return _KINDS[split.mode][split.sequence](split, quantizers)
+
+
+def leading_sizes(splits: str, shape: Sequence[int], reverse: bool = False) -> Sequence[int]:
+    """The output's sizes but for the last, for an input of ``shape``; or the ``reverse``."""
+    gemms = _read(splits) if splits else ()
+    if len(gemms) != 1 or not gemms[0].sequence:  # a second GEMM scatters what the first gathers
+        return shape[:-1]
+    size, gathers = gemms[0].group.size, (gemms[0].mode == "column") != reverse
+    return shape[0] * size if gathers else shape[0] // size, *shape[1:-1]
 
 
 @lru_cache(maxsize=1024)

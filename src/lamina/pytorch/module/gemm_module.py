@@ -1,72 +1,40 @@
-"""What the modules with GEMMs share: parameters and the linear path."""
+"""The base of the modules with GEMMs: their parameters, their FP8 state and their call."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import nn
 
 from lamina.common.errors import check_choice, check_range, refuse_unbuilt
-from lamina.common.prologue import NORMALIZATIONS, Activation
-from lamina.pytorch.comm.operators import gather_rows
-from lamina.pytorch.linear import quantized_weight
-from lamina.pytorch.linear.delayed_wgrad import Backlog, DelayedGrads, run_oldest
-from lamina.pytorch.linear.forward import linear_chain
-from lamina.pytorch.linear.main_grad import MainGrads, stand_in_for
-from lamina.pytorch.linear.plan import Chain, Local, Route, Stage
-from lamina.pytorch.module.fp8_module import Fp8Module
-from lamina.pytorch.module.parameters import Initializer, default_weight
+from lamina.common.prologue import NORMALIZATIONS, Norm
+from lamina.pytorch.comm.operators import gather_rows, sum_gradient
+from lamina.pytorch.linear.call import LinearState, Result, linear
+from lamina.pytorch.linear.plan import NO_ACTIVATION, Gemm, LinearOptions
+from lamina.pytorch.module import quantized_weights
+from lamina.pytorch.module.parameters import Initializer, ParameterModule, default_weight
 from lamina.pytorch.module.tensor_parallel import TensorParallel
-from lamina.pytorch.quantization.recompute import active_key, read_scales
-from lamina.pytorch.quantization.tensor import QuantizedTensor
-from lamina.pytorch.runtime.autocast_state import traits
+from lamina.pytorch.quantization.delayed import extra_state
+from lamina.pytorch.quantization.delayed.state import SLOTS
+from lamina.pytorch.quantization.model_init import WEIGHT_STORAGE
+from lamina.pytorch.quantization.recompute import active_key
+from lamina.pytorch.runtime.autocast_state import SETTINGS, traits
 from lamina.pytorch.runtime.device import DeviceLike
-from lamina.pytorch.runtime.inputs import autocast_dtype, check_input, check_parameter
-from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.runtime.inputs import check_input
 
-NOT_CACHED = (None, None, None, None)
-
-
-class Gemm(NamedTuple):
-    """One GEMM's parameters: for each piece, the prefix of its names and its rows."""
-
-    in_features: int
-    pieces: tuple[tuple[str, int], ...]
-    suffix: str = ""
+_NORM_NAMES = ("layer_norm_weight", "layer_norm_bias")
+_SUMMED = {"sequence_parallel": False}
+"""The mark by which a trainer would add up the ranks' gradients, which the module does itself."""
 
 
-class Plan(NamedTuple):
-    """A call of the linear path, ready to run."""
-
-    chain: Chain
-    parameters: tuple[Any, ...]
-    """The operator's inputs after ``x`` and the residual."""
-    local: Local | None
-    input: torch.Tensor
-    """In the compute type."""
-    leading: Sequence[int]
-    """The output's sizes, but for the last."""
-    left_out: torch.Tensor | None
-    """The last GEMM's bias, if it is left for the caller to add."""
-
-
-class Result(NamedTuple):
-    """Everything that a call can return."""
-
-    output: torch.Tensor
-    bias: torch.Tensor | None
-    """The last GEMM's bias, if it was left for the caller to add."""
-    normed: torch.Tensor | None
-    input: torch.Tensor
-    """The input in the compute type, for a residual branch to start from."""
-
-
-class GemmModule(Fp8Module):
-    """Parameters for some GEMMs and perhaps a norm, looked up anew at every call."""
+class GemmModule(ParameterModule):
+    """Parameters for ``gemms`` GEMMs and perhaps a norm, looked up anew at every call."""
 
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
+    _cached_options: LinearOptions | None
 
     def __init__(
         self,
@@ -84,22 +52,29 @@ class GemmModule(Fp8Module):
         rng_tracker_name: str | None = None,
         name: str | None,
     ) -> None:
-        super().__init__(gemms, params_dtype, device, get_rng_state_tracker, rng_tracker_name)
+        super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
         if parallel.overlaps:  # the operands would wait in buffers that the next layer overwrites
             refuse_unbuilt(**{"delay_wgrad_compute with ub_* overlap": delay_wgrad_compute})
-        self.delay_wgrad_compute = bool(delay_wgrad_compute)
-        self._backlog: Backlog = deque()
+        self._linear_state, self._weight_storage = LinearState(gemms), WEIGHT_STORAGE.get()
         self._parallel, self._gathers_norm = parallel, False
         self.tp_size, self.sequence_parallel = parallel.size, parallel.sequence
         self.set_tensor_parallel_group(tp_group)
         self.name, self.use_bias, self.return_bias = name, bias, return_bias
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.delay_wgrad_compute = bool(delay_wgrad_compute)
         self.normalization, self.eps, self.zero_centered_gamma = "", 0.0, False
         self.return_layernorm_output = self.checkpoint = False
         self.weight_names: list[str] = []
         self.bias_names: list[str] = []
-        self._gemms: list[Gemm] = []
-        self._activation = Activation("", False, 0.0, 0.0, 0.0)
+        self._gemms: list[tuple[Gemm, tuple[str, ...]]] = []
+        """Each with the names of its weights and then of its biases."""
+        self._replicated: list[str] = []
+        """The parameters of whose gradients each rank computes a part."""
+        self._activation = NO_ACTIVATION
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        vars(self)["_cached_options"] = None
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
@@ -107,8 +82,75 @@ class GemmModule(Fp8Module):
         self.tp_group = tp_group
 
     def backward_dw(self) -> None:
-        """With ``delay_wgrad_compute``, give the weights their oldest outstanding gradients."""
-        run_oldest(self._backlog)
+        """With ``delay_wgrad_compute``, give the weights the gradients of the oldest backward pass
+        that they still lack."""
+        self._linear_state.backlog.run_oldest()
+
+    @property
+    def primary_weights_in_fp8(self) -> bool:
+        """Whether the module was built under ``quantized_model_init``."""
+        return self._weight_storage is not None
+
+    @property
+    def fp8(self) -> bool:
+        """Whether the last eager call ran in FP8."""
+        return traits(self._linear_state.scales.key)[0]
+
+    @property
+    def fp8_calibration(self) -> bool:
+        """Whether the last eager call only recorded amax."""
+        return traits(self._linear_state.scales.key) == (False, True)
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The last recipe, and copies of the delayed scales that the next step will use."""
+        state = self._linear_state.scales
+        meta: dict[str, Any] = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
+        if (snapshot := state.snapshot()) is not None:
+            slots = state.slots(snapshot.scales, snapshot.history)
+            for name, (scale, history, _) in zip(("fwd", "bwd"), slots, strict=True):
+                meta[f"scaling_{name}"] = SimpleNamespace(scale=scale, amax_history=history)
+        return {**meta, "fp8_checkpoint": snapshot is not None}
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialise the parameters; those on the meta device get memory on the default device."""
+        if self._weight_storage is None or defer_init:
+            return super().reset_parameters(defer_init)
+        with quantized_weights.in_high_precision(self, self._weight_storage):
+            super().reset_parameters()
+
+    def get_extra_state(self) -> torch.Tensor:
+        """The delayed scales and their history; no bytes if there are none."""
+        snapshot = self._linear_state.scales.snapshot()
+        return super().get_extra_state() if snapshot is None else extra_state.encode(snapshot)
+
+    def set_extra_state(self, state: Any) -> None:
+        """Restore what :meth:`get_extra_state` gave."""
+        scales = self._linear_state.scales
+        if (snapshot := extra_state.decode(state, SLOTS * scales.gemms)) is not None:
+            scales.restore(snapshot)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
+        self._linear_state.weight_cache.clear()
+        if self._weight_storage is None:
+            return super()._apply(fn, recurse)
+        quantized_weights.apply_to(self, partial(super()._apply, recurse=recurse), fn)
+        quantized_weights.quantize_weights(self, self._weight_storage, {})
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Checkpoints hold ordinary tensors, from which a load finds the same values again."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name, weight in quantized_weights.quantized_parameters(self).items():
+                destination[prefix + name] = weight.detach().dequantize()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        name, slots = prefix + "_extra_state", SLOTS * self._linear_state.scales.gemms
+        extra_state.check(state_dict.get(name), slots, name)  # before any change
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if self._weight_storage is not None:  # assign=True leaves the checkpoint's tensors in place
+            quantized_weights.quantize_weights(self, self._weight_storage, {})
 
     def _add_input_norm(
         self, features: int, normalization: str, eps: float, zero_centered_gamma: bool
@@ -117,202 +159,98 @@ class GemmModule(Fp8Module):
         check_range("eps", eps, 0)
         self.normalization, self.eps = normalization, float(eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)
-        beta = normalization == "LayerNorm"
-        marks = {"sequence_parallel": self.sequence_parallel}
-        self._add_norm("layer_norm_", (features,), beta, zero_centered_gamma, **marks)
-        if not beta:
+        has_beta = normalization == "LayerNorm"
+        self._add_norm("layer_norm_", (features,), has_beta, zero_centered_gamma, **_SUMMED)
+        self._replicated += _NORM_NAMES
+        if not has_beta:
             self.layer_norm_bias = None
 
-    def _add_gemm(self, gemm: Gemm, init_method: Initializer | None, mode: str | None) -> None:
+    def _add_gemm(
+        self,
+        in_features: int,
+        pieces: Sequence[tuple[str, int]],
+        init_method: Initializer | None,
+        mode: str | None,
+        suffix: str = "",
+    ) -> None:
+        """``pieces`` has the prefix of each one's names, and its rows."""
         if init_method is not None and not callable(init_method):
             raise TypeError(f"init_method is {init_method!r}; it must fill a tensor in place")
-        if self.fuse_wgrad_accumulation and len(gemm.pieces) > 1:
+        if self.fuse_wgrad_accumulation and len(pieces) > 1:
             raise ValueError("fuse_wgrad_accumulation needs one weight; leave out parameters_split")
-        self._check_pieces(len(gemm.pieces))
+        if self._weight_storage is not None and len(pieces) > 1:
+            raise RuntimeError(
+                f"quantized_model_init needs one weight for each GEMM, and not {len(pieces)} "
+                "pieces; leave out parameters_split, or pass fuse_qkv_params=True"
+            )
         sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         weight_marks = {**sharded, "partition_dim": int(mode == "row")}
-        summed = {"sequence_parallel": self.sequence_parallel}
-        bias_marks: Any = {"column": sharded, "row": summed}.get(mode or "", {})
-        for prefix, rows in gemm.pieces:
-            shape, name = (rows, gemm.in_features), f"{prefix}weight{gemm.suffix}"
-            self._add_parameter(name, shape, init_method or default_weight, **weight_marks)
-            self.weight_names.append(name)
-        for prefix, rows in gemm.pieces:
-            name = f"{prefix}bias{gemm.suffix}"
+        bias_marks: Any = {"column": sharded, "row": _SUMMED}.get(mode or "", {})
+        rows = tuple(count for _, count in pieces)
+        weights, biases = ([f"{p}{kind}{suffix}" for p, _ in pieces] for kind in ("weight", "bias"))
+        for name, count in zip(weights, rows, strict=True):
+            initialize = init_method or default_weight
+            self._add_parameter(name, (count, in_features), initialize, **weight_marks)
+        for name, count in zip(biases, rows, strict=True):
             if self.use_bias:
-                self._add_parameter(name, (rows,), nn.init.zeros_, **bias_marks)
+                self._add_parameter(name, (count,), nn.init.zeros_, **bias_marks)
             else:
                 device = "cpu" if self._first_device.type == "meta" else self._first_device
                 setattr(self, name, torch.empty(0, dtype=self.params_dtype, device=device))
-            self.bias_names.append(name)
-        self._gemms.append(gemm)
+        self.weight_names += weights
+        self.bias_names += biases
+        self._gemms.append((Gemm(in_features, rows), (*weights, *biases)))
+        if mode == "row" or not self._parallel.active:
+            self._replicated += biases
+        if not (self._parallel.active or self.fuse_wgrad_accumulation):
+            self._replicated += weights
 
-    def _run(
-        self,
-        inp: torch.Tensor,
-        is_first_microbatch: bool | None,
-        *,
-        quantized_io: tuple[bool, bool] = (False, False),
-        residual: torch.Tensor | None = None,
-        add_input: bool = False,
-        return_input: bool = False,
-    ) -> Result:
-        """Run the chain. With ``residual`` or ``add_input``, the last GEMM adds it and the bias."""
-        features = self._gemms[0].in_features
-        check_input("inp", inp, (features,))
-        chain, parameters, local, inp, leading, left_out = self._plan(
-            inp, is_first_microbatch, quantized_io, residual is not None, add_input, return_input
-        )
-        if residual is not None:
-            residual = residual.reshape(-1, residual.shape[-1])
-        x = inp.reshape(-1, features)
-        output, normed, again = linear_chain(chain, x, residual, *parameters, local=local)
-        if normed is not None:
-            normed = normed.view(inp.shape)
-            normed = gather_rows(normed, self._parallel.group) if self._gathers_norm else normed
-        return Result(
-            output.view(*leading, output.shape[1]),
-            left_out,
-            normed,
-            inp if again is None else again.view(inp.shape),
-        )
-
-    def _plan(
-        self,
-        x: torch.Tensor,
-        is_first_microbatch: bool | None,
-        quantized_io: tuple[bool, bool] = (False, False),
-        add_residual: bool = False,
-        add_input: bool = False,
-        return_input: bool = False,
-    ) -> Plan:
-        """Check a call on an input like ``x``, whose width is not read, and get ready for it."""
-        if is_first_microbatch is not None:
-            check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
-        forced, traced = autocast_dtype(x), is_traced(x)
-        gamma, beta, weights, biases = self._gather(x, forced)
-        key, parallel = active_key(self._scale_state), self._parallel
-        leading = parallel.leading(x, key) if parallel.active else x.shape[:-1]
-        if any(quantized_io) and traits(key)[0]:
-            refuse_unbuilt(fp8_output=quantized_io[0], fp8_grad=quantized_io[1])
-        if forced is not None:  # the weights are converted by the kernel that casts them
-            x = x.to(forced)
-            gamma, beta, *biases = (
-                t if t is None else t.to(forced) for t in (gamma, beta, *biases)
-            )
-        left_out = None
-        if self.return_bias and not (add_residual or add_input):
-            left_out, biases[-1] = biases[-1], None
-        scaling, stages, local = self._stages(
-            (x, gamma, beta), key, weights, biases, is_first_microbatch, traced
-        )
-        chain = Chain(
-            key,
-            self._gemms[0].in_features,
-            self._gemms[-1].in_features,
-            stages[0].wgrad_dtype,
-            self.normalization,
-            self.eps,
-            self.zero_centered_gamma,
-            self.return_layernorm_output,
-            add_input,
-            return_input and not traced,
-            self.checkpoint,
-            self._is_fsdp_managed_module and all(stage.cached is None for stage in stages),
-            parallel.splits,
-            0,
-            *self._activation,
-        )
-        flat = stages[0] if len(stages) == 1 else (*stages[0], *stages[1])
-        return Plan(chain, (gamma, beta, *scaling, *flat), local, x, leading, left_out)
-
-    def _is_plain(self) -> bool:
-        """Whether it is whole on one device, with plain weights and plain gradients."""
-        diverts = self.fuse_wgrad_accumulation or self.delay_wgrad_compute
-        return not (diverts or self._parallel.active) and self._holding is None
-
-    def _gather(self, inp: torch.Tensor, forced: torch.dtype | None) -> tuple[Any, Any, Any, Any]:
-        """The norm's gamma and beta, and each GEMM's weight and bias with their pieces stacked."""
-
-        def fetch(name: str, *shape: int) -> Any:
-            value = getattr(self, name)
-            if value is None or (len(shape) == 1 and value.shape[0] == 0 and shape[0] > 0):
-                return None
-            check_parameter(name, value, shape, inp)
-            if forced is None and value.dtype != inp.dtype:
-                raise TypeError(
-                    f"inp has dtype {inp.dtype} and {name} {value.dtype}; "
-                    "convert one of them, or use torch.autocast"
-                )
-            return value
-
-        gamma = beta = None
+    def _options(self, first: int = 0, count: int = 2) -> LinearOptions:
+        """Those of ``count`` GEMMs from ``first`` on, as the attributes now stand."""
+        gemms, norm = self._gemms[first : first + count], None
         if self.normalization:
-            gamma = fetch("layer_norm_weight", self._gemms[0].in_features)
-            beta = fetch("layer_norm_bias", self._gemms[0].in_features)
-        weights, biases = [], []
-        for columns, pieces, end in self._gemms:
-            weights.append(_stack([fetch(f"{p}weight{end}", rows, columns) for p, rows in pieces]))
-            biases.append(_stack([fetch(f"{p}bias{end}", rows) for p, rows in pieces]))
-        return gamma, beta, weights, biases
+            offset = float(self.zero_centered_gamma)
+            norm = Norm(self.normalization == "LayerNorm", self.eps, offset)
+        return LinearOptions(
+            tuple(gemm for gemm, _ in gemms),
+            (*(_NORM_NAMES if norm else ("", "")), *(n for _, names in gemms for n in names)),
+            norm,
+            self._activation,
+            bool(self.return_layernorm_output),
+            bool(self.return_bias),
+            bool(self.checkpoint),
+            self._is_fsdp_managed_module,
+            bool(self.fuse_wgrad_accumulation),
+            bool(self.delay_wgrad_compute),
+            splits=self._parallel.splits,
+            first_gemm=first,
+        )
 
-    def _stages(
-        self,
-        head: tuple[Any, ...],
-        key: str,
-        weights: list[Any],
-        biases: list[Any],
-        is_first_microbatch: bool | None,
-        traced: bool,
-    ) -> tuple[tuple[Any, Any], list[Stage], Local | None]:
-        """The linear path's ``handle`` and ``scales``, each GEMM's inputs, and its ``local``.
+    def _run(self, inp: torch.Tensor, is_first_microbatch: bool | None, **ending: Any) -> Result:
+        """Call :func:`~lamina.pytorch.linear.call.linear`, whose keywords ``ending`` holds."""
+        if torch.compiler.is_compiling():
+            options = self._options()
+        elif (options := self._cached_options) is None:  # type: ignore[assignment]
+            options = vars(self)["_cached_options"] = self._options()
+        parameters, state, parallel = self._fetch(options.names), self._linear_state, self._parallel
+        if parallel.size == 1:
+            return linear(options, state, inp, parameters, is_first_microbatch, **ending)
+        check_input("inp", inp, (options.gemms[0].in_features,))
+        if parallel.active:
+            parallel.check(inp, active_key(state.scales))
+        if parallel.sequence and parallel.group is not None:
+            parameters = [
+                sum_gradient(value, parallel.group) if name in self._replicated else value
+                for name, value in zip(options.names, parameters, strict=True)
+            ]
+        result = linear(options, state, inp, parameters, is_first_microbatch, **ending)
+        if result.normed is not None and self._gathers_norm:
+            return result._replace(normed=gather_rows(result.normed, parallel.group))
+        return result
 
-        ``head`` is the input in the compute type, then any norm's parameters.
-        """
-        x = head[0]
-        scaling, stand_ins, local = self._begin(x, key, weights, bool(is_first_microbatch), traced)
-        cached: list[Any] = [NOT_CACHED] * len(weights)
-        if self._holding is not None:
-            for n, weight in enumerate(weights):
-                if isinstance(weight, QuantizedTensor):
-                    upstream = (*head, *weights[:n], *biases[:n])
-                    weights[n], cached[n] = quantized_weight.stage_inputs(weight, key, upstream)
-        elif is_first_microbatch is not None and traits(key)[0]:
-            cached = self._cached(weights, key, x.dtype, *scaling, is_first_microbatch)
-        stages = [
-            Stage(weight if stand_in is None else weight.detach(), bias, stand_in, *fp8)
-            for weight, bias, stand_in, fp8 in zip(weights, biases, stand_ins, cached, strict=True)
-        ]
-        return scaling, stages, local
-
-    def _begin(
-        self, x: torch.Tensor, key: str, weights: list[Any], first: bool, traced: bool
-    ) -> tuple[tuple[Any, Any], list[Any], Local | None]:
-        """A call's ``handle`` and ``scales``, each weight's ``stand_in``, and its ``local``."""
-        state, (stand_ins, route) = self._scale_state, self._divert(weights, first, traced)
-        scaling: tuple[Any, Any] = None, None
-        if traits(key)[1] and not x.is_meta:
-            scaling = state.handle, read_scales(state, key, x)
-        if traced:
-            return scaling, stand_ins, None
-        return scaling, stand_ins, Local(route, state, state.last_read[1] if state.last_read else 0)
-
-    def _divert(
-        self, weights: list[torch.Tensor], first: bool, traced: bool
-    ) -> tuple[list[Any], Route]:
-        """The route by which weight gradients reach ``main_grad`` or ``backward_dw``, if any."""
-        unused, fused = [None] * len(weights), self.fuse_wgrad_accumulation
-        if not ((fused or self.delay_wgrad_compute) and torch.is_grad_enabled()):
-            return unused, None
-        if traced:
-            refuse_unbuilt(**{"delay_wgrad_compute under torch.compile": self.delay_wgrad_compute})
-            return [stand_in_for(w, first) if w.requires_grad else None for w in weights], None
-        main_grads = MainGrads(tuple(weights), first) if fused else None
-        if not self.delay_wgrad_compute:
-            return unused, main_grads
-        refuse_unbuilt(**{"delay_wgrad_compute under FSDP": self._is_fsdp_managed_module})
-        delayed = DelayedGrads(tuple(weights), main_grads, self._backlog, [])
-        return delayed.stand_ins(), delayed
+    def _refuse_quantized_io(self, fp8_output: bool, fp8_grad: bool) -> None:
+        if traits(active_key(self._linear_state.scales))[0]:
+            refuse_unbuilt(fp8_output=fp8_output, fp8_grad=fp8_grad)
 
     def _returned(self, result: Result, no_bias: Any = None) -> Any:
         """The output, extended to a tuple as the ``return_*`` arguments ask."""
@@ -322,11 +260,3 @@ class GemmModule(Fp8Module):
         if self.return_layernorm_output:
             extras.append(result.normed)
         return (result.output, *extras) if extras else result.output
-
-
-def _stack(pieces: list[Any]) -> Any:
-    if len(pieces) == 1 or all(piece is None for piece in pieces):
-        return pieces[0]
-    if any(piece is None for piece in pieces):
-        raise ValueError("some pieces of parameters_split have a bias and others none")
-    return torch.cat(pieces)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lamina.common.errors import check_count
-from lamina.pytorch.module.gemm_module import Gemm, GemmModule
+from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.parameters_split import Split, split_rows
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
@@ -25,7 +25,7 @@ class LayerNormLinear(GemmModule):
         result.
     :param return_layernorm_output_gathered: Under ``sequence_parallel``, return all ranks' rows of
         it.
-    :param zero_centered_gamma: The gamma is ``1 + layer_norm_weight``, which starts at zero.
+    :param zero_centered_gamma: Gamma is ``1 + layer_norm_weight``, which starts at zero.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class LayerNormLinear(GemmModule):
         self._gathers_norm = parallel.gathers and bool(return_layernorm_output_gathered)
         self._add_input_norm(in_features, normalization, eps, zero_centered_gamma)
         pieces = split_rows(parameters_split, out_features, out_features // self.out_features)
-        self._add_gemm(Gemm(self.in_features, pieces), init_method, parallel_mode)
+        self._add_gemm(self.in_features, pieces, init_method, parallel_mode)
         self._finish()
 
     def forward(
@@ -101,7 +101,9 @@ class LayerNormLinear(GemmModule):
         fp8_grad: bool = False,
     ) -> Any:
         """Return ``y``, then the bias and the norm's output if they were asked for."""
-        result = self._run(inp, is_first_microbatch, quantized_io=(fp8_output, fp8_grad))
+        if fp8_output or fp8_grad:
+            self._refuse_quantized_io(fp8_output, fp8_grad)
+        result = self._run(inp, is_first_microbatch)
         return self._returned(result, result.output.new_empty(0) if self.return_bias else None)
 
     def extra_repr(self) -> str:

@@ -7,7 +7,7 @@ import torch
 
 from lamina.common.errors import check_count, share
 from lamina.common.prologue import activation_of
-from lamina.pytorch.module.gemm_module import Gemm, GemmModule
+from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
@@ -94,11 +94,9 @@ class LayerNormMLP(GemmModule):
         self._add_input_norm(hidden_size, normalization, eps, zero_centered_gamma)
         if set_parallel_mode:
             ffn_hidden_size = share("ffn_hidden_size", ffn_hidden_size, self.tp_size)
-        fc1 = Gemm(hidden_size, (("fc1_", ffn_hidden_size * (1 + self._activation.gated)),))
-        self._add_gemm(fc1, init_method, "column")
-        self._add_gemm(
-            Gemm(ffn_hidden_size, (("fc2_", hidden_size),)), output_layer_init_method, "row"
-        )
+        fc1_rows = ffn_hidden_size * (1 + self._activation.gated)
+        self._add_gemm(hidden_size, [("fc1_", fc1_rows)], init_method, "column")
+        self._add_gemm(ffn_hidden_size, [("fc2_", hidden_size)], output_layer_init_method, "row")
         self._finish()
 
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
@@ -106,5 +104,5 @@ class LayerNormMLP(GemmModule):
         return self._returned(self._run(inp, is_first_microbatch))
 
     def extra_repr(self) -> str:
-        sizes = ", ".join(str(gemm.in_features) for gemm in self._gemms)
+        sizes = ", ".join(str(gemm.in_features) for gemm, _ in self._gemms)
         return f"{sizes}, normalization={self.normalization!r}, activation={self.activation!r}"

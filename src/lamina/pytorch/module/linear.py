@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lamina.common.errors import check_count
-from lamina.pytorch.module.gemm_module import Gemm, GemmModule
+from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.parameters_split import Split, split_rows
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size, overlap_flags
@@ -95,7 +95,7 @@ class Linear(GemmModule):
         )
         self.parallel_mode, self.ub_name = parallel_mode, ub_name
         pieces = split_rows(parameters_split, out_features, out_features // self.out_features)
-        self._add_gemm(Gemm(self.in_features, pieces), init_method, parallel_mode)
+        self._add_gemm(self.in_features, pieces, init_method, parallel_mode)
         self._finish()
 
     def forward(
@@ -107,12 +107,13 @@ class Linear(GemmModule):
     ) -> Any:
         """Apply the layer to ``inp [..., in_features]``.
 
-        ``is_first_microbatch=True`` casts the weight to FP8 and keeps the result, and overwrites
-        ``main_grad``; ``False`` reuses that result. ``None`` casts on every call.
+        ``is_first_microbatch=True`` casts the weight to FP8 and keeps the result, and starts
+        ``main_grad`` afresh; ``False`` reuses that result while the weight is unchanged. ``None``
+        casts on every call.
         """
-        return self._returned(
-            self._run(inp, is_first_microbatch, quantized_io=(fp8_output, fp8_grad))
-        )
+        if fp8_output or fp8_grad:
+            self._refuse_quantized_io(fp8_output, fp8_grad)
+        return self._returned(self._run(inp, is_first_microbatch))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.use_bias}"

@@ -1,6 +1,6 @@
 """Making a module's parameters, at once or later from the meta device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -77,6 +77,11 @@ class ParameterModule(BaseModule):
         self._add_parameter(prefix + "weight", shape, fill, **attributes)
         if beta:
             self._add_parameter(prefix + "bias", shape, nn.init.zeros_, **attributes)
+
+    def _fetch(self, names: Sequence[str]) -> list[Any]:
+        """The parameters of these names, and ``None`` for an empty name."""
+        own = self._parameters  # getattr finds a parameter only after raising an exception
+        return [own[n] if n in own else getattr(self, n) if n else None for n in names]
 
     def _mark(self, **attributes: Any) -> None:
         """Set attributes on every parameter, now and after each ``reset_parameters``."""

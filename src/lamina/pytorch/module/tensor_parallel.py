@@ -57,7 +57,7 @@ class TensorParallel:
         self._scatters = self.sequence and stages[-1][0] == "row"
         self.group: Any = None
         self.splits = ""
-        """For the Chain."""
+        """For the plan."""
 
     def _acting(self, mode: str, name: str | None, flags: Mapping[str, bool]) -> list[str]:
         acting = [flag for flag in _FLAGS[mode] if self.sequence and flags[flag]]
@@ -86,8 +86,8 @@ class TensorParallel:
             splits = [Split(group, mode, self.sequence, *rest) for mode, *rest in self._stages]  # type: ignore[arg-type]
             self.splits = json.dumps(splits)
 
-    def leading(self, inp: torch.Tensor, key: str) -> Sequence[int]:
-        """Check a call under the settings ``key``, and give its output's leading sizes."""
+    def check(self, inp: torch.Tensor, key: str) -> None:
+        """Check a call under the settings ``key``."""
         if self.group is None:
             raise RuntimeError(
                 f"tp_size is {self.size} and there is no tp_group; pass one, or call "
@@ -99,15 +99,14 @@ class TensorParallel:
         if eager:
             self.group.check_same_shape("inp", inp)
         if not self.sequence:
-            return shape
+            return
         if problem := _scales_problem(key, self.group.name):
             raise ValueError(problem)
         if not shape:
             raise ValueError("inp is a vector; sequence_parallel needs tokens along dimension 0")
         rows = shape[0] * self.size if self.gathers else shape[0]
         if self._scatters:
-            rows = share("under sequence_parallel, dimension 0 of inp", rows, self.size)
-        return (rows, *shape[1:])
+            share("under sequence_parallel, dimension 0 of inp", rows, self.size)
 
 
 @torch.compiler.assume_constant_result

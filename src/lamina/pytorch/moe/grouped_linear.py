@@ -8,14 +8,18 @@ from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count, refuse_unbuilt
 from lamina.common.formats import expert_tiles
-from lamina.pytorch.linear.forward import linear_chain
-from lamina.pytorch.linear.plan import Chain
-from lamina.pytorch.module.gemm_module import NOT_CACHED, Gemm, GemmModule
+from lamina.pytorch.linear.call import linear
+from lamina.pytorch.linear.plan import check_call
+from lamina.pytorch.linear.weight_grad import weight_grad_mode
+from lamina.pytorch.matmul.grouped import cast_weights
+from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import TensorParallel, group_size
-from lamina.pytorch.moe import operator as grouped
+from lamina.pytorch.moe.operator import MOST_TILES, Options, grouped_linear, has_kernels
 from lamina.pytorch.moe.padding import Splits, read_splits
-from lamina.pytorch.quantization.recompute import active_key
+from lamina.pytorch.quantization.delayed.state import FORWARD_SLOTS, amax_to_record
+from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
+from lamina.pytorch.quantization.recompute import active_key, begin_call
 from lamina.pytorch.runtime.autocast_state import traits
 from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
@@ -90,8 +94,8 @@ class GroupedLinear(GemmModule):
             parallel_mode, in_features, out_features
         )
         for expert in range(num_gemms):
-            gemm = Gemm(self.in_features, (("", self.out_features),), str(expert))
-            self._add_gemm(gemm, init_method, parallel_mode)
+            pieces = [("", self.out_features)]
+            self._add_gemm(self.in_features, pieces, init_method, parallel_mode, str(expert))
         self._finish()
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
@@ -117,30 +121,27 @@ class GroupedLinear(GemmModule):
         check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         splits = read_splits(m_splits, self.num_gemms, inp.numel() // width)
         forced = autocast_dtype(inp)
-        own = self._parameters  # getattr finds a parameter only after raising an exception
-        weights = [own[name] if name in own else getattr(self, name) for name in self.weight_names]
-        biases = [getattr(self, name) for name in self.bias_names]
-        alike = self._are_alike(weights, biases, inp, forced)
-        if not alike:
-            _, _, weights, biases = self._gather(inp, forced)
-        elif not self.use_bias:
-            biases = [None] * self.num_gemms
-        x, key = inp.reshape(-1, width).to(forced or inp.dtype), active_key(self._scale_state)
-        if forced is not None:
-            biases = [bias if bias is None else bias.to(forced) for bias in biases]
-        added = [None] * self.num_gemms if self.return_bias else biases
-        run = self._together if alike and self._suits_kernels(x, key) else self._one_by_one
-        y = run(x, splits, key, weights, added, is_first_microbatch)
+        weights, biases = self._fetch(self.weight_names), self._fetch(self.bias_names)
+        x, key = (
+            inp.reshape(-1, width).to(forced or inp.dtype),
+            active_key(self._linear_state.scales),
+        )
+        if self._are_alike(weights, biases, inp, forced) and self._suits_kernels(x, key):
+            added = self.use_bias and not self.return_bias
+            bias = torch.stack(biases).to(x.dtype) if added else None
+            y = self._together(x, splits, key, weights, bias, is_first_microbatch)
+        else:
+            y = self._one_by_one(x, splits, weights, biases, is_first_microbatch)
         y = y.view(*inp.shape[:-1], self.out_features)
         if self.return_bias:
-            return y, [y.new_empty(0) if bias is None else bias for bias in biases]
+            return y, [y.new_empty(0) if bias is None else bias.to(y.dtype) for bias in biases]
         return y
 
     def _are_alike(self, weights: list[Any], biases: list[Any], inp: Tensor, forced: Any) -> bool:
         """Whether all experts' parameters fit the input, have one type, and train or not as one."""
         first, device = weights[0], inp.device
         dtype, trains, shape = first.dtype, first.requires_grad, (self.out_features, inp.shape[-1])
-        if self._holding is not None or dtype.itemsize > 4 or not (forced or dtype is inp.dtype):
+        if self.primary_weights_in_fp8 or dtype.itemsize > 4 or not (forced or dtype is inp.dtype):
             return False
         for w in weights:
             if w.shape != shape or w.dtype is not dtype or w.device != device:
@@ -157,36 +158,49 @@ class GroupedLinear(GemmModule):
     def _suits_kernels(self, x: Tensor, key: str) -> bool:
         """The copy engine takes rows that are multiples of 16 bytes."""
         return (
-            grouped.has_kernels(x.device, x.dtype, key)
+            has_kernels(x.device, x.dtype, key)
             and self.in_features % 8 == self.out_features % 8 == 0
             and x.shape[0] > 0
-            and expert_tiles(x.shape[0], self.num_gemms) <= grouped.MOST_TILES
+            and expert_tiles(x.shape[0], self.num_gemms) <= MOST_TILES
         )
 
     def _together(
-        self, x: Tensor, splits: list[int], key: str, weights: Any, biases: Any, first: bool | None
+        self, x: Tensor, splits: list[int], key: str, weights: Any, bias: Any, first: bool | None
     ) -> Tensor:
-        scaling, stand_ins, local = self._begin(x, key, weights, bool(first), is_traced(x))
-        cached, trained = NOT_CACHED, weights
-        if first is not None and traits(key)[0]:
-            (cached,) = self._cached(weights, key, x.dtype, *scaling, first, stacked=True)
-        if stand_ins[0] is not None:
-            trained = [weight.detach() for weight in weights] + stand_ins
-        recast = self._is_fsdp_managed_module and cached[0] is None
-        options = grouped.Options(key, x.shape[1], trained[-1].dtype, recast, tuple(splits))
-        bias = None if biases[0] is None else torch.stack(biases)
-        return grouped.grouped_linear(options, x, bias, *scaling, *cached, *trained, local=local)[0]
+        state, traced, own = self._linear_state, is_traced(x), self._options(0, 1)
+        scales, handle = begin_call(state.scales, key, x)
+        proxies, mode = weight_grad_mode(own, state.backlog, weights, bool(first), traced)
+        cached: Any = [None] * 4
+        if first is not None and not traced and traits(key)[0]:
+            quantizer = GemmQuantizers.of(key, x.dtype, scales, amax_to_record(handle)).weight(
+                0, True
+            )
+            (cached,) = state.weight_cache.forms(
+                -1,
+                (key, x.dtype),
+                [weights],
+                lambda _, all_: cast_weights(all_, x.dtype, quantizer, FORWARD_SLOTS),
+                renew=first,
+            )
+        if proxies[0] is not None:
+            weights = [weight.detach() for weight in weights] + proxies
+        recast = own.recast and cached[0] is None
+        options = Options(key, x.shape[1], weights[-1].dtype, recast, traced, tuple(splits))
+        return grouped_linear(options, x, bias, scales, handle, *cached, *weights, local=mode)[0]
 
     def _one_by_one(
-        self, x: Tensor, splits: list[int], key: str, weights: Any, biases: Any, first: bool | None
+        self, x: Tensor, splits: list[int], weights: Any, biases: Any, first: bool | None
     ) -> Tensor:
-        scaling, stages, local = self._stages((x,), key, weights, biases, first, is_traced(x))
-        outputs, width = [], self.in_features
-        for expert, (rows, stage) in enumerate(zip(x.split(splits), stages, strict=True)):
-            recast = self._is_fsdp_managed_module and stage.cached is None
-            chain = Chain(key, width, width, stage.wgrad_dtype, recast=recast, first_gemm=expert)
-            inputs = (rows, None, None, None, *scaling, *stage)
-            outputs.append(linear_chain(chain, *inputs, local=local and local.only(expert))[0])
+        calls = [
+            (self._options(expert, 1), (None, None, *pair))
+            for expert, pair in enumerate(zip(weights, biases, strict=True))
+        ]
+        for options, parameters in calls:  # before any expert runs
+            check_call(options, x, parameters, autocast_dtype(x))
+        outputs = [
+            linear(options, self._linear_state, rows, parameters, first).output
+            for rows, (options, parameters) in zip(x.split(splits), calls, strict=True)
+        ]
         return torch.cat(outputs)
 
     def extra_repr(self) -> str:

@@ -8,29 +8,35 @@ import torch
 from torch import Tensor
 
 from lamina.common.formats import PER_TENSOR
-from lamina.pytorch.linear.plan import Local
+from lamina.pytorch.linear.plan import Extras
+from lamina.pytorch.linear.weight_grad import WeightGradMode
 from lamina.pytorch.matmul import grouped, grouped_shapes
 from lamina.pytorch.moe.weight_grad import WgradBatch
-from lamina.pytorch.quantization.delayed.state import BACKWARD_SLOTS, FORWARD_SLOTS
+from lamina.pytorch.quantization.delayed.state import (
+    BACKWARD_SLOTS,
+    FORWARD_SLOTS,
+    amax_to_record,
+    gradient_scales,
+)
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 from lamina.pytorch.runtime.autocast_state import SETTINGS
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
+_FORMS = len(Extras._fields) - 1
 MOST_TILES = 65535
 """The longest second axis of a grid."""
-_HEAD = 8
-"""The inputs before the weights."""
 
 
 class Options(NamedTuple):
-    """The fields are those of a Chain, and the experts' numbers of rows."""
+    """The fields are those of a ``LinearPlan``, and the experts' numbers of rows."""
 
-    key: str
+    recipe_key: str
     in_features: int
     wgrad_dtype: torch.dtype
     recast: bool
+    traced: bool
     sizes: tuple[int, ...]
 
 
@@ -46,12 +52,13 @@ def has_kernels(device: torch.device, dtype: torch.dtype, key: str) -> bool:
 
 
 def _forward(
-    options: Options, inputs: Tensors, needs: Sequence[bool], local: Local | None
+    options: Options, inputs: Tensors, needs: Sequence[bool], local: WeightGradMode
 ) -> tuple[Tensors, Tensors]:
-    x, bias, handle, scales, *cached = inputs[:_HEAD]
+    x, bias, scales, handle, *rest = inputs
+    cached, rest = rest[:_FORMS], rest[_FORMS:]
     kernels: Any = grouped if runs_kernels(x) else grouped_shapes
-    weights, dgrad, wgrad = inputs[_HEAD : _HEAD + len(options.sizes)], needs[0], needs[-1]
-    q = GemmQuantizers.for_forward(options.key, x.dtype, handle, scales)
+    weights, dgrad, wgrad = rest[: len(options.sizes)], needs[0], needs[-1]
+    q = GemmQuantizers.of(options.recipe_key, x.dtype, scales, amax_to_record(handle))
     blocks, fmt = kernels.divide(options.sizes, x), q.precision.weight
     rows = kernels.cast_rows(x, blocks, q.input(0, wgrad), FORWARD_SLOTS)
     keeps_cast = dgrad and not options.recast
@@ -69,13 +76,16 @@ def _forward(
 
 
 def _backward(
-    options: Options, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Local | None
+    options: Options, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: WeightGradMode
 ) -> Tensors:
-    route = local and local.begin_backward()
+    if local is not None:
+        local.check()
     grad, experts = grads[0], len(options.sizes)
     kernels: Any = grouped if runs_kernels(grad) else grouped_shapes
     handle, x, x_scale, *kept_weight = saved
-    q = GemmQuantizers.for_backward(options.key, grad, handle, experts)
+    q = GemmQuantizers.of(
+        options.recipe_key, grad.dtype, *gradient_scales(handle, options.recipe_key, grad)
+    )
     blocks, dgrad, wgrad = kernels.divide(options.sizes, grad), needs[0], needs[-1]
     target = q.gradient(0, dgrad, wgrad, needs[1])
     incoming = kernels.cast_rows(grad.contiguous(), blocks, target, BACKWARD_SLOTS)
@@ -92,7 +102,7 @@ def _backward(
         right = Operand(x, x_scale, q.precision.input.block if q.precision.input else PER_TENSOR)
         multiply = partial(kernels.multiply_columns, left, right, blocks, fast=q.precision.fast[2])
         shape = (grad.shape[1], options.in_features)
-        if local is not None and route is None:
+        if local is None and not options.traced:
             stack = grad.new_empty(experts, *shape, dtype=options.wgrad_dtype)
             multiply(stack, False)
             wgrads = stack.unbind()
@@ -100,7 +110,8 @@ def _backward(
             batch = WgradBatch(multiply, experts, shape, grad)
             asks = enumerate(partial(batch.ask, n) for n in range(experts))
             wgrads = [
-                route.receive(n, ask) if route else ask(options.wgrad_dtype) for n, ask in asks
+                local.receive(n, ask, (left, right)) if local else ask(options.wgrad_dtype)
+                for n, ask in asks
             ]
     return (x_grad, incoming.sums, *[None] * (len(needs) - 2 - experts), *wgrads)
 
@@ -118,9 +129,9 @@ def _kept_weight(
     return Operand(data, scale, fmt.block) if fmt else Operand(data)
 
 
-grouped_linear = Operator("grouped_linear", Options, _forward, _backward)
-"""``(options, x, biases, handle, scales, *cached, *weights, *stand_ins) -> (y,)``.
+grouped_linear = Operator("grouped_linear", Options, _forward, _backward, replays=False)
+"""``(options, x, biases, scales, handle, *cached, *weights, *grad_proxies) -> (y,)``.
 
-The inputs are those of a Head and a Stage. The biases and the four ``cached`` fields are stacks.
-All weights train or none does, and the stand-ins are left out if there are none.
+The inputs are the linear operator's. The biases and the four ``cached`` forms are stacks.
+All weights train or none does, and the proxies are left out if there are none.
 """

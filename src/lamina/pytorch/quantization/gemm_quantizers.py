@@ -13,12 +13,11 @@ from lamina.pytorch.quantization.delayed.state import (
     BACKWARD_SLOTS,
     FORWARD_SLOTS,
     SLOTS,
-    ScaleState,
 )
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
-from lamina.pytorch.runtime.autocast_state import SETTINGS, in_backward
+from lamina.pytorch.runtime.autocast_state import SETTINGS
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 
 
@@ -33,27 +32,9 @@ class GemmQuantizers(NamedTuple):
     """The place of stage 0 among the GEMMs that share the state."""
 
     @classmethod
-    def for_forward(
-        cls, key: str, dtype: torch.dtype, handle: Any, scales: Any, first: int = 0
-    ) -> "GemmQuantizers":
-        """``scales`` is what ``read_scales`` gave, or ``None``."""
-        if scales is None or isinstance(scales, FakeTensor) or in_backward():
-            return cls(SETTINGS[key].precision, dtype, scales, None, first)  # a recompute: no amax
-        return cls(SETTINGS[key].precision, dtype, scales, ScaleState.behind(handle).amax, first)
-
-    @classmethod
-    def for_backward(
-        cls, key: str, like: torch.Tensor, handle: Any, gemms: int, first: int = 0
-    ) -> "GemmQuantizers":
-        """Gradients take the newest scales. ``like`` has the compute type."""
-        precision = SETTINGS[key].precision
-        if handle is None or precision.gradient is None:
-            return cls(precision, like.dtype)
-        if isinstance(like, FakeTensor):
-            return cls(precision, like.dtype, like.new_empty(SLOTS * gemms, dtype=torch.float32))
-        state = ScaleState.behind(handle)
-        state.join(key, like.device).note_backward()
-        return cls(precision, like.dtype, state.scales, state.amax, first)
+    def of(cls, recipe_key: str, dtype: torch.dtype, *state: Any) -> "GemmQuantizers":
+        """Those of an ``autocast`` region. ``state`` is the remaining fields."""
+        return cls(SETTINGS[recipe_key].precision, dtype, *state)
 
     def input(self, stage: int, for_backward: bool, plain: bool = False) -> Quantizer:
         """A GEMM's input; with ``plain``, also in high precision."""

@@ -11,14 +11,14 @@ from lamina.common.recipe import Recipe
 from lamina.pytorch.quantization.region import check_context, get_default_recipe
 
 
-class Holding(NamedTuple):
+class WeightStorage(NamedTuple):
     """How weights are stored, and whether their first values are kept too."""
 
     format: QuantFormat
     preserve: bool
 
 
-HOLDING: ContextVar[Holding | None] = ContextVar("quantized_model_init", default=None)
+WEIGHT_STORAGE: ContextVar[WeightStorage | None] = ContextVar("quantized_model_init", default=None)
 
 
 @contextmanager
@@ -34,14 +34,14 @@ def quantized_model_init(
     ``get_high_precision_init_val()`` and ``clear_high_precision_init_val()``.
     """
     check_context(enabled, recipe)
-    holding = None
+    storage = None
     if fmt := precision_of(recipe or get_default_recipe(), bool(enabled)).weight:
-        holding = Holding(fmt, bool(preserve_high_precision_init_val))
-    token = HOLDING.set(holding)
+        storage = WeightStorage(fmt, bool(preserve_high_precision_init_val))
+    token = WEIGHT_STORAGE.set(storage)
     try:
         yield
     finally:
-        HOLDING.reset(token)
+        WEIGHT_STORAGE.reset(token)
 
 
 fp8_model_init = quantized_model_init

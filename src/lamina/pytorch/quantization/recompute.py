@@ -4,12 +4,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from lamina.pytorch.quantization.delayed import amax_buffer
 from lamina.pytorch.quantization.delayed.state import SLOTS, ScaleState
-from lamina.pytorch.runtime.autocast_state import current_region, in_backward
+from lamina.pytorch.runtime.autocast_state import current_region, in_backward, traits
 from lamina.pytorch.runtime.operator import define, is_traced
 
 Record = dict[ScaleState, list[torch.Tensor]]
@@ -45,10 +46,18 @@ def active_key(state: ScaleState) -> str:
         return region.key
     if in_backward():
         return region.key if region.in_backward else state.replay_key
-    state.key = region.key
-    if _may_be_replayed():
-        state.replay_key = region.key
     return region.key
+
+
+def begin_call(state: ScaleState, key: str, like: torch.Tensor) -> tuple[Any, Any]:
+    """Note a checked call's settings. Under delayed scaling, give its scales and the handle."""
+    if not torch.compiler.is_compiling() and not in_backward():
+        state.key = key
+        if may_be_replayed():
+            state.replay_key = key
+    if not traits(key)[1] or like.is_meta:
+        return None, None
+    return read_scales(state, key, like), state.handle
 
 
 def read_scales(state: ScaleState, key: str, like: torch.Tensor) -> torch.Tensor:
@@ -68,7 +77,7 @@ def check_replay(state: ScaleState, version: int) -> None:
         )
 
 
-def _may_be_replayed() -> bool:
+def may_be_replayed() -> bool:
     """False for an evaluation. A reentrant checkpoint's first pass has no gradients either, but it
     runs inside an ``autograd.Function``, which also switches forward-mode gradients off."""
     return torch.is_grad_enabled() or not (
@@ -90,7 +99,7 @@ def _read(state: ScaleState, key: str, device: torch.device) -> torch.Tensor:
         book = state.join(key, device)
         book.note_forward()
         scales = state.scales.clone()
-        if _may_be_replayed():
+        if may_be_replayed():
             state.last_read, state.replayed = (scales, book.version), None
     for record in waiting:
         record.setdefault(state, []).append(scales)

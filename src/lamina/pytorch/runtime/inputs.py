@@ -56,3 +56,10 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
         return None
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def as_matrix(x: Any) -> Any:
+    """``x`` with its leading dimensions as one, if it is present."""
+    if x is None or x.dim() == 2:
+        return x
+    return x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0)

@@ -3,14 +3,18 @@
 Eager calls go through a bare ``autograd.Function``, the cheapest wrapper there is. Under
 ``torch.compile``, fake tensors or a dispatch mode, the same two Python bodies become one opaque
 operator each, so whatever they do (launch kernels, pick a back end, cache plans) is never traced.
+Either way, a body whose call keeps coming is replayed from a list of its launches.
 """
 
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+
+from lamina.pytorch.runtime.replay import plainly, replayed
 
 Tensors = Sequence[Any]
 """Tensors, with ``None`` for those that are absent."""
@@ -58,39 +62,25 @@ class NoOptions(typing.NamedTuple):
     """The options of an operator that has none."""
 
 
-class EagerOperator:
-    """A forward and a backward body, as :class:`Operator` describes them, for untraced calls."""
-
-    def __init__(self, name: str, forward: Forward, backward: Backward) -> None:
-        self.forward, self.backward = forward, backward
-        self._apply = bare_apply(type(name, (_Eager,), {}))
-
-    def run(self, options: Any, inputs: Tensors, local: Any) -> Tensors:
-        """Run the function and return its outputs."""
-        if torch._C._are_functorch_transforms_active():
-            raise NotImplementedError("Lamina does not support torch.func transforms such as vmap")
-        needs = _needs(inputs)
-        if True in needs:
-            return self._apply((self, options, needs, local), *inputs)
-        with torch._C._DisableAutocast(), torch.no_grad():
-            return self.forward(options, inputs, needs, local)[0]
-
-
-class Operator(EagerOperator):
+class Operator:
     """A forward and a backward body behind the eager and the traced wrapper.
 
     ``forward(options, inputs, needs, local)`` returns ``(outputs, saved)``, and
     ``backward(options, saved, output_grads, needs, local)`` returns one gradient per input.
 
-    - ``options`` is a ``NamedTuple`` of bools, ints, floats, strings and dtypes. Sizes that vary
-      belong in the tensors' shapes, or in a tuple of ints.
+    - ``options`` is a ``NamedTuple`` of bools, ints, floats, strings, dtypes, tuples of ints, and
+      ``NamedTuple``s of those. Sizes that vary belong in the tensors' shapes.
     - ``needs`` says which inputs want a gradient. An unused output's gradient is ``None``.
     - ``local`` is any object that the caller hands to both bodies; it is ``None`` when traced.
+    - A call without ``local`` may be replayed, so what a body launches and returns must follow from
+      ``options``, ``needs`` and the tensors' layouts. ``replays=False`` says that it does not.
     - Whatever a body returns is ``None``, one of the tensors it was given, or shares memory with
       nothing else: never a view of an argument. Outputs are never inputs when traced.
     - The bodies also run on fake tensors, unless ``fakes`` replaces them for that. Real and fake
       results agree in shapes and strides, and in which of them are arguments.
     - ``torch.autocast`` is off inside the bodies. The first input is always present.
+
+    A subclass extends :meth:`forward` and :meth:`backward` with what must happen at every call.
     """
 
     def __init__(
@@ -101,21 +91,31 @@ class Operator(EagerOperator):
         backward: Backward,
         outputs: int = 1,
         fakes: tuple[Forward, Backward] | None = None,
+        replays: bool = True,
     ) -> None:
-        super().__init__(name, forward, backward)
-        self.options, self.outputs = options, outputs
-        fake_forward, fake_backward = fakes or (forward, backward)
-        fields = typing.get_type_hints(options).items()
-        tail = "".join(f", {_SCHEMA_TYPES[kind]} {field}_" for field, kind in fields)
+        def flat_forward(call: Any, inputs: Tensors) -> Tensors:
+            results, saved = forward(call[0], inputs, *call[1:])
+            return *results, *saved
+
+        def flat_backward(call: Any, tensors: Tensors) -> Tensors:
+            return backward(call[0], tensors[outputs:], tensors[:outputs], *call[1:])
+
+        self._forward, self._backward = flat_forward, flat_backward
+        self.options, self.outputs, self.replays = options, outputs, replays
+        self._apply = bare_apply(type(name, (_Eager,), {}))
+        self._nested = [hasattr(kind, "_fields") for kind in _kinds(options)]
+        fake_forward, fake_backward = fakes or (self.forward, self.backward)
+        kinds = [leaf for kind in _kinds(options) for leaf in _kinds(kind)]
+        tail = "".join(f", {_SCHEMA_TYPES[kind]} option{n}" for n, kind in enumerate(kinds))
         head = "Tensor[] tensors, bool[] present, bool[] needs"
         self.forward_op = define(
             f"{name}({head}{tail}) -> Tensor[]",
-            self._opaque_forward(forward),
+            self._opaque_forward(self.forward),
             self._opaque_forward(fake_forward),
         )
         self.backward_op = define(
             f"{name}_backward({head}{tail}) -> Tensor[]",
-            self._opaque_backward(backward),
+            self._opaque_backward(self.backward),
             self._opaque_backward(fake_backward),
         )
         torch.library.register_autograd(
@@ -124,26 +124,46 @@ class Operator(EagerOperator):
 
     def __call__(self, options: Any, *inputs: Any, local: Any = None) -> Tensors:
         """Run the function and return its outputs."""
-        if not is_traced(inputs[0]):
-            return self.run(options, inputs, local)
-        results = self.forward_op(*_pack(inputs), _needs(inputs), *options)
-        return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
+        needs = _needs(inputs)
+        if is_traced(inputs[0]):
+            pairs = zip(options, self._nested, strict=True)
+            leaves = [leaf for value, nested in pairs for leaf in (value if nested else (value,))]
+            results = self.forward_op(*_pack(inputs), list(needs), *leaves)
+            return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError("Lamina does not support torch.func transforms such as vmap")
+        if True in needs:
+            return self._apply((self, options, needs, local), *inputs)
+        return self.forward(options, inputs, needs, local)[0]
+
+    def forward(
+        self, options: Any, inputs: Tensors, needs: Sequence[bool], local: Any
+    ) -> tuple[Tensors, Tensors]:
+        """Run the forward body, or replay it."""
+        run = replayed if local is None and self.replays else plainly
+        results = run(self._forward, (options, needs, local), inputs)
+        return results[: self.outputs], results[self.outputs :]
+
+    def backward(
+        self, options: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
+    ) -> Tensors:
+        """Run the backward body, or replay it."""
+        run = replayed if local is None and self.replays else plainly
+        return run(self._backward, (options, needs, local), (*grads, *saved))
 
     def _opaque_forward(self, body: Forward) -> Callable[..., list[torch.Tensor]]:
-        def run(tensors: Tensors, present: list[bool], needs: list[bool], *options: Any) -> Any:
+        def run(tensors: Tensors, present: list[bool], needs: list[bool], *leaves: Any) -> Any:
             inputs = _unpack([t.detach() for t in tensors], present)
-            with torch._C._DisableAutocast():
-                outputs, saved = body(self.options(*options), inputs, needs, None)
+            outputs, saved = body(_rebuilt(self.options, iter(leaves)), inputs, (*needs,), None)
             return _encode([*outputs, *saved], inputs, tensors[0])
 
         return run
 
     def _opaque_backward(self, body: Backward) -> Callable[..., list[torch.Tensor]]:
-        def run(tensors: Tensors, present: list[bool], needs: list[bool], *options: Any) -> Any:
+        def run(tensors: Tensors, present: list[bool], needs: list[bool], *leaves: Any) -> Any:
             given = _unpack([t.detach() for t in tensors], present)
             grads, saved = given[: self.outputs], given[self.outputs :]
-            with torch._C._DisableAutocast():
-                results = body(self.options(*options), saved, grads, needs, None)
+            results = body(_rebuilt(self.options, iter(leaves)), saved, grads, (*needs,), None)
             return _encode(results, given, tensors[0])
 
         return run
@@ -160,15 +180,20 @@ class Operator(EagerOperator):
         results = _decode(self.backward_op(*_pack(given), ctx.needs, *ctx.options), given)
         wanted = zip(results, ctx.present, ctx.needs, strict=True)
         tensor_grads = [grad if need else None for grad, present, need in wanted if present]
-        return (tensor_grads, None, None, *[None] * len(ctx.options))
+        # PyTorch takes an empty list of ints for a list of tensors.
+        return (
+            tensor_grads,
+            None,
+            None,
+            *[[] if isinstance(o, list) and not o else None for o in ctx.options],
+        )
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[EagerOperator, Any, list[bool], Any], *inputs: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Operator, Any, Sequence[bool], Any], *inputs: Any) -> Any:
         operator, options, needs, local = ctx.call = call
-        with torch._C._DisableAutocast():
-            outputs, saved = operator.forward(options, inputs, needs, local)
+        outputs, saved = operator.forward(options, inputs, needs, local)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -179,15 +204,28 @@ class _Eager(torch.autograd.Function):
             raise NotImplementedError("Lamina has no second derivatives: use create_graph=False")
         operator, options, needs, local = ctx.call
         saved = ctx.saved_tensors
-        if all(grad is None for grad in grads):
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(needs))
-        with torch._C._DisableAutocast():
-            return (None, *operator.backward(options, saved, grads, needs, local))
+        return (None, *operator.backward(options, saved, grads, needs, local))
 
 
-def _needs(inputs: Tensors) -> list[bool]:
-    grad_enabled = torch.is_grad_enabled()
-    return [grad_enabled and t is not None and t.requires_grad for t in inputs]
+@cache
+def _kinds(kind: Any) -> list[Any]:
+    """The types of a record's fields; or the type itself, if it is no record."""
+    return list(typing.get_type_hints(kind).values()) if hasattr(kind, "_fields") else [kind]
+
+
+def _rebuilt(kind: Any, leaves: Iterator[Any]) -> Any:
+    if hasattr(kind, "_fields"):
+        return kind(*[_rebuilt(field, leaves) for field in _kinds(kind)])
+    leaf = next(leaves)
+    return tuple(leaf) if isinstance(leaf, list) else leaf
+
+
+def _needs(inputs: Tensors) -> tuple[bool, ...]:
+    if not torch.is_grad_enabled():
+        return (False,) * len(inputs)
+    return tuple([t is not None and t.requires_grad for t in inputs])
 
 
 def _pack(tensors: Tensors) -> tuple[list[torch.Tensor], list[bool]]:

@@ -1,9 +1,9 @@
 """Run a function's launches again without running its Python.
 
-A tape lists the function's allocations and launches, with each pointer as an offset into one of
-its tensors. A replay allocates afresh and launches on the current stream, so unlike a CUDA graph it
-holds no memory and fixes no address. A function that does anything else to a tensor than launch on
-it, view it or read its layout gets no tape, and runs as written.
+A launch list holds the function's allocations and launches, with each pointer as an offset into one
+of its tensors. A replay allocates afresh and launches on the current stream, so unlike a CUDA graph
+it holds no memory and fixes no address. A function that does anything else to a tensor than launch
+on it, view it or read its layout gets no list, and runs as written.
 """
 
 import threading
@@ -13,26 +13,30 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from lamina.kernels.spec import round_up
 
 Launcher = Callable[[list[Any]], object]
+Body = Callable[[Any, Sequence[Any]], Sequence[Any]]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 Place = tuple[int, int]
 """The number of a tensor, and an offset into it in bytes."""
 
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _ALIGNMENT = 512  # that of PyTorch's allocator
-_PLAIN_CALLS = 2  # so that a shape which comes once is never recorded
+PLAIN_CALLS = 8
+"""The calls before a recording, which costs about what so many replays save."""
 MOST_BYTES = 256 << 20
-"""The most that a taped call may allocate. All of it is held at once."""
+"""The most that a recorded call may allocate. A larger one keeps the GPU busy without help."""
 _READS = {"__get__", "data_ptr", "dim", "element_size", "get_device", "is_contiguous", "numel"}
-_READS |= {"__len__", "size", "stride"}
-_VIEWS = {"contiguous", "flatten", "reshape", "t", "view"}
+_READS |= {"__len__", "size", "stride", "is_floating_point", "storage_offset"}
+_VIEWS = {"contiguous", "flatten", "reshape", "t", "view", "unflatten", "split", "__getitem__"}
+_VIEWS |= {"expand", "narrow", "transpose", "unbind", "unsqueeze"}
 
 
-class _Tape(NamedTuple):
+class LaunchList(NamedTuple):
     """Tensors are numbered from the arguments on, through those that a replay allocates."""
 
     layouts: list[Layout]
@@ -45,6 +49,7 @@ class _Tape(NamedTuple):
     """The results that are views: the position, shape, strides and offset in elements."""
 
     def replay(self, tensors: Sequence[Any], addresses: list[int]) -> list[Any]:
+        """The results for ``tensors``, which lie at ``addresses``."""
         fresh = [_empty(*layout) for layout in self.layouts]
         known: list[Any] = [*tensors, *fresh, None]
         for number in self.zeroed:
@@ -56,7 +61,8 @@ class _Tape(NamedTuple):
         results = [known[number] for number in self.results]
         for position, shape, strides, offset in self.views:
             base = results[position]
-            results[position] = base.as_strided(shape, strides, base.storage_offset() + offset)
+            view = base.as_strided(shape, strides, base.storage_offset() + offset)
+            results[position] = view.detach()
         return results
 
 
@@ -68,20 +74,21 @@ class _Recorder(TorchFunctionMode):
         self.tensors, self.given = list(arguments), len(arguments)
         self.numbers = {id(t): (n, t) for n, t in enumerate(arguments) if t is not None}
         self.launches: list[tuple[Launcher, list[Place | None]]] = []
-        self.used: set[int] = set()
+        self.used: dict[int, tuple[int, int]] = {}
+        """The first and the last launch that use each tensor."""
         self.zeroed: set[int] = set()
         self.spoiled, self.bytes = False, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__
         number, source = self.numbers.get(id(args[0]) if args else 0, (-1, None))
-        if name in _VIEWS and source is not None and _is_view(result, source):
-            self.numbers.setdefault(id(result), (number, result))
+        parts = result if isinstance(result, tuple) else (result,)
+        if name in _VIEWS and source is not None and all(_is_view(t, source) for t in parts):
+            for part in parts:
+                self.numbers.setdefault(id(part), (number, part))
         elif name == "zero_" and number >= self.given and source is self.tensors[number]:
             self.zeroed.add(number)
             self.spoiled |= number in self.used
-        elif name == "__int__":  # of a handle, whose object's tensors are among the arguments
-            self.spoiled |= args[0].is_cuda
         else:
             self.spoiled |= name not in _READS or isinstance(result, Tensor)
         return result
@@ -99,7 +106,9 @@ class _Recorder(TorchFunctionMode):
         # A null pointer is never read, and Triton takes None for it.
         present = [None if isinstance(t, Tensor) and not t.data_ptr() else t for t in tensors]
         places = [self._place(tensor) for tensor in present]
-        self.used.update(place[0] for place in places if place)
+        now = len(self.launches)
+        for number, _ in filter(None, places):
+            self.used[number] = self.used.get(number, (now,))[0], now
         self.launches.append((launcher, places))
 
     def _place(self, tensor: Any) -> Place | None:
@@ -109,12 +118,12 @@ class _Recorder(TorchFunctionMode):
         number = self.numbers[id(tensor)][0]
         return number, tensor.data_ptr() - self.tensors[number].data_ptr()
 
-    def finish(self, results: Sequence[Any]) -> _Tape | None:
-        """The tape of the call that gave ``results``, if it can have one."""
+    def finish(self, results: Sequence[Any]) -> LaunchList | None:
+        """The launches of the call that gave ``results``, if it can be replayed."""
         sources = [self._place(result) for result in results]
         if self.spoiled:
             return None
-        layouts, zeroed, homes = self._homes({source[0] for source in sources if source})
+        layouts, zeroed, homes = self._homes(results, sources)
         positions: dict[Place, int] = {}
         launches = [
             (run, [positions.setdefault(p, len(positions)) if p else -1 for p in places])
@@ -127,31 +136,48 @@ class _Recorder(TorchFunctionMode):
             if source and result is not self.tensors[source[0]]
         ]
         numbers = [homes[source[0]][0] if source else -1 for source in sources]
-        return _Tape(layouts, zeroed, places, launches, numbers, views)
+        return LaunchList(layouts, zeroed, places, launches, numbers, views)
 
-    def _homes(self, returned: set[int]) -> tuple[list[Layout], list[int], dict[int, Place]]:
+    def _homes(
+        self, results: Sequence[Any], sources: list[Place | None]
+    ) -> tuple[list[Layout], list[int], dict[int, Place]]:
         """What a replay allocates and zeroes, and where each tensor then lies.
 
         Scratch tensors share one allocation, and those that start as zeros another.
         """
+        for result, source in reversed([*zip(results, sources, strict=True)]):
+            if source and source[0] >= self.given and _fills(result, self.tensors[source[0]]):
+                self.tensors[source[0]] = result  # allocated in its last shape, it needs no view
+        returned = {source[0] for source in sources if source}
         homes = {number: (number, 0) for number in range(self.given)}
         layouts: list[Layout] = []
         zeroed: list[int] = []
-        fresh = range(self.given, len(self.tensors))
         for zero in (False, True):
-            alike = [number for number in fresh if (number in self.zeroed) == zero]
+            alike = [n for n in range(self.given, len(self.tensors)) if (n in self.zeroed) == zero]
             first = self.given + len(layouts)
             for number in filter(returned.__contains__, alike):
                 tensor = self.tensors[number]
                 homes[number] = self.given + len(layouts), 0
                 layouts.append((tuple(tensor.shape), tensor.stride(), tensor.dtype))
-            size, scratch = 0, [number for number in alike if number not in returned]
-            for number in scratch:
-                homes[number] = self.given + len(layouts), size
-                size += round_up(self.tensors[number].untyped_storage().nbytes(), _ALIGNMENT)
-            layouts += [((size,), (1,), torch.uint8)] if scratch else []
+            if spans := self._packed([n for n in alike if n not in returned], reuse=not zero):
+                homes |= {n: (self.given + len(layouts), span.start) for n, span in spans.items()}
+                layouts.append(((max(span.stop for span in spans.values()),), (1,), torch.uint8))
             zeroed += range(first, self.given + len(layouts)) if zero else ()
         return layouts, zeroed, homes
+
+    def _packed(self, scratch: list[int], reuse: bool) -> dict[int, range]:
+        """Each tensor's bytes in one allocation; with ``reuse``, over those no longer needed."""
+        spans: dict[int, range] = {}
+        lives = {number: self.used.get(number, (0, 0)) for number in scratch}
+        for number in sorted(scratch, key=lives.__getitem__):
+            start = 0
+            size = round_up(self.tensors[number].untyped_storage().nbytes(), _ALIGNMENT)
+            live = [s for n, s in spans.items() if not reuse or lives[n][1] >= lives[number][0]]
+            for span in sorted(live, key=lambda span: span.start):
+                if span.start < start + size:
+                    start = max(start, span.stop)
+            spans[number] = range(start, start + size)
+        return spans
 
 
 def _is_view(result: Tensor, source: Tensor) -> bool:
@@ -159,20 +185,36 @@ def _is_view(result: Tensor, source: Tensor) -> bool:
     return shared and result.dtype is source.dtype
 
 
+def _fills(view: Tensor, whole: Tensor) -> bool:
+    return view.is_contiguous() and whole.is_contiguous() and view.numel() == whole.numel() > 0
+
+
 class _Entry:
     calls = 0
-    tape: _Tape | None = None
+    launches: LaunchList | None = None
 
 
 class _Thread(threading.local):
-    """Each thread's own tapes, because a GEMM's launch writes to its plan."""
+    """Each thread's own launch lists, because a GEMM's launch writes to its plan."""
 
     def __init__(self) -> None:
         self.recorder: _Recorder | None = None
-        self.entry = lru_cache(maxsize=256)(lambda *key: _Entry())
+        self.entry = lru_cache(maxsize=2048)(lambda *key: _Entry())
 
 
 _thread = _Thread()
+
+
+def forget() -> None:
+    """Drop every thread's launch lists, after a change in what a call would launch."""
+    global _thread
+    _thread = _Thread()
+
+
+def cancel() -> None:
+    """Say that the running function does something that a replay would leave out."""
+    if _thread.recorder is not None:
+        _thread.recorder.spoiled = True
 
 
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -193,43 +235,55 @@ def launched(launcher: Launcher, tensors: Sequence[Any]) -> None:
 
 
 def _on_current_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.get_device() == torch._C._cuda_getDevice()
+    on_gpu = tensor.is_cuda and tensor.__class__ is not FakeTensor
+    return on_gpu and tensor.get_device() == torch._C._cuda_getDevice()
 
 
-def taped(
-    function: Callable[[Any, Sequence[Any]], Sequence[Any]],
-    options: Hashable,
-    tensors: Sequence[Any],
-) -> Sequence[Any]:
-    """``function(options, tensors)``, from a tape once such a call has become usual.
+def replayed(function: Body, options: Hashable, tensors: Sequence[Any]) -> Sequence[Any]:
+    """``function(options, tensors)``, from a launch list once such a call has become usual.
 
     What it launches must follow from ``options`` and the tensors' layouts. It returns tensors or
-    ``None``. The first of ``tensors`` is present, and names the device.
+    ``None``. The first of ``tensors`` that is present names the device.
     """
-    if not _on_current_gpu(tensors[0]):
-        return function(options, tensors)
+    first = tensors[0] if tensors[0] is not None else next(t for t in tensors if t is not None)
+    if not _on_current_gpu(first):
+        return plainly(function, options, tensors)
     addresses = [0 if t is None else t.data_ptr() for t in tensors]
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), address & 15)
-        for t, address in zip(tensors, addresses, strict=True)
+        for t, address in zip(tensors, addresses, strict=False)
     ]
     entry = _thread.entry(function, options, *layouts)
-    if entry.tape is not None:
-        return entry.tape.replay(tensors, addresses)
+    if entry.launches is not None:
+        return entry.launches.replay(tensors, addresses)
     entry.calls += 1
-    if entry.calls != _PLAIN_CALLS + 1:
-        return function(options, tensors)
+    if entry.calls != PLAIN_CALLS + 1:
+        return plainly(function, options, tensors)
     # A tensor that is given twice now may be two tensors in a later call.
-    first: dict[int, int] = {}
-    tensors = [
-        t if t is None or first.setdefault(id(t), n) == n else t.detach()
+    seen: dict[int, int] = {}
+    distinct = [
+        t if t is None or seen.setdefault(id(t), n) == n else t.detach()
         for n, t in enumerate(tensors)
     ]
-    _thread.recorder = recorder = _Recorder(tensors)
+    _thread.recorder = recorder = _Recorder(distinct)
     try:
-        with recorder:
-            results = function(options, tensors)
+        with recorder, torch._C._DisableAutocast():
+            results = function(options, distinct)
     finally:
         _thread.recorder = None
-    entry.tape = recorder.finish(results)
-    return results
+    entry.launches = recorder.finish(results)
+    return _detached(results, dict(zip(map(id, distinct), tensors, strict=True)))
+
+
+def plainly(function: Body, options: Any, tensors: Sequence[Any]) -> Sequence[Any]:
+    """The same call, never replayed. ``torch.autocast`` is off inside it."""
+    with torch._C._DisableAutocast():
+        return _detached(function(options, tensors), {id(t): t for t in tensors})
+
+
+def _detached(results: Sequence[Any], known: dict[int, Any]) -> list[Any]:
+    """Autograd would refuse to let a view be changed in place, and a saved one keeps its base."""
+    for t in results:
+        if t is not None and id(t) not in known:
+            known[id(t)] = t.detach() if t._is_view() else t
+    return [t if t is None else known[id(t)] for t in results]

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from lamina.common.formats import FLOAT32_MAX
 from lamina.pytorch.quantization.delayed.amax_buffer import AmaxBuffer
 from lamina.pytorch.quantization.delayed.extra_state import Snapshot
 from lamina.pytorch.quantization.delayed.update import ReferenceUpdate, Slots
-from lamina.pytorch.runtime.autocast_state import SETTINGS
+from lamina.pytorch.runtime.autocast_state import SETTINGS, in_backward
 from lamina.pytorch.runtime.handle import Handled
 
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
@@ -114,3 +115,21 @@ class ScaleState(Handled):
                 old = self.history.to(device, non_blocking=scales.is_cuda)
                 history[0], history[length - kept :] = old[0], old[len(old) - kept :]
             self.scales, self.history, self.amax = scales, history, history[0]
+
+
+def amax_to_record(handle: torch.Tensor | None) -> torch.Tensor | None:
+    """Where a forward pass records amax: nowhere without delayed scaling, or in a recompute."""
+    if handle is None or isinstance(handle, FakeTensor) or in_backward():
+        return None
+    return ScaleState.behind(handle).amax
+
+
+def gradient_scales(handle: Any, recipe_key: str, like: torch.Tensor) -> tuple[Any, Any]:
+    """The newest scales for a backward pass on the device of ``like``, and its place for amax."""
+    if handle is None or isinstance(like, FakeTensor):
+        return None, None
+    if SETTINGS[recipe_key].precision.gradient is None:
+        return None, None
+    state = ScaleState.behind(handle)
+    state.join(recipe_key, like.device).note_backward()
+    return state.scales, state.amax

@@ -1,0 +1,214 @@
+"""``linear``: the one way into the linear operator, for parameters of any owner."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lamina.common.dropout import Rate
+from lamina.common.errors import check_choice
+from lamina.pytorch.linear.operator import linear_operator
+from lamina.pytorch.linear.plan import (
+    HEAD,
+    NO_NORM,
+    Extras,
+    LinearOptions,
+    LinearPlan,
+    check_call,
+    unpack,
+)
+from lamina.pytorch.linear.weight_grad import Backlog, WeightGradMode, weight_grad_mode
+from lamina.pytorch.linear.weights import WeightCache, stored_bytes
+from lamina.pytorch.quantization.cast import cast_stacked
+from lamina.pytorch.quantization.delayed.state import ScaleState, amax_to_record
+from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
+from lamina.pytorch.quantization.recompute import active_key, begin_call
+from lamina.pytorch.quantization.tensor import QuantizedTensor
+from lamina.pytorch.runtime.autocast_state import traits
+from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
+from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.runtime.rng import draw_seed
+
+_MOST_PLANS = 4096
+
+
+class LinearState:
+    """What outlasts a call, for ``gemms`` GEMMs. A copy keeps only the delayed scales."""
+
+    def __init__(self, gemms: int, scales: ScaleState | None = None) -> None:
+        self.scales = scales or ScaleState(gemms)
+        self.weight_cache, self.backlog = WeightCache(), Backlog()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LinearState, (self.scales.gemms, self.scales)
+
+
+class Result(NamedTuple):
+    """Everything that a call can return."""
+
+    output: Tensor
+    bias: Tensor | None
+    """The last GEMM's bias, if it was left for the caller to add."""
+    normed: Tensor | None
+    input: Tensor
+    """The input, for a residual branch to start from."""
+
+
+class _Ending(NamedTuple):
+    add_residual: bool
+    add_input: bool
+    return_input: bool
+    dropout: float
+
+
+class _Planned(NamedTuple):
+    plan: LinearPlan
+    passed: list[bool] | None
+    """Which parameters the operator takes; ``None`` for all."""
+    left_out: slice | None
+    """The pieces of the bias that the caller adds."""
+    has_extras: bool
+
+
+_PLANS: dict[tuple[Any, ...], _Planned] = {}
+
+
+def linear(
+    options: LinearOptions,
+    state: LinearState,
+    x: Tensor,
+    parameters: Sequence[Any],
+    first_microbatch: bool | None = None,
+    residual: Tensor | None = None,
+    add_input: bool = False,
+    return_input: bool = False,
+    dropout: float = 0.0,
+) -> Result:
+    """``residual + dropout(GEMMs(norm(x)) + bias)``, for ``x [..., in_features]``.
+
+    ``parameters`` follows ``options.names``, with ``None`` for an absent one. ``add_input`` makes
+    ``x`` the residual. The output has the residual's type, which may be wider than the GEMMs'.
+    With ``return_input`` and a norm, a branch from ``Result.input`` costs backward no extra add.
+    """
+    if not isinstance(x, Tensor):
+        check_input("inp", x, ())
+    traced, forced, recipe_key = is_traced(x), autocast_dtype(x), active_key(state.scales)
+    if forced is not None and not options.keep_residual_type and x.is_floating_point():
+        x = x.to(forced)
+    ending = residual is not None, add_input, return_input and x.requires_grad, dropout
+    call = options, recipe_key, forced, first_microbatch, ending
+    if traced:
+        planned = _plan(x, parameters, True, *call)
+    else:
+        layouts = [p if p is None else (p.shape, p.dtype, p.device, type(p)) for p in parameters]
+        key = (*call, x.shape[-1:], x.dtype, x.device, *layouts)
+        planned = _PLANS.get(key) or _remember(key, _plan(x, parameters, False, *call))
+    plan, passed, left_out, has_extras = planned
+    bias = None if left_out is None else _stacked(parameters[left_out]).to(plan.dtype)
+    if passed is not None:
+        parameters = [p if used else None for p, used in zip(parameters, passed, strict=False)]
+    scales, handle = begin_call(state.scales, recipe_key, x)
+    inputs = x, residual, draw_seed(x.device) if dropout else None, scales, handle, *parameters
+    mode = None
+    if has_extras:
+        plan, inputs, mode = _with_extras(options, state, plan, inputs, first_microbatch, traced)
+    output, normed, again = linear_operator(plan, *inputs, local=mode)
+    return Result(output, bias, normed, x if again is None else again)
+
+
+def _remember(key: tuple[Any, ...], planned: _Planned) -> _Planned:
+    if len(_PLANS) >= _MOST_PLANS:
+        _PLANS.clear()
+    _PLANS[key] = planned
+    return planned
+
+
+def _plan(
+    x: Tensor,
+    parameters: Sequence[Any],
+    traced: bool,
+    options: LinearOptions,
+    recipe_key: str,
+    forced: torch.dtype | None,
+    first_microbatch: bool | None,
+    flags: tuple[bool, bool, bool, float],
+) -> _Planned:
+    check_choice("is_first_microbatch", first_microbatch, (None, True, False))
+    dtype, passed = check_call(options, x, parameters, forced)
+    ending, rows, gamma = _Ending(*flags), options.gemms[0].rows, parameters[0]
+    left_out = None
+    if options.return_bias and passed[-1] and not (ending.add_residual or ending.add_input):
+        count = len(options.gemms[-1].rows)
+        left_out, passed = slice(len(passed) - count, None), passed[:-count] + [False] * count
+    plan = LinearPlan(
+        recipe_key,
+        dtype,
+        gamma.dtype if options.keep_residual_type and gamma is not None else dtype,
+        parameters[2].dtype,
+        tuple(gemm.in_features for gemm in options.gemms),
+        rows,
+        options.norm is not None,
+        options.norm or NO_NORM,
+        options.activation,
+        Rate.of(ending.dropout),
+        options.return_norm,
+        ending.add_input,
+        ending.return_input and options.norm is not None and not traced,
+        options.recompute,
+        options.recast,
+        options.splits,
+        options.first_gemm,
+    )
+    has_extras = (
+        options.main_grad
+        or options.delay_wgrad
+        or (len(rows) > 1 if traced else first_microbatch is not None and traits(recipe_key)[0])
+        or any(isinstance(p, QuantizedTensor) for p in parameters)
+    )
+    all_passed = all(used or p is None for p, used in zip(parameters, passed, strict=True))
+    return _Planned(plan, None if all_passed else passed, left_out, has_extras)
+
+
+def _with_extras(
+    options: LinearOptions,
+    state: LinearState,
+    plan: LinearPlan,
+    inputs: Sequence[Any],
+    first: bool | None,
+    traced: bool,
+) -> tuple[LinearPlan, Any, WeightGradMode]:
+    """A call whose weights are already in FP8, or whose gradients go around autograd."""
+    head, gemms = unpack(len(plan.rows), len(plan.in_features), inputs)
+    weights, biases = [list(gemm.weights) for gemm in gemms], [gemm.biases for gemm in gemms]
+    quantized = any(isinstance(w, QuantizedTensor) for pieces in weights for w in pieces)
+    forms: list[Sequence[Any]] = [()] * len(gemms)
+    if first is not None and not (traced or quantized) and traits(plan.recipe_key)[0]:
+        scaling = head.scales, amax_to_record(head.handle), plan.first_gemm
+        q = GemmQuantizers.of(plan.recipe_key, plan.dtype, *scaling)
+        forms = state.weight_cache.forms(
+            plan.first_gemm,
+            (plan.recipe_key, plan.dtype),
+            weights,
+            lambda n, pieces: cast_stacked(pieces, plan.dtype, q.weight(n, for_backward=True)),
+            renew=first,
+        )
+    if len(plan.rows) > 1 and (traced or quantized or options.delay_wgrad):
+        weights[0], biases[0] = [_stacked(weights[0])], [_stacked(biases[0])]
+        plan = plan._replace(rows=(sum(plan.rows),))
+    owners = [pieces[0] for pieces in weights]
+    proxies, mode = weight_grad_mode(options, state.backlog, owners, bool(first), traced)
+    flat, upstream = [*inputs[:HEAD]], [head.x, head.gamma, head.beta]
+    for n, pieces in enumerate(weights):
+        if isinstance(pieces[0], QuantizedTensor):
+            pieces[0], forms[n] = stored_bytes(pieces[0], plan.recipe_key, upstream)
+        flat += [*(pieces if proxies[n] is None else [pieces[0].detach()]), *biases[n]]
+        upstream += [owners[n], *biases[n]]
+    for proxy, form in zip(proxies, forms, strict=True):
+        flat += Extras(proxy, *form)
+        plan = plan if proxy is None else plan._replace(wgrad_dtype=proxy.dtype)
+    return plan._replace(recast=plan.recast and not any(map(len, forms))), flat, mode
+
+
+def _stacked(pieces: Sequence[Any]) -> Any:
+    return pieces[0] if len(pieces) == 1 or pieces[0] is None else torch.cat(tuple(pieces))

@@ -1,0 +1,95 @@
+"""Weights that reach the linear operator already in FP8: cached ones, and stored ones."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lamina.common.formats import ROW_BLOCKS, BlockShape
+from lamina.pytorch.quantization.registry import quantizer_of
+from lamina.pytorch.quantization.storage import QuantizedStorage
+from lamina.pytorch.quantization.tensor import QuantizedTensor
+from lamina.pytorch.runtime.autocast_state import SETTINGS
+from lamina.pytorch.runtime.operator import is_traced
+
+
+class WeightCache(dict[int, tuple[Any, ...]]):
+    """``is_first_microbatch``: weights are cast once, for all micro-batches of a step."""
+
+    def forms(
+        self,
+        place: int,
+        settings: Hashable,
+        weights: Sequence[Sequence[Tensor]],
+        cast: Callable[[int, list[Tensor]], QuantizedStorage],
+        renew: bool,
+    ) -> list[Sequence[Any]]:
+        """For each group of ``weights``, the data and scale of its cast and of the transpose.
+
+        They are cast again if ``renew`` is set, or if the weights or ``settings`` have changed.
+        """
+        flat = [weight for group in weights for weight in group]
+        stamp = settings, torch.is_inference_mode_enabled(), stamp_of(flat)
+        if renew or place not in self or self[place][0] != stamp:
+            self.pop(place, None)
+            with torch._C._DisableAutocast():
+                casts = [cast(n, [w.detach() for w in group]) for n, group in enumerate(weights)]
+            forms = [(*c.operand()[:2], *(c.columnwise or (None, None))[:2]) for c in casts]
+            self[place] = stamp, forms, flat  # held, so that no other tensor takes their ids
+        return self[place][1]
+
+
+def stamp_of(weights: Sequence[Tensor]) -> Hashable:
+    """Something that differs once any of ``weights`` has been replaced or updated."""
+    versions = [(id(w), w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+    return _optimizer_steps()[0], *versions
+
+
+@cache
+def _optimizer_steps() -> list[int]:
+    """A count in a cell. Fused optimizers, and writes through ``.data``, raise no version."""
+    cell, numbers = [0], count(1)
+    register_optimizer_step_post_hook(lambda *_: cell.__setitem__(0, next(numbers)))
+    return cell
+
+
+def stored_bytes(
+    weight: QuantizedTensor, recipe_key: str, upstream: Sequence[Tensor | None]
+) -> tuple[Tensor, Sequence[Any]]:
+    """What the operator takes as this weight, and the four forms of its ``Extras``.
+
+    ``upstream`` is all that the GEMM's input depends on. Where the GEMM cannot take the stored
+    bytes, it gets the decoded weight, and treats it like any other.
+    """
+    dgrad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in upstream)
+    if not _takes_bytes(recipe_key, weight._format.block, dgrad):
+        return weight.dequantize(), ()
+    fp8, scale, _ = operand = weight._operand
+    transposed: Any = None, None
+    if dgrad:
+        transposed = quantizer_of(operand).transpose(operand._replace(scale=weight._scale.clone()))
+    return _Outline.apply(weight) if is_traced(fp8) else weight, (fp8, scale, *transposed[:2])
+
+
+@torch.compiler.assume_constant_result
+def _takes_bytes(key: str, stored: BlockShape, dgrad: bool) -> bool:
+    precision = SETTINGS[key].precision
+    if precision.weight is None or (dgrad and (precision.gradient is None or stored == ROW_BLOCKS)):
+        return False
+    return stored == precision.weight.block
+
+
+class _Outline(torch.autograd.Function):
+    """A tensor without values that has the weight's shape, and takes its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: QuantizedTensor) -> Tensor:
+        return weight._scale.new_empty_strided(weight.shape, (0, 0), dtype=weight.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
