@@ -87,6 +87,12 @@ class ScaleState(Handled):
             self._leave()
             self.scales, self.history = scales, history
 
+    def reset(self) -> None:
+        """Forget the scales and their history, in place, as after a change of weights."""
+        if self.scales is not None:
+            self.scales.fill_(1)
+            self.history.zero_()
+
     def slots(self, scales: torch.Tensor, history: torch.Tensor) -> list[Slots]:
         """The forward and the backward part of scales and a history laid out like this state's."""
         cut = FORWARD_SLOTS * self.gemms
