@@ -11,8 +11,8 @@ from lamina.common.errors import check_choice
 from lamina.pytorch.linear.operator import linear_operator
 from lamina.pytorch.linear.plan import (
     HEAD,
+    NO_EXTRAS,
     NO_NORM,
-    Extras,
     LinearOptions,
     LinearPlan,
     check_call,
@@ -205,7 +205,7 @@ def _with_extras(
         flat += [*(pieces if proxies[n] is None else [pieces[0].detach()]), *biases[n]]
         upstream += [owners[n], *biases[n]]
     for proxy, form in zip(proxies, forms, strict=True):
-        flat += Extras(proxy, *form)
+        flat += [proxy, *(form or NO_EXTRAS[1:])]
         plan = plan if proxy is None else plan._replace(wgrad_dtype=proxy.dtype)
     return plan._replace(recast=plan.recast and not any(map(len, forms))), flat, mode
 
