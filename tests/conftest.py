@@ -1,6 +1,7 @@
 """Markers and fixtures that decide where a test runs."""
 
 import os
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
@@ -49,3 +50,23 @@ def kernel_device(request, monkeypatch):
     interpreter.repair(monkeypatch)
     pretend.cpu_is_a_gpu(monkeypatch, (9, 0), processors=2)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def replays(kernel_device, monkeypatch):
+    """Counts the replays of each launch list. A call is recorded the second time that it comes."""
+    from lamina.pytorch.runtime import replay
+    from tests.support import addresses
+
+    if kernel_device.type == "cpu":
+        addresses.replay_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(replay, "_thread", replay._Thread())
+    monkeypatch.setattr(replay, "PLAIN_CALLS", 1)
+    counts, run = Counter(), replay.LaunchList.replay
+
+    def counted(self, *arguments):
+        counts[id(self)] += 1
+        return run(self, *arguments)
+
+    monkeypatch.setattr(replay.LaunchList, "replay", counted)
+    return counts

@@ -22,7 +22,7 @@ def by_address(work, tensors):
     """Launch ``work(*tensors)`` as a GPU would: unseen by PyTorch, and on nothing but pointers."""
 
     def launcher(pointers):
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             work(*map(at, pointers, tensors))
 
     launcher([None if t is None else t.data_ptr() for t in tensors])
