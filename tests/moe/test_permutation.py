@@ -1,5 +1,7 @@
 """The moe_* functions, against loops over tokens in float64."""
 
+import random
+
 import pytest
 import torch
 
@@ -42,14 +44,52 @@ def test_a_mask(device, dtype, tolerance):
     assert_round_trip(x, probs, copies, rows, row_map, tolerance, restore_shape=x.shape)
 
 
-@pytest.mark.parametrize("kept", [0, 50])
+def sparse_routing(map_type, device, dtype=torch.float32):
+    """As ``routed``, with slots marked -1. Ids may name one expert twice."""
+    x, probs, _, _ = routed(11, device, dtype)
+    slots = torch.randint(-1, 2 if map_type == "mask" else 4, (11, 5), dtype=torch.int32)
+    slots[0] = -1
+    experts = slots if map_type == "index" else torch.arange(5).where(slots == 1, -1)
+    copies = [tuple(at) for e in range(5) for at in (experts == e).nonzero().tolist()]
+    return x, probs, slots.to(device), copies
+
+
+@pytest.mark.parametrize("map_type", ["mask", "index"])
 @pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
-def test_expert_ids(device, dtype, tolerance, kept):
-    x, probs, _, _ = routed(37, device, dtype)
-    probs, ids = probs.topk(2)
-    copies = [(t, k) for e in range(5) for t in range(37) for k in range(2) if ids[t, k] == e]
-    rows, row_map = te.moe_permute(x, ids.int(), kept, map_type="index")
-    assert_round_trip(x, probs, copies[: kept or None], rows, row_map, tolerance, map_type="index")
+def test_unrouted_slots_and_row_limits(device, dtype, tolerance, map_type):
+    for seed in range(6):
+        x, probs, slots, copies = sparse_routing(map_type, device, dtype)
+        limit = [-1, len(copies), len(copies) + 2, *random.Random(seed).sample(range(1, 9), 3)][
+            seed
+        ]
+        rows, row_map = te.moe_permute(x, slots, limit, map_type=map_type)
+        everything = len(copies) if map_type == "mask" else slots.numel()
+        assert len(rows) == (limit if limit > 0 else everything) and not rows[len(copies) :].any()
+        kept = copies[: len(rows)]
+        assert_round_trip(x, probs, kept, rows[: len(kept)], row_map, tolerance, map_type=map_type)
+
+
+def test_dropped_probabilities_get_no_gradient(device):
+    x, probs, slots, copies = sparse_routing("mask", device)
+    _, picked, _ = te.moe_permute_with_probs(x, probs, slots, 4)
+    expected = torch.stack([probs[at] for at in copies[:4]])
+    assert torch.equal(picked, expected)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), probs)[0] for y in (picked, expected)))
+
+
+def test_a_limit_for_each_expert(device):
+    x, probs, mask, copies = routed(37, device)
+    limits = [3, 0, 2, 40, 1]
+    rows, picked, row_map, _, sizes = te.moe_permute_and_pad_with_probs(x, probs, mask, limits, 4)
+    assert sizes.tolist() == [4, 0, 4, 40, 4]
+    expected, weights = torch.zeros_like(rows), torch.zeros_like(picked)
+    totals = torch.zeros(37, 1, dtype=torch.float64, device=device)
+    for expert, start in enumerate([0, 4, 4, 8, 48]):
+        for row, at in enumerate([c for c in copies if c[1] == expert][: limits[expert]], start):
+            expected[row], weights[row] = x[at[0]], probs[at]
+            totals[at[0]] += probs[at]
+    assert torch.equal(rows, expected) and torch.equal(picked, weights)
+    assert error(te.moe_unpermute(rows, row_map, probs), x.double() * totals) < 1e-6
 
 
 def test_probabilities_follow_their_rows_and_spare_rows_stay_out(device):
@@ -106,13 +146,23 @@ def block(x, probs, mask, count):
     return te.moe_unpermute(rows * picked[:, None], row_map, probs)
 
 
-def test_compiled_equals_eager():
-    x, probs, mask, copies = routed(9, "cpu")
-    results = []
-    for function in (block, torch.compile(block, backend="aot_eager", fullgraph=True)):
-        y = function(x, probs, mask, len(copies))
-        results.append((y, *torch.autograd.grad(y.square().sum(), (x, probs))))
-    assert all(map(torch.equal, *results))
+def by_ids(x, probs, ids, count):
+    rows, row_map = te.moe_permute(x, ids, count, map_type="index")
+    halves, swap = torch.tensor([1, count - 1]), torch.tensor([1, 0])
+    return te.moe_unpermute(te.moe_sort_chunks_by_index(rows, halves, swap), row_map, probs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "map_type", "limits"), [(block, "mask", (5, 7, 60, -1)), (by_ids, "index", (9,))]
+)
+def test_compiled_equals_eager(function, map_type, limits):
+    x, probs, slots, _ = sparse_routing(map_type, "cpu")
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for limit in limits:
+        ys = [call(x, probs, slots, limit) for call in (function, compiled)]
+        results = [(y, *torch.autograd.grad(y.square().sum(), (x, probs))) for y in ys]
+        assert all(map(torch.equal, *results))
 
 
 def test_no_value_is_read_on_the_host():
@@ -125,13 +175,12 @@ def test_no_value_is_read_on_the_host():
 
 X, MASK, T = torch.ones(3, 2), torch.ones(3, 2, dtype=torch.bool), torch.tensor
 BAD_VALUES = {
-    "routing_map needs 6 rows": lambda: te.moe_permute(X, MASK, 5)[0],
-    "only 0 and 1": lambda: te.moe_permute(X, MASK * 7, 6)[0],
+    "only 0, 1 and -1": lambda: te.moe_permute(X, MASK * 7, 6)[0],
     "expert id -4": lambda: te.moe_permute(X, MASK * -4, map_type="index")[0],
     "row_id_map needs 100": lambda: te.moe_unpermute(X, MASK * 99),
     "split_sizes adds up to 90": lambda: te.moe_sort_chunks_by_index(X, T([1, 89]), T([1, 0])),
     "sorted_index is": lambda: te.moe_sort_chunks_by_index(X, T([1, 2]), T([9, -9])),
-    "tokens_per_expert is": lambda: te.moe_permute_and_pad_with_probs(X, X, MASK, [1, 0], 4)[0],
+    "an entry of split_sizes": lambda: te.moe_sort_chunks_by_index(X, T([4, -1]), T([1, 0])),
 }
 
 
@@ -140,15 +189,17 @@ def test_bad_values_raise_and_unchecked_ones_stay_in_bounds(message, monkeypatch
     with pytest.raises(ValueError, match=message):
         BAD_VALUES[message]()
     monkeypatch.setattr(permutation, "may_inspect", lambda _: False)  # as on a GPU
-    assert BAD_VALUES[message]().isfinite().all()  # a CPU raises on an index out of bounds
+    rows = BAD_VALUES[message]()  # a CPU raises on an index out of bounds
+    is_chunks = "split_sizes" in message or "sorted_index" in message
+    assert rows.isnan().any(1).tolist() == [is_chunks] * len(rows)
 
 
 def test_bad_shapes():
     rows, row_map = te.moe_permute(X, MASK, 6)
     with pytest.raises(ValueError, match=r"routing_map has shape \(2, 2\); it must be \(3, any\)"):
         te.moe_permute(X, MASK[:2], 4)
-    with pytest.raises(ValueError, match="num_out_tokens is -1"):
-        te.moe_permute(X, MASK)
+    with pytest.raises(ValueError, match="num_out_tokens is -2"):
+        te.moe_permute(X, MASK, -2)
     with pytest.raises(ValueError, match="merging_probs has shape"):
         te.moe_unpermute(rows, row_map, X.t())
     with pytest.raises(ValueError, match="restore_shape"):

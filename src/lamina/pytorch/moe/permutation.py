@@ -1,11 +1,11 @@
 """Sorting tokens by expert, and back.
 
 Rows are grouped by ascending expert, in token order within each. A ``row_id_map`` is only for
-handing to :func:`moe_unpermute`. Values are checked on a CPU, and on a GPU under ``NVTE_DEBUG``;
-unchecked bad ones never cause an access out of bounds.
+handing to :func:`moe_unpermute`. A copy that is not routed, or that a row limit drops, adds nothing
+to its token and gets no gradient. Values are checked on a CPU, and on a GPU under ``NVTE_DEBUG``.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -36,9 +36,10 @@ def moe_permute(
 ) -> tuple[Tensor, Tensor]:
     """Copy ``inp [tokens, width]`` into ``num_out_tokens`` rows; also return the ``row_id_map``.
 
-    A ``"mask"`` is ``[tokens, experts]`` of 0 and 1. An ``"index"`` map is ``[tokens, top_k]`` of
-    expert ids: there 0 or -1 means all rows, and a smaller count drops the last ones. Spare rows
-    are zero. ``max_token_num`` is a hint, and is ignored.
+    A ``"mask"`` is ``[tokens, experts]`` of 0 and 1, and an ``"index"`` map ``[tokens, top_k]`` of
+    expert ids. In both, -1 marks a slot that goes nowhere. Too few rows drop the last ones, and
+    spare rows are zero. A count of -1 keeps all: a mask's are counted, which waits for a GPU, and
+    ids get a row for each slot, as they do for 0. ``max_token_num`` is a hint, and is ignored.
     """
     check_choice("map_type", map_type, ("mask", "index"))
     _check_routing(inp, routing_map)
@@ -61,17 +62,18 @@ def moe_permute_and_pad_with_probs(
     """As :func:`moe_permute_with_probs`, with each expert's rows padded to a multiple by zeros.
 
     Also returns the padding before each expert (``None`` if there is none) and the padded counts.
-    ``tokens_per_expert`` decides the result's size, so a tensor on a GPU makes the host wait.
+    An expert's tokens beyond its entry of ``tokens_per_expert`` are dropped. That decides the
+    result's size, so a tensor on a GPU makes the host wait.
     """
     _check_routing(inp, routing_map)
     check_count("align_size", align_size)
     counts = read_splits(tokens_per_expert, routing_map.shape[1], name="tokens_per_expert")
-    if _checks(routing_map) and (found := (routing_map != 0).sum(0).tolist()) != counts:
-        raise ValueError(f"tokens_per_expert is {counts}; routing_map has {found}")
     pads = [-count % align_size for count in counts]
     sizes, added = torch.tensor([counts, pads]).to(inp.device, non_blocking=inp.is_cuda)
-    row_map, offsets = _map_of_mask(routing_map, sum(counts))[0], added.cumsum(0) - added
-    row_map = torch.where(row_map >= 0, row_map + offsets, -1).int()
+    chosen, offsets = _chosen(routing_map), added.cumsum(0) - added
+    ranks = chosen.t().cumsum(1).t() - 1
+    places = ranks + (sizes.cumsum(0) - sizes + offsets)
+    row_map = places.where(chosen & (ranks < sizes), -1).int()
     results = _with_probs(inp, probs, row_map, sum(counts) + sum(pads))
     return *results, offsets if any(pads) else None, sizes + added
 
@@ -110,16 +112,16 @@ def moe_unpermute(
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """Cut the rows of ``inp`` into chunks; chunk ``n`` of the result is ``sorted_index[n]``."""
-    return inp.index_select(0, _chunk_order(inp, split_sizes, sorted_index))
+    return _sort_chunks(inp, split_sizes, sorted_index)[0]
 
 
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """As :func:`moe_sort_chunks_by_index`, for ``probs [rows]`` too."""
-    order = _chunk_order(inp, split_sizes, sorted_index)
+    rows, order = _sort_chunks(inp, split_sizes, sorted_index)
     check_tensor("probs", probs, inp.shape[:1], inp.device)
-    return inp.index_select(0, order), probs.index_select(0, order)
+    return rows, probs.index_select(0, order)
 
 
 def _checks(values: Tensor) -> bool:
@@ -132,28 +134,34 @@ def _check_routing(inp: Tensor, routing_map: Tensor) -> None:
     check_count("the number of columns of routing_map", routing_map.shape[1])
 
 
-def _row_count(num_out_tokens: Any, least: int) -> int:
+def _row_count(num_out_tokens: Any) -> int:
     count: Any = num_out_tokens.item() if isinstance(num_out_tokens, Tensor) else num_out_tokens
-    check_count("num_out_tokens", count, least)
+    check_count("num_out_tokens", count, least=-1)
     return count
 
 
+def _chosen(mask: Tensor) -> Tensor:
+    if mask.dtype is torch.bool:
+        return mask
+    if _checks(mask) and (mask != mask.sign()).any():
+        raise ValueError('routing_map must hold only 0, 1 and -1; for ids, pass map_type="index"')
+    return mask > 0
+
+
 def _map_of_mask(mask: Tensor, num_out_tokens: int) -> tuple[Tensor, int]:
-    rows, chosen = _row_count(num_out_tokens, least=0), mask != 0
-    if _checks(mask) and (mask != chosen).any():
-        raise ValueError('routing_map must hold only 0 and 1; for ids, pass map_type="index"')
-    if _checks(mask) and chosen.sum() > rows:
-        raise ValueError(f"num_out_tokens is {rows}; routing_map needs {int(chosen.sum())} rows")
+    rows, chosen = _row_count(num_out_tokens), _chosen(mask)
+    if rows < 0:
+        rows = cast(int, chosen.sum().item())
     places = chosen.t().flatten().cumsum(0).view(mask.shape[1], mask.shape[0]).t() - 1
     return places.where(chosen & (places < rows), -1).int(), rows
 
 
 def _map_of_ids(ids: Tensor, num_out_tokens: int) -> tuple[Tensor, int]:
     check_tensor("routing_map", ids, ids.shape, integers=True)
-    rows, flat = _row_count(num_out_tokens, least=-1), ids.flatten().long()
+    rows, flat = _row_count(num_out_tokens), ids.flatten().long()
     rows = rows if rows > 0 else ids.numel()
-    if _checks(ids) and (ids < 0).any():
-        raise ValueError(f"routing_map holds the expert id {int(ids.min())}; ids start at 0")
+    if _checks(ids) and (flat < -1).any():
+        raise ValueError(f"routing_map holds the expert id {int(ids.min())}; only -1 means none")
     order = flat.where(flat >= 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
     places = order.scatter(0, order, torch.arange(ids.numel(), device=ids.device))
     return places.where((flat >= 0) & (places < rows), -1).view(ids.shape).int(), rows
@@ -167,8 +175,8 @@ def _with_probs(
     return spread(inp, row_map, origins), pick(probs, origins), row_map
 
 
-def _chunk_order(inp: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
-    """The row of ``inp`` for each row of the result."""
+def _sort_chunks(inp: Tensor, sizes: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted rows, and where each was. Unchecked bad values put a NaN in every row."""
     check_tensor("inp", inp, (None, None))
     check_tensor("split_sizes", sizes, (None,), integers=True)
     check_tensor("sorted_index", order, sizes.shape, integers=True)
@@ -180,9 +188,16 @@ def _chunk_order(inp: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
         raise ValueError(
             f"sorted_index is {order.tolist()}; it must hold 0 to {chunks - 1}, once each"
         )
+    checked = _checks(sizes) and _checks(order)
     sizes, order = (t.to(inp.device, torch.long, non_blocking=inp.is_cuda) for t in (sizes, order))
-    order, row = order.clamp(0, chunks - 1), torch.arange(rows, device=inp.device)
-    ends = sizes[order].cumsum(0)
-    shifts = sizes.cumsum(0)[order] - ends
+    safe, row = order.clamp(0, chunks - 1), torch.arange(rows, device=inp.device)
+    ends = sizes[safe].cumsum(0)
+    shifts = sizes.cumsum(0)[safe] - ends
     chunk = torch.searchsorted(ends, row, right=True).clamp(max=chunks - 1)
-    return (row + shifts[chunk]).clamp(0, rows - 1)
+    sources = (row + shifts[chunk]).clamp(0, rows - 1)
+    result = inp.index_select(0, sources)
+    if not checked:
+        misplaced = order.sort().values != torch.arange(chunks, device=inp.device)
+        bad = (misplaced | (sizes < 0) | (ends[-1] != rows)).any()
+        result.detach()[:, :1].masked_fill_(bad, torch.nan)
+    return result, sources
