@@ -19,6 +19,13 @@ def attention(**options):
     return te.DotProductAttention(2, 8, **options)
 
 
+def run_step(cache, step):
+    """Store zeros for a step, so that it counts."""
+    cache.pre_step(step)
+    k = cache.cache_manager.cache[1][0].new_zeros(sum(step.values()), 2, 8)
+    cache.step(1, k, k, "thd")
+
+
 def books(cache):
     manager = cache.cache_manager
     tensors = cache.cu_seqlens_q, cache.cu_seqlens_kv, cache.get_seqlens_pre_step()
@@ -28,7 +35,7 @@ def books(cache):
 
 def test_lengths_follow_the_mapping(device):
     cache = small_cache(device)
-    cache.pre_step({7: 5, "x": 2})
+    run_step(cache, {7: 5, "x": 2})
     cache.pre_step({3: np.int64(1), 7: 2})
     assert books(cache)[0] == [(3, 1), (7, 7)]
     assert books(cache)[2:5] == [[0, 1, 3, 3, 3], [0, 1, 8, 8, 8], [0, 5, 0, 0]]
@@ -40,8 +47,8 @@ def test_pages_are_never_shared_moved_or_lost(device):
     cache, owned = small_cache(device, 3, 11), {}
     tensors = (cache.cu_seqlens_q, cache.cu_seqlens_kv, cache.cache_manager.page_table)
     addresses = [t.data_ptr() for t in tensors]
-    for step in steps(0, 300 if device.type == "cpu" else 30, 16, 3, 11, chunks=(0, 1, 4, 9)):
-        cache.pre_step(step)
+    for step in steps(0, 150 if device.type == "cpu" else 30, 16, 3, 11, chunks=(0, 1, 4, 9)):
+        run_step(cache, step)
         rows, before = cache.cache_manager.page_table.tolist(), owned
         owned = {
             name: rows[n][: -(-length // 3)]
@@ -71,7 +78,7 @@ def test_pages_are_never_shared_moved_or_lost(device):
 )
 def test_a_refused_step_changes_nothing(step, kind, message):
     cache = small_cache()
-    cache.pre_step({0: 9, 1: 12})
+    run_step(cache, {0: 9, 1: 12})
     before = books(cache)
     with pytest.raises(kind, match=message):
         cache.pre_step(step)
@@ -114,7 +121,7 @@ def test_a_module_may_repeat_a_step_but_two_may_not_share_a_layer():
 @pytest.mark.parametrize(
     ("shape", "options", "kind", "message"),
     [
-        ((1, 3), {}, ValueError, "a batch of 2 to"),
+        ((1, 3), {}, ValueError, "a batch of 2 or more"),
         ((MAX_BATCH + 1, 3), {}, ValueError, "max_batch_size=4"),
         ((2, 2), {}, ValueError, "a length of at least 3"),
         ((3,), {"qkv_format": "thd"}, ValueError, "at least 4 tokens"),

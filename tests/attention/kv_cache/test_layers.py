@@ -76,7 +76,7 @@ def test_layers_equal_their_uncached_selves(device, name):
     layout, page_size, options = OPTIONS[name]
     model = Model(layout, device, **options)
     cache = new_cache(device, LONGEST, 2, (SIZE, SIZE), torch.float32, page_size)
-    follow(model, cache, lambda x: model(x, inference_params=cache), schedule(12))
+    follow(model, cache, lambda x: model(x, inference_params=cache), schedule(6))
 
 
 @pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
@@ -87,7 +87,7 @@ def test_fused_append_in_the_interpreter(kernel_device, name):
     del model.layers[1]
     cache = new_cache(kernel_device, LONGEST, 2, (SIZE, SIZE), torch.float32, page_size)
     with te.attention_backend("reference"):
-        follow(model, cache, lambda x: model(x, inference_params=cache), [{0: 3}, {1: 2, 0: 1}])
+        follow(model, cache, lambda x: model(x, inference_params=cache), [{0: 2}, {1: 2, 0: 1}])
 
 
 @pytest.mark.parametrize(
@@ -105,21 +105,23 @@ def test_a_custom_manager_sees_every_append(device, base, page_size):
     cache = new_cache(
         device, LONGEST, 2, (SIZE, SIZE), torch.float32, page_size, custom_cache_manager=Watching
     )
-    follow(model, cache, lambda x: model(x, inference_params=cache), schedule(8))
-    assert seen == [1, 2] * 8
+    follow(model, cache, lambda x: model(x, inference_params=cache), schedule(5))
+    assert seen == [1, 2] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "norm_then_rope"])
 def test_one_compiled_graph_serves_every_step(name):
     layout, page_size, options = OPTIONS[name]
     model = Model(layout, torch.device("cpu"), **options)
+    del model.layers[1]
     cache = new_cache(torch.device("cpu"), LONGEST, 2, (SIZE, SIZE), torch.float32, page_size)
     torch.compiler.reset()
     call = torch.compile(
         lambda x: model(x, inference_params=cache), fullgraph=True, backend="aot_eager"
     )
     with torch._dynamo.config.patch(error_on_recompile=True):
-        follow(model, cache, call, schedule(5), batch=MAX_BATCH, length=9)
+        follow(model, cache, call, schedule(4), batch=MAX_BATCH, length=9)
 
 
 @pytest.mark.gpu

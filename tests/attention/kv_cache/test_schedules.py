@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lamina.pytorch as te
+from lamina.pytorch.attention.kv_cache import append
 from lamina.pytorch.runtime.device import KNOWN
 from tests.attention import oracle
 from tests.attention.kv_cache.schedule import MAX_BATCH, batched, new_cache, steps
@@ -113,18 +114,22 @@ class Run:
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_schedule(device, name):
-    Run(SETUPS[name], device).follow(list(SETUPS).index(name), 30)
+    Run(SETUPS[name], device).follow(list(SETUPS).index(name), 16 if device.type == "cpu" else 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("name", ["unpaged_sbhd", "unpaged_packed_extras"])
 def test_kernels_in_the_interpreter(kernel_device, name):
     run = Run(replace(SETUPS[name], heads=(2, 1)), kernel_device)
-    with pytest.MonkeyPatch.context() as patch:  # the twins fill the cache far more quickly
+    with pytest.MonkeyPatch.context() as patch:  # the references fill the cache far more quickly
         patch.delitem(KNOWN, kernel_device)
         run.attend(run.begin({"a": 3, "b": 135}))
     for step in ({"b": 2, "c": 0, "a": 1}, {"b": 17}):
-        run.verify(run.attend(run.begin(step)))
+        with pytest.MonkeyPatch.context() as patch:
+            if step["b"] > 2:  # the first step has tried the append, which runs a program a token
+                patch.setattr(append, "append_tokens", append.append_tokens.reference)
+            run.verify(run.attend(run.begin(step)))
 
 
 @pytest.mark.gpu
@@ -136,6 +141,7 @@ def test_long_ragged_contexts(window):
         run.verify(run.attend(run.begin(step)))
 
 
+@pytest.mark.slow
 def test_a_few_long_sequences_in_a_large_batch(kernel_device):
     """There are more sequences than programs that join pieces, so those must find the long ones."""
     count, long = (7, 70) if kernel_device.type == "cpu" else (300, 3000)

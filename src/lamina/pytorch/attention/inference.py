@@ -1,7 +1,6 @@
 """``InferenceParams``: a KV cache, and the lengths of the step at hand."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,15 +12,15 @@ from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count
 from lamina.kernels.spec import ceil_div
 from lamina.pytorch.attention.kv_cache.append import AppendInputs, append
+from lamina.pytorch.attention.kv_cache.buffers import lasting_zeros, staged
 from lamina.pytorch.attention.kv_cache.managers import (
     KVCacheManager,
     NonPagedKVCacheManager,
     PagedKVCacheManager,
     Step,
-    lasting_zeros,
     lengths_after,
-    staged,
 )
+from lamina.pytorch.attention.kv_cache.progress import Extents, Progress, note_store, read_counts
 from lamina.pytorch.attention.rope import token_positions
 from lamina.pytorch.runtime.device import resolve
 from lamina.pytorch.runtime.inputs import FLOATS
@@ -39,15 +38,6 @@ class Rotation(NamedTuple):
     interleaved: bool
 
 
-class _Extents(NamedTuple):
-    """What the host knows of the step at hand."""
-
-    batch: int
-    tokens: int
-    most_new: int
-    longest: int
-
-
 class InferenceParams:
     """The keys and values of running sequences, for every layer of a model.
 
@@ -62,7 +52,6 @@ class InferenceParams:
     :param is_paged: Keep all sequences in one pool of pages, of ``page_size`` tokens each.
     :param total_num_pages: The size of that pool; by default the worst case.
     :param custom_cache_manager: The class of the storage, in place of the built-in one.
-    :ivar sequences: Each id's length, this step included.
     :ivar cu_seqlens_q: Running totals of this step's new tokens.
     :ivar cu_seqlens_kv: Running totals of all tokens.
     :ivar cache_manager: The storage. Its ``cache`` holds each layer's keys and values, and its
@@ -98,9 +87,8 @@ class InferenceParams:
         # Unless a manager stores tokens in its own way, the layers write straight to its pages.
         built_in = PagedKVCacheManager.step, NonPagedKVCacheManager.step
         self._writes_pages = type(self.cache_manager).step in built_in
-        self.sequences: OrderedDict[Any, int] = OrderedDict()
-        self._step: _Extents | None = None
-        self._writers: dict[int, object] = {}
+        self._progress = Progress(self.cache_manager)
+        self._forget()
         self._hold_lengths(resolve(None))
 
     def _manager(self, custom: Any, pages: int | None, page_size: int | None) -> KVCacheManager:
@@ -133,21 +121,30 @@ class InferenceParams:
         self.cu_seqlens_q, self.cu_seqlens_kv, self._cached = self._lengths.split(batch + 1)
 
     def __repr__(self) -> str:
-        names = [
-            "max_batch_size",
-            "max_sequence_length",
-            "num_heads_kv",
-            "head_dim_k",
-            "head_dim_v",
-        ]
-        names += ["dtype", "is_paged", *(["total_num_pages", "page_size"] * self.is_paged)]
+        names = ["max_batch_size", "max_sequence_length", "num_heads_kv", "head_dim_k"]
+        names += ["head_dim_v", "dtype", "is_paged"]
+        names += ["total_num_pages", "page_size"] * self.is_paged
         return f"InferenceParams({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def reset(self) -> None:
         """Forget every sequence. The buffers stay where they are, and are not cleared."""
         self.cache_manager.reset()
-        self.sequences, self._step, self._writers = OrderedDict(), None, {}
+        self._progress.reset()
+        self._forget()
         self._lengths.zero_()
+
+    def _forget(self) -> None:
+        self._before = self._after = OrderedDict[Any, int]()
+        self._books_before, self._lost = self.cache_manager._books(), set[Any]()
+
+    @property
+    def sequences(self) -> OrderedDict[Any, int]:
+        """Each id's length, this step included unless it has raised or been cancelled."""
+        return self._before if self._progress.interrupted else self._after
+
+    def cancel_step(self) -> None:
+        """Discard the step, after a failure that no layer can see, such as one in sampling."""
+        self._progress.failed = True
 
     def allocate_memory(self, layer_number: int) -> None:
         """Allocate a layer's cache now, and not at its first use."""
@@ -157,19 +154,23 @@ class InferenceParams:
         """Start a step, in which each sequence of ``step_dict`` grows by its count.
 
         The batch follows the mapping's order, and a sequence that is absent is finished. A step
-        that exceeds a limit raises ``ValueError`` and changes nothing.
+        that exceeds a limit raises ``ValueError`` and changes nothing. If the last step did not
+        get through every layer, this one takes its place.
         """
         if self._lengths.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "pre_step cannot be captured in a CUDA graph; call it before each replay"
             )
-        step = _checked_counts(step_dict)
+        step = read_counts(step_dict)
         if len(step) > self.max_batch_size:
             raise ValueError(
                 f"step_dict has {len(step)} sequences, which exceeds "
                 f"max_batch_size={self.max_batch_size} by {len(step) - self.max_batch_size}"
             )
-        lengths = lengths_after(self.sequences, step)
+        manager, done = self.cache_manager, self._progress.outcome(step)
+        books, lost = manager._books(), set() if done is not None else self._lost_sequences(step)
+        before, start = (self._before, self._books_before) if done is None else (self._after, books)
+        lengths = lengths_after(before, step)
         longest = max(lengths.values(), default=0)
         if longest > self.max_sequence_length:
             raise ValueError(
@@ -177,14 +178,36 @@ class InferenceParams:
                 f"tokens, which exceeds max_sequence_length={self.max_sequence_length} "
                 f"by {longest - self.max_sequence_length}"
             )
-        self.cache_manager.pre_step(step)
         idle = [0] * (self.max_batch_size - len(step))
         new, totals = [*step.values(), *idle], [*lengths.values(), *idle]
         cached = [total - count for total, count in zip(totals, new, strict=True)]
         values = [0, *accumulate(new), 0, *accumulate(totals), *cached]
-        self._lengths.copy_(staged(values, self._lengths.device), non_blocking=True)
-        self.sequences, self._writers = lengths, {}
-        self._step = _Extents(len(step), sum(new), max(new), longest)
+        upload = staged(values, self._lengths.device)
+        try:
+            if done is None:
+                manager._restore(start)
+            manager.pre_step(OrderedDict(step))
+            self._lengths.copy_(upload, non_blocking=True)
+        except BaseException:
+            manager._restore(books)
+            raise
+        self._before, self._after, self._books_before, self._lost = before, lengths, start, lost
+        extents = Extents(len(step), max(new), sum(new), longest, any(cached))
+        self._progress.begin(step, extents, done, self.cu_seqlens_q)
+
+    def _lost_sequences(self, step: Step) -> set[Any]:
+        """Those that cannot go back to before a failed step. Raises if ``step`` names one."""
+        manager, lost = self.cache_manager, self._lost
+        if type(manager).pre_step not in (KVCacheManager.pre_step, PagedKVCacheManager.pre_step):
+            lost = lost | self._before.keys() | self._after.keys()  # it has books of its own
+        elif self._progress.stores or self._progress.graphs:
+            lost = lost | manager._overwritten(self._books_before)
+        if named := [name for name in step if name in lost]:
+            raise ValueError(
+                f"sequence {named[0]!r} was lost in a step that failed, which gave its storage "
+                "away or ran a custom manager's pre_step; start it again under another id"
+            )
+        return lost
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Int32 ``[max_batch_size]``: each sequence's tokens from before this step."""
@@ -200,7 +223,7 @@ class InferenceParams:
         """
         check_choice("qkv_format", qkv_format, QKV_FORMATS)
         self._check(new_k, new_v, (new_k.dtype, new_v.dtype), qkv_format)
-        self._open(layer_number, new_k.device)
+        self._open(layer_number, new_k, qkv_format)
         offsets = self.cu_seqlens_q, self.cu_seqlens_kv
         k, v = self.cache_manager.step(layer_number, new_k, new_v, *offsets, qkv_format)
         layouts = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
@@ -212,7 +235,7 @@ class InferenceParams:
         Each is ``[b, max_sequence_length, heads, head size]``, padded with zeros.
         """
         check_choice("layer_number", layer_number, self.cache_manager.cache)
-        batch, length = len(self.sequences), self.max_sequence_length
+        batch, length = len(self._after), self.max_sequence_length
         table, lengths = self.cache_manager.page_table[:batch], self.cu_seqlens_kv.diff()[:batch]
         padding = (torch.arange(length, device=table.device) >= lengths[:, None])[..., None, None]
         k, v = (t[table].flatten(1, 2)[:, :length] for t in self.cache_manager.cache[layer_number])
@@ -239,29 +262,18 @@ class InferenceParams:
             raise ValueError(
                 f"the keys are on {k.device}, inference_params on {self._lengths.device}"
             )
-        # The shapes alone must keep the kernels within the lengths' vectors.
-        step = _Extents(0, 0, 0, 0) if torch.compiler.is_compiling() else self._step
-        if step is None:
-            raise ValueError("inference_params has no step; call its pre_step before the model")
-        if layout == "thd":
-            fits, needed = k.shape[0] >= step.tokens, f"at least {step.tokens} tokens"
-        else:
-            batch, length = k.shape[layout.index("b")], k.shape[layout.index("s")]
-            fits = step.batch <= batch <= self.max_batch_size and length >= step.most_new
-            needed = (
-                f"a batch of {step.batch} to max_batch_size={self.max_batch_size}, "
-                f"and a length of at least {step.most_new}"
-            )
-        if not fits:
+        if layout != "thd" and k.shape[layout.index("b")] > self.max_batch_size:
             raise ValueError(
-                f"the keys have shape {list(k.shape)} in format {layout!r}; "
-                f"the step_dict given to pre_step asks for {needed}"
+                f"the keys have shape {list(k.shape)} in format {layout!r}, "
+                f"whose batch exceeds max_batch_size={self.max_batch_size}"
             )
+        if not torch.compiler.is_compiling():
+            self._progress.check_room(k.shape, layout)
 
     def _check_writer(self, writer: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if self._writers.get(writer.layer_number, writer) is not writer:
+        if self._progress.writers.get(writer.layer_number, writer) is not writer:
             raise ValueError(
                 f"two modules with layer_number={writer.layer_number} write to inference_params "
                 "in one step; give each layer its own layer_number"
@@ -269,7 +281,8 @@ class InferenceParams:
 
     def _longest(self) -> int:
         """The positions that a RoPE table needs, as far as that is known."""
-        return 0 if torch.compiler.is_compiling() or self._step is None else self._step.longest
+        step = None if torch.compiler.is_compiling() else self._progress.step
+        return 0 if step is None else step.longest
 
     def _positions(self, heads: Tensor, layout: str) -> Tensor:
         """Each new token's position, flat. Padding, which may lie beyond a RoPE table, gets 0."""
@@ -285,18 +298,19 @@ class InferenceParams:
         """See ``AttentionProblem.decode_tokens``."""
         if layout != "thd":
             most = q.shape[layout.index("s")]
-        elif torch.compiler.is_compiling() or self._step is None:
+        elif torch.compiler.is_compiling() or self._progress.step is None:
             most = 1 if q.shape[0] <= self.max_batch_size else 0
         else:
-            most = self._step.most_new
+            most = self._progress.step.most_new
         # A loop, so that a symbolic size gives a plain number. Each costs the compiler a graph.
         bounds = (
             (1, _MOST_DECODED) if torch.compiler.is_compiling() else (1, 2, 4, 8, _MOST_DECODED)
         )
         return next((tokens for tokens in bounds if 0 < most <= tokens), 0)
 
-    def _open(self, layer_number: int, device: torch.device) -> None:
-        """Allocate a layer at its first use. The very first also settles the device."""
+    def _open(self, layer_number: int, k: Tensor, layout: str) -> None:
+        """Precedes every append, which otherwise would not count. The first settles the device."""
+        device = k.device
         if device != self._lengths.device:
             lengths, table = self._lengths, self.cache_manager.page_table
             self._hold_lengths(device)
@@ -305,15 +319,16 @@ class InferenceParams:
             self.cache_manager.page_table = moved.copy_(table)
         if layer_number not in self.cache_manager.cache:
             self.allocate_memory(layer_number)
+        note_store(self._progress, layer_number, k, layout, self.cu_seqlens_q)
 
     def _append(
         self, writer: Any, q: Tensor, k: Tensor, v: Tensor, layout: str, rotation: Rotation | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Store a module's new tokens. Returns its queries, its pages and the page table."""
         layer, manager = writer.layer_number, self.cache_manager
-        self._open(layer, k.device)
+        self._open(layer, k, layout)
         if not torch.compiler.is_compiling():
-            self._writers[layer] = writer
+            self._progress.writers[layer] = writer
         offsets = self.cu_seqlens_q, self.cu_seqlens_kv
         if not self._writes_pages:
             rows = torch.arange(self.max_batch_size, dtype=torch.int32, device=k.device)
@@ -332,18 +347,3 @@ class InferenceParams:
 def _count(name: str, value: Any) -> int:
     check_count(name, value)
     return int(value)
-
-
-def _checked_counts(step_dict: Any) -> OrderedDict[Any, int]:
-    if not isinstance(step_dict, Mapping):
-        raise TypeError(
-            f"step_dict is a {type(step_dict).__name__}; it must map sequence ids to new tokens"
-        )
-    step = OrderedDict(step_dict)
-    for name, count in step_dict.items():
-        if isinstance(name, Tensor):  # these hash by identity, so each step would start anew
-            raise TypeError(f"step_dict has the tensor {name} as an id; use plain integers")
-        if type(count) is not int or count < 0:
-            check_count(f"step_dict[{name!r}]", count, least=0)
-            step[name] = int(count)
-    return step

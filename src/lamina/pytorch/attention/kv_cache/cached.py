@@ -1,5 +1,6 @@
 """What changes in a ``DotProductAttention`` call when it has a KV cache."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from lamina.pytorch.attention.arguments import Arguments, Checked
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.inference import InferenceParams, Rotation
 from lamina.pytorch.attention.kv_cache.append import refuse_backward
+from lamina.pytorch.attention.kv_cache.progress import Watch
 from lamina.pytorch.attention.operator import attention
 
 
@@ -31,6 +33,17 @@ def find_cache(inference_params: Any, attention_type: str) -> Cache | None:
             "it must be a lamina.pytorch.InferenceParams"
         )
     return Cache(inference_params) if attention_type == "self" else None
+
+
+def watch(inference_params: Any, layer_number: int | None) -> AbstractContextManager[None]:
+    """Goes around a module's whole call, so that the step does not count if the call raises.
+
+    ``layer_number`` is that of the self-attention within the module, if there is any.
+    """
+    params = inference_params.params if isinstance(inference_params, Cache) else inference_params
+    if torch.compiler.is_compiling() or not isinstance(params, InferenceParams):
+        return nullcontext()
+    return Watch(params._progress, layer_number)
 
 
 def aligned_mask_type(mask_type: str, layout: str) -> str:
@@ -87,10 +100,11 @@ def attend(
         sources = [t for t in inputs if t is not None and t.requires_grad]
         return refuse_backward(out, *sources) if sources else out, max_logit
     params, layout = cache.params, problem.q_format
-    q, k, v, table = params._append(module, inputs.q, inputs.k, inputs.v, layout, cache.rotation)
-    cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
-    starts = cu_q if layout == "thd" else None
-    paged = inputs._replace(
-        q=q, k=k, v=v, cu_q=cu_q, cu_kv=cu_kv, starts_q=starts, page_table=table
-    )
-    return attention(problem, paged)
+    with watch(params, module.layer_number):
+        q, k, v, table = params._append(module, *inputs[:3], layout, cache.rotation)
+        cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
+        starts = cu_q if layout == "thd" else None
+        paged = inputs._replace(
+            q=q, k=k, v=v, cu_q=cu_q, cu_kv=cu_kv, starts_q=starts, page_table=table
+        )
+        return attention(problem, paged)

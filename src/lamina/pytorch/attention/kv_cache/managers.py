@@ -3,48 +3,26 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lamina.common.append_problem import AppendProblem
 from lamina.kernels.spec import ceil_div
 from lamina.pytorch.attention.kv_cache.append import AppendInputs, append
+from lamina.pytorch.attention.kv_cache.buffers import is_capturing, lasting_zeros, staged
 from lamina.pytorch.runtime.device import resolve
 
 Step = Mapping[Any, int]
 """The number of new tokens of each sequence, in the order of the batch."""
 
 
-def staged(values: Any, device: torch.device) -> Tensor:
-    """Integers on the host, from where ``device`` can fetch them without making the host wait.
+class Books(NamedTuple):
+    """Each sequence's length and pages. A step replaces these mappings, and never edits them."""
 
-    Each call takes new pinned memory, since the host may be several steps ahead of the GPU.
-    """
-    tensor = torch.from_numpy(np.array(values, dtype=np.int32))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def lasting_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Zeros that may be updated in any grad mode, and that no CUDA graph will clear again."""
-    if torch.compiler.is_compiling():
-        return torch.zeros(shape, dtype=dtype, device=device)
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a KV cache cannot be allocated while a CUDA graph is captured; "
-            "first run one step, or call allocate_memory for each layer"
-        )
-    with torch.inference_mode(False):
-        return torch.zeros(shape, dtype=dtype, device=device)
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether work on ``tensor`` is being recorded, to be replayed in steps still unknown."""
-    return torch.compiler.is_compiling() or (
-        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
+    sequences: OrderedDict[Any, int]
+    owned: dict[Hashable, list[int]]
 
 
 class KVCacheManager:
@@ -83,6 +61,16 @@ class KVCacheManager:
         """Store new tokens. Return the pages, or if unpaged ``[b, s, g, d]`` in batch order."""
         raise NotImplementedError(f"{type(self).__name__} must define step")
 
+    def _books(self) -> Books:
+        return Books(self.sequences, {})
+
+    def _restore(self, books: Books) -> None:
+        self.sequences = books.sequences
+
+    def _overwritten(self, before: Books) -> set[Any]:
+        """The sequences of ``before`` whose storage may have gone to others since."""
+        return before.sequences.keys() - self.sequences.keys()
+
 
 def lengths_after(sequences: Mapping[Any, int], step_dict: Step) -> OrderedDict[Any, int]:
     """The sequences of ``step_dict``, grown by its counts."""
@@ -111,13 +99,28 @@ class PagedKVCacheManager(KVCacheManager):
         table = max_batch_size, ceil_div(max_seqlen, page_size)
         self.page_table = lasting_zeros(table, torch.int32, resolve(None))
         self._owned: dict[Hashable, list[int]] = {}  # in the order of the table's rows
+        self._sent = self._owned  # what the table holds
         self._free = list(reversed(range(total_num_pages)))
 
     def reset(self) -> None:
         """Forget every sequence and free its pages. The buffers stay, uncleared."""
         super().reset()
         self.page_table.zero_()
-        self._owned, self._free = {}, list(reversed(range(self.total_num_pages)))
+        self._owned, self._sent, self._free = {}, {}, list(reversed(range(self.total_num_pages)))
+
+    def _books(self) -> Books:
+        return Books(self.sequences, self._owned)
+
+    def _restore(self, books: Books) -> None:
+        if books.owned is not self._owned:
+            used = set().union(*books.owned.values())
+            self._free = [n for n in reversed(range(self.total_num_pages)) if n not in used]
+        self.sequences, self._owned = books
+        self._patch_table()
+
+    def _overwritten(self, before: Books) -> set[Any]:
+        used = set().union(*self._owned.values())
+        return {n for n in super()._overwritten(before) if used.intersection(before.owned[n])}
 
     def allocate_memory(self, layer_number: int) -> None:
         """Put zeroed ``[pages, page_size, g, d]`` keys and values in ``cache``, if absent."""
@@ -137,26 +140,25 @@ class PagedKVCacheManager(KVCacheManager):
                 f"step_dict needs {sum(needs)} pages of {size} tokens, which exceeds "
                 f"total_num_pages={self.total_num_pages} by {sum(needs) - self.total_num_pages}"
             )
-        before = self._owned
-        for name, pages in before.items():
-            if name not in lengths:
-                self._free += reversed(pages)
-        self._owned, self.sequences = {}, lengths
+        before, self._owned, self.sequences = self._owned, {}, lengths
+        # These go last, so that their sequences can come back if the step fails.
+        freed = [page for name in before if name not in lengths for page in reversed(before[name])]
         for name, need in zip(lengths, needs, strict=True):
             pages = before.get(name, [])
             if need > len(pages):
-                pages = pages + [self._free.pop() for _ in range(need - len(pages))]
+                pages = pages + [(self._free or freed).pop() for _ in range(need - len(pages))]
             self._owned[name] = pages
-        self._patch_table(before)
+        self._free += freed
+        self._patch_table()
         return lengths
 
-    def _patch_table(self, before: Mapping[Hashable, list[int]]) -> None:
+    def _patch_table(self) -> None:
         """Send only the entries that change. A row that stays as it was is the same list."""
         places: list[int] = []
         values: list[int] = []
         width, device = self.page_table.shape[1], self.page_table.device
         unused: list[int] = []
-        rows = zip_longest(before.values(), self._owned.values(), fillvalue=unused)
+        rows = zip_longest(self._sent.values(), self._owned.values(), fillvalue=unused)
         for row, (old, new) in enumerate(rows):
             if old is not new:
                 kept = len(old) if new[: len(old)] == old else 0
@@ -165,6 +167,7 @@ class PagedKVCacheManager(KVCacheManager):
         if places:
             patch = staged((places, values), device).to(device, non_blocking=True)
             self.page_table.view(-1)[patch[0]] = patch[1]
+        self._sent = self._owned
 
     def step(
         self,
