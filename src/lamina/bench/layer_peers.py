@@ -1,10 +1,11 @@
 """The layer workloads, and the same layer in plain PyTorch for the peers."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
@@ -27,12 +28,24 @@ WORKLOADS = {
 }
 
 
-class PlainLayer(nn.Module):
-    """A causal pre-norm layer with fused QKV and gate weights, on cuDNN's attention."""
+def on_cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention on cuDNN, which is PyTorch's fastest for large inputs."""
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return attend(q, k, v, is_causal=True)
 
-    def __init__(self, workload: Workload) -> None:
+
+def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """PyTorch's attention, on ``[batch, length, heads, head size]``."""
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options).transpose(1, 2)
+
+
+class PlainLayer(nn.Module):
+    """A pre-norm layer with fused QKV and gate weights."""
+
+    def __init__(self, workload: Workload, dropout: float = 0.0, qk_norm: bool = False) -> None:
         super().__init__()
-        self.workload = workload
+        self.workload, self.dropout = workload, dropout
         _, _, hidden, ffn, heads, kv_heads, gpt = workload
         norm = nn.LayerNorm if gpt else nn.RMSNorm
         self.attention_norm, self.mlp_norm = norm(hidden), norm(hidden)
@@ -40,29 +53,29 @@ class PlainLayer(nn.Module):
         self.proj = nn.Linear(hidden, hidden, bias=gpt)
         self.fc1 = nn.Linear(hidden, ffn if gpt else 2 * ffn, bias=gpt)
         self.fc2 = nn.Linear(ffn, hidden, bias=gpt)
+        self.qk_norm = qk_norm
+        if qk_norm:
+            self.q_norm, self.k_norm = nn.RMSNorm(hidden // heads), nn.RMSNorm(hidden // heads)
 
-    def forward(self, x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor, angles: Tensor, core: Callable[..., Tensor] = on_cudnn) -> Tensor:
         """``angles`` is ``[length, 1, head size / 2]``."""
         _, _, hidden, ffn, heads, kv_heads, gpt = self.workload
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, hidden // heads))
-        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], -2)
+        if self.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
         if not gpt:
             q, k = _rotate(q, angles), _rotate(k, angles)
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            context = F.scaled_dot_product_attention(
-                q.transpose(1, 2),
-                k.transpose(1, 2),
-                v.transpose(1, 2),
-                is_causal=True,
-                enable_gqa=True,
-            )
-        x = x + self.proj(context.transpose(1, 2).flatten(2))
+        x = x + self._dropped(self.proj(core(q, k, v).flatten(-2)))
         inner = self.fc1(self.mlp_norm(x))
         if gpt:
-            return x + self.fc2(F.gelu(inner, approximate="tanh"))
-        return x + self.fc2(F.silu(inner[..., :ffn]) * inner[..., ffn:])
+            return x + self._dropped(self.fc2(F.gelu(inner, approximate="tanh")))
+        return x + self._dropped(self.fc2(F.silu(inner[..., :ffn]) * inner[..., ffn:]))
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.dropout else x
 
 
-def _rotate(heads: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     (x, y), cos, sin = heads.float().chunk(2, -1), angles.cos(), angles.sin()
     return torch.cat([x * cos - y * sin, y * cos + x * sin], -1).to(heads.dtype)

@@ -19,15 +19,17 @@ TOKENS = (1024, 2048, 4096, 8192, 16384, 65536, 163840)
 
 
 def compiled(workloads: Sequence[str], json: Path | None) -> None:
-    """Each layer under ``torch.compile(fullgraph=True)``, beside a twin that runs eagerly."""
+    """Each layer under ``torch.compile(fullgraph=True)``, beside a copy that runs eagerly."""
     rows = []
     for workload in workloads:
         for name in PAIR:
-            eager, twin = (contenders(WORKLOADS[workload], [name])[name] for _ in range(2))
+            eager, compiling = (contenders(WORKLOADS[workload], [name])[name] for _ in range(2))
             torch.compiler.reset()
-            twin.layer.compile(fullgraph=True)
+            compiling.layer.compile(fullgraph=True)
             # After an idle spell the clocks swing for seconds, by more than these two differ.
-            times = timing.interleaved({"eager ms": eager.step, "compiled ms": twin.step}, 9, 0.3)
+            times = timing.interleaved(
+                {"eager ms": eager.step, "compiled ms": compiling.step}, 9, 0.3
+            )
             ratio = times["compiled ms"] / times["eager ms"]
             rows.append({"workload": workload, "layer": name, **times, "time ratio": ratio})
     report.publish("One layer, eager and compiled", rows, json)

@@ -88,6 +88,21 @@ def attention(
 
 
 @app.command()
+def small(
+    case: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: all.")] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.1,
+    json: JsonPath = None,
+) -> None:
+    """Layers of 512 tokens, which the host holds up, beside eager PyTorch."""
+    from lamina.bench.small import CASES, run
+
+    if unknown := set(case or ()) - set(CASES):
+        raise typer.BadParameter(f"{unknown} is not among {list(CASES)}", param_hint="--case")
+    require_gpu(json)
+    run(case or list(CASES), json, seconds)
+
+
+@app.command()
 def layer(
     workload: Annotated[
         list[str] | None, typer.Option(help="llama, gpt or small; may be repeated. Default: all.")
