@@ -7,7 +7,8 @@ class RopeProblem(NamedTuple):
     """A packed tensor is ``[outer, inner, heads, size]``, with a token at each ``[outer, inner]``.
 
     Its heads are ``groups`` runs of query heads, then ``kv_heads`` key heads, then as many value
-    heads. One tensor on its own is a single group with no key or value heads.
+    heads. One tensor on its own is a single group with no key or value heads. Cross attention's
+    keys and values have no query heads.
     """
 
     groups: int
@@ -17,3 +18,5 @@ class RopeProblem(NamedTuple):
     """Whether ``outer`` is the position, where no positions are given."""
     interleaved: bool
     """Whether neighbouring channels pair up, rather than the two halves."""
+    offsets: bool = False
+    """Whether the positions come as ``cu_seqlens``. Rows after the last sequence count as 0."""

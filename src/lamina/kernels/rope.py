@@ -26,8 +26,8 @@ def pair_turns(
     pairs = tl.arange(0, PAIRS)
     known = (pairs < ROTARY // 2) & (position >= 0) & (position < table_rows)
     at = angles + position * ROTARY + pairs * (2 if INTERLEAVED else 1)
-    first = tl.load(at, known, float("nan"))
-    second = tl.load(at + (1 if INTERLEAVED else ROTARY // 2), known, float("nan"))
+    first = tl.load(at, known, float("nan")).to(tl.float32)
+    second = tl.load(at + (1 if INTERLEAVED else ROTARY // 2), known, float("nan")).to(tl.float32)
     upper, lower = -tl.sin(first), tl.sin(second)
     if INVERSE:
         upper, lower = lower, upper
@@ -97,7 +97,21 @@ def _move(
             )
 
 
-@triton.jit(do_not_specialize=["inner", "q_rows", "k_rows"])
+@triton.jit
+def _place_in_sequence(offsets: tl.tensor, entries: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The token's distance from the last offset that is not past it."""
+    low, high = entries * 0, entries
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(offsets + middle) <= token
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return tl.where(high < entries, token - tl.load(offsets + low), 0)
+
+
+@triton.jit(
+    do_not_specialize=["inner", "q_rows", "k_rows", "entries"],
+    do_not_specialize_on_alignment=["positions"],
+)
 def rope_heads(
     q_angles: tl.tensor,
     k_angles: tl.tensor,
@@ -116,6 +130,8 @@ def rope_heads(
     head_stride: tl.tensor,
     q_rows: tl.tensor,
     k_rows: tl.tensor,
+    entries: tl.tensor,
+    OFFSETS: tl.constexpr,
     GROUPS: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -133,7 +149,9 @@ def rope_heads(
     token = tl.program_id(0).to(tl.int64)
     row, column = (tl.program_id(0) // inner).to(tl.int64), (tl.program_id(0) % inner).to(tl.int64)
     packed += row * outer_stride + column * inner_stride
-    if positions is not None:
+    if OFFSETS:
+        position = _place_in_sequence(positions, entries, token)
+    elif positions is not None:
         position = tl.load(positions + token).to(tl.int64)
     else:
         position = row if SEQUENCE_FIRST else column
@@ -144,7 +162,8 @@ def rope_heads(
     else:
         PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
         turns = pair_turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
-    _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
+    if Q_HEADS > 0:
+        _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
     if KV_HEADS > 0:
         if k_angles is not None:
             K_PAIRS: tl.constexpr = triton.next_power_of_2(K_ROTARY // 2)
@@ -163,11 +182,12 @@ def rope_spec(
     dtype: str,
     q_table: tuple[int, ...],
     k_table: tuple[int, ...],
+    entries: int = 0,
 ) -> KernelSpec:
     """Forward from a packed tensor with ``strides``; with ``None``, backward into a new one.
 
     ``shape`` is the packed tensor's. The separate tensors and the tables are contiguous. With
-    tables of shape ``(0, 0)``, heads are only moved.
+    tables of shape ``(0, 0)``, heads are only moved. ``entries`` counts the offsets, if any.
     """
     outer, inner, heads, size = shape
     q_heads = heads // problem.groups - 2 * problem.kv_heads
@@ -186,6 +206,8 @@ def rope_spec(
         "head_stride": strides[2],
         "q_rows": q_table[0],
         "k_rows": k_table[0],
+        "entries": entries,
+        "OFFSETS": entries > 0,
         "GROUPS": problem.groups,
         "Q_HEADS": q_heads,
         "KV_HEADS": problem.kv_heads,

@@ -8,7 +8,7 @@ import torch
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.fused.rope import rotate
+from lamina.pytorch.fused.heads import Split, split_heads
 from lamina.pytorch.runtime.device import resolve
 from lamina.pytorch.runtime.inputs import FLOATS
 from lamina.pytorch.runtime.operator import is_traced
@@ -156,11 +156,9 @@ def rotate_heads(
     q_table = _table(freqs[0], packed, length, positions)
     k_table = None if freqs[1] is freqs[0] else _table(freqs[1], packed, length, positions)
     problem = RopeProblem(groups, kv_heads, tensor_format != "bshd", bool(interleaved))
-    if tensor_format != "thd":
-        return rotate(packed, (q_table, k_table, positions), problem)
-    return [
-        t.squeeze(1) for t in rotate(packed.unsqueeze(1), (q_table, k_table, positions), problem)
-    ]
+    split = Split(packed.shape[-1], packed.shape[-2] - 2 * groups * kv_heads, problem)
+    parts = split_heads(packed.flatten(-2), split, (q_table, k_table, positions))
+    return parts[: 3 if kv_heads else 1]
 
 
 def token_positions(

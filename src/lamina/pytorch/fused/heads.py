@@ -1,0 +1,142 @@
+"""From a projection's output to q, k and v in one operator: split, QK norm and RoPE."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lamina.common.prologue import Norm
+from lamina.common.rope_problem import RopeProblem
+from lamina.pytorch.fused.norm import apply_norm, normalize, normalize_backward
+from lamina.pytorch.fused.rope import Tables, as_three, head_views, rope_pack, rope_split
+from lamina.pytorch.quantization.cast import cast_vector
+from lamina.pytorch.quantization.quantizer import plain
+from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
+
+NO_TABLES = (None, None, None)
+NO_WEIGHTS = (None, None, None, None)
+_NO_NORM = Norm(False, 0.0, 0.0)
+
+
+class Split(NamedTuple):
+    """How the heads lie in a projection's output, and how they are normalised."""
+
+    size: int
+    heads: int
+    """The query heads, of all groups together."""
+    rope: RopeProblem
+    q_norm: Norm = _NO_NORM
+    k_norm: Norm = _NO_NORM
+    norm_first: bool = False
+    """Whether the norms come before RoPE."""
+
+
+def split_heads(
+    projected: Tensor, split: Split, tables: Tables = NO_TABLES, weights: Tensors = NO_WEIGHTS
+) -> Tensors:
+    """q, k and v as ``[..., heads, size]``, from ``[s, b, width]``, ``[b, s, width]`` or
+    ``[t, width]``. Those that ``projected`` lacks are ``None``. Nothing is checked here.
+
+    ``weights`` is the queries' gamma and beta and then the keys', each ``[size]`` or ``None``; a
+    side without a gamma has no norm. For ``[b, s, (h + 2 * g) * d]`` with all queries first, an
+    RMSNorm before RoPE, and a position for each of the ``b * s`` tokens (or ``None``, from 0)::
+
+        norm = Norm(centered=False, eps=1e-6, gamma_offset=0.0)
+        rope = RopeProblem(groups=1, kv_heads=g, sequence_first=False, interleaved=False)
+        split = Split(d, h, rope, norm, norm, norm_first=True)
+        q, k, v = split_heads(x, split, (angles, None, positions), (q_gamma, None, k_gamma, None))
+
+    ``[t, width]`` needs ``sequence_first``. With ``RopeProblem.offsets``, pass ``cu_seqlens`` in
+    place of the positions. With neither angles nor a norm, the results may share ``projected``'s
+    memory.
+    """
+    if tables[0] is None:
+        bare = weights[0] is None and weights[2] is None
+        if bare and (is_traced(projected) or not split.rope.kv_heads):
+            return as_three(head_views(_by_head(projected, split), split.rope))
+    elif torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tables]:
+        # Autograd finds the gradient of learned angles.
+        return _steps(rope_split.reference, apply_norm, projected, split, tables, weights)
+    return _OPERATOR(split, projected, *tables, *weights)
+
+
+def _by_head(projected: Tensor, split: Split) -> Tensor:
+    return projected.unflatten(-1, (projected.shape[-1] // split.size, split.size))
+
+
+def _sides(split: Split, tables: Tables, gammas: Tensors) -> tuple[Tables, list[Any]]:
+    """The tables for the split; and for q and for k, those that are left for after the norm."""
+    q_table, k_table, positions = tables
+    if q_table is None or not split.norm_first or (gammas[0] is None and gammas[1] is None):
+        return tables, [None, None]
+    return NO_TABLES, [
+        (t, None, positions) for t in (q_table, q_table if k_table is None else k_table)
+    ]
+
+
+def _steps(
+    rotate: Any, norm: Any, projected: Tensor, split: Split, tables: Tables, weights: Tensors
+) -> Tensors:
+    packed, (early, late) = _by_head(projected, split), _sides(split, tables, weights[::2])
+    ragged = packed.dim() == 3
+    parts = as_three(rotate(packed.unsqueeze(1) if ragged else packed, early, split.rope))
+    for side, kind in enumerate((split.q_norm, split.k_norm)):
+        if parts[side] is not None and weights[2 * side] is not None:
+            parts[side] = norm(parts[side], *weights[2 * side : 2 * side + 2], kind)
+        if parts[side] is not None and late[side]:
+            (parts[side],) = rotate(parts[side], late[side], _alone(split))
+    return [t if t is None else t.flatten(0, 1) for t in parts] if ragged else parts
+
+
+def _alone(split: Split) -> RopeProblem:
+    return split.rope._replace(groups=1, kv_heads=0)
+
+
+def _forward(
+    split: Split, inputs: Tensors, needs: Sequence[bool], local: None
+) -> tuple[Tensors, Tensors]:
+    projected, q_table, k_table, positions, *weights = inputs
+    tables, gammas, kept = (q_table, k_table, positions), weights[::2], []
+    bare = q_table is None and gammas[0] is None and gammas[1] is None
+    if bare and (split.rope.groups == 1 or split.heads <= split.rope.groups):
+        return as_three(head_views(_by_head(projected, split), split.rope)), (*tables, *gammas)
+
+    def norm(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: Norm) -> Tensor:
+        rows, vectors = x.view(-1, split.size), [cast_vector([t], x.dtype) for t in (gamma, beta)]
+        output, statistics = normalize(rows, vectors[0], vectors[1], kind, plain(x.dtype))
+        kept.extend((rows, *statistics) if True in needs else ())
+        return output.plain.view(x.shape)
+
+    return _steps(rope_split, norm, projected, split, tables, weights), (*tables, *gammas, *kept)
+
+
+def _backward(
+    split: Split, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+) -> Tensors:
+    q_table, k_table, positions, q_gamma, k_gamma, *kept = saved
+    early, late = _sides(split, (q_table, k_table, positions), (q_gamma, k_gamma))
+    some, kv_heads = (
+        next(t for t in grads if t is not None),
+        split.rope.groups * split.rope.kv_heads,
+    )
+    tokens, parts, weight_grads = some.shape[:-2], [], [None] * 4
+    sides = (split.heads, q_gamma, split.q_norm), (kv_heads, k_gamma, split.k_norm)
+    for side, (count, gamma, kind) in enumerate((*sides, (kv_heads, None, _NO_NORM))):
+        if not count:
+            continue
+        grad = some.new_zeros((*tokens, count, split.size)) if grads[side] is None else grads[side]
+        grad = grad.unsqueeze(1) if len(tokens) == 1 else grad
+        if side < 2 and late[side]:
+            grad = rope_pack(grad, (), late[side], _alone(split))
+        if gamma is not None:
+            rows, mean, rstd, *kept = kept
+            operands = rows, cast_vector([gamma], rows.dtype), (mean, rstd), kind
+            by_row, *pair = normalize_backward(grad.reshape(rows.shape), *operands)
+            grad, weight_grads[2 * side : 2 * side + 2] = by_row.view(grad.shape), pair  # type: ignore[assignment]
+        parts.append(grad)
+    packed = rope_pack(parts[0], parts[1:], early, split.rope)
+    return packed.view(*tokens, packed.shape[2] * split.size), *NO_TABLES, *weight_grads
+
+
+_OPERATOR = Operator("split_heads", Split, _forward, _backward, outputs=3)
