@@ -8,6 +8,8 @@ import lamina.pytorch as te
 from tests.attention.kv_cache.schedule import MAX_BATCH, batched, new_cache, steps
 
 CPU = torch.device("cpu")
+OFFSETS = torch.tensor([0, 3, 4], dtype=torch.int32)
+RIGHT_PADDING = (torch.arange(3) >= OFFSETS.diff()[:, None])[:, None, None]
 
 
 def small_cache(device=CPU, page_size=4, pages=6):
@@ -127,6 +129,9 @@ def test_a_module_may_repeat_a_step_but_two_may_not_share_a_layer():
         ((3,), {"qkv_format": "thd"}, ValueError, "at least 4 tokens"),
         ((2, 3), {"attn_mask_type": "causal"}, ValueError, "attn_mask_type is 'causal'"),
         ((4,), {"qkv_format": "thd", "pad_between_seqs": True}, ValueError, "pad_between_seqs"),
+        ((2, 3), {"attention_mask": RIGHT_PADDING.flip(-1)}, ValueError, "hides tokens"),
+        ((4,), {"qkv_format": "thd", "cu_seqlens_q": OFFSETS // 2}, ValueError, "q differs"),
+        ((8,), {"qkv_format": "thd", "cu_seqlens_q_padded": OFFSETS * 2}, ValueError, "differs"),
         ((2, 3), {"inference_params": object()}, TypeError, "inference_params is a object"),
     ],
 )
@@ -136,6 +141,22 @@ def test_a_call_that_does_not_suit_its_step_is_refused(shape, options, kind, mes
     with pytest.raises(kind, match=message):
         attention()(x, x, x, **{"inference_params": cache, **options})
     assert cache.cache_manager.cache[1][0].isnan().all()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_descriptions_that_agree_with_the_step_change_nothing(device, compiled):
+    cache, module, x = small_cache(device), attention(), torch.randn(2, 3, 2, 8, device=device)
+    call = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    mask, offsets = RIGHT_PADDING.to(device), OFFSETS.to(device)
+    given = {"inference_params": cache, "cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
+    for _ in range(2):
+        cache.pre_step({0: 3, 1: 1})
+        out = call(x, x, x, mask, **given)
+        assert torch.equal(out, module(x, x, x, inference_params=cache))
+    if device.type == "cpu":
+        with pytest.raises(RuntimeError if compiled else ValueError, match="hides tokens"):
+            call(x, x, x, ~mask, **given)
 
 
 def test_tensors_that_do_not_suit_the_cache_are_refused():

@@ -12,6 +12,7 @@ from lamina.pytorch.attention.arguments import Arguments, Checked
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.inference import InferenceParams, Rotation
 from lamina.pytorch.attention.kv_cache.append import refuse_backward
+from lamina.pytorch.attention.kv_cache.descriptions import check_descriptions
 from lamina.pytorch.attention.kv_cache.progress import Watch
 from lamina.pytorch.attention.operator import attention
 
@@ -59,7 +60,7 @@ def aligned_mask_type(mask_type: str, layout: str) -> str:
 def read_step(
     cache: Cache, module: Any, given: Arguments, qkv: tuple[Tensor, Tensor, Tensor], layout: str
 ) -> Checked:
-    """Check a call against its cache, whose lengths replace any that were passed."""
+    """Check a call against its cache, whose lengths are the ones that attention uses."""
     q, k, v = qkv
     if given.pad_between_seqs:
         raise ValueError("pad_between_seqs is True; with inference_params it must be False or None")
@@ -71,6 +72,7 @@ def read_step(
     dtype, params = arguments.cast_type(q), cache.params
     params._check(k, v, (dtype, dtype), layout)
     params._check_writer(module)
+    check_descriptions(params, given, q, layout)
     batch = params.max_batch_size if layout == "thd" else q.shape[layout.index("b")]
     bias, slopes = arguments.read_bias(given, q, (batch, q.shape[-2]))
     return Checked(qkv, dtype, bias, slopes, None, (None, None, None, None), None)

@@ -60,6 +60,7 @@ class Progress:
         self.stored: dict[int, Tensor | None] = {}  # if repeated, the checksum of the first time
         self.captured: dict[int, Room] = {}
         self.writers: dict[int, object] = {}
+        self.checked: dict[Any, Tensor] = {}  # masks and offsets that agree with the step
         self.edits = self._count_edits()
 
     def begin(self, counts: Step, step: Extents, done: set[int] | None, cu_q: Tensor) -> None:
