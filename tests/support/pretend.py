@@ -17,6 +17,8 @@ def compile_only(monkeypatch, capability):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
+    from lamina.kernels import binary
+
     architecture = capability[0] * 10 + capability[1]
 
     class NoGpu:
@@ -32,7 +34,7 @@ def compile_only(monkeypatch, capability):
     binaries = []
 
     def compile_spec(spec, tensors, device):
-        binaries.append(launch.compile_spec(spec, tensors))
+        binaries.append(binary.compile_spec(spec, tensors))
 
     assert not triton.knobs.runtime.interpret
     cpu_is_a_gpu(monkeypatch, capability, processors=132)

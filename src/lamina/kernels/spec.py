@@ -11,7 +11,7 @@ and remembers the compiled binary on the spec.
 A pointer that the spec gives a :class:`TensorMap` reaches the kernel as a TMA descriptor instead.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -74,6 +74,11 @@ class KernelSpec:
     def __post_init__(self) -> None:
         # Fused multiply-adds decide the last bit, and Triton's own default varies by release.
         object.__setattr__(self, "options", {"enable_fp_fusion": True, **self.options})
+
+    def described(self, tensors: Sequence[Any]) -> list[Any]:
+        """The kernel's pointer arguments: ``tensors``, with descriptors where it takes those."""
+        named = zip(self.kernel.arg_names, tensors, strict=False)
+        return [self.maps[name].describe(t) if name in self.maps else t for name, t in named]
 
 
 def ceil_div(size: int, unit: int) -> int:

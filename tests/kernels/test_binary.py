@@ -1,0 +1,113 @@
+"""Triton's C launcher gets from a bound spec exactly what Triton's own Python would give it."""
+
+import itertools
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from lamina.kernels.spec import KernelSpec, TensorMap
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+pytestmark = pytest.mark.compiles
+
+
+@triton.jit
+def fill(out, absent, numbers, count, value, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, value + numbers[1], at < count)
+
+
+@triton.jit
+def move(source, flag, target, row):
+    target.store([row, 0], source.load([tl.load(flag).to(tl.int32), 0]))
+
+
+class Pointer(int):
+    dtype = tl.float32
+    data_ptr = int.__int__
+
+
+@pytest.fixture
+def gpu(monkeypatch, request):
+    """A Hopper GPU's driver, with everything that is written in C replaced."""
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia import driver as nvidia
+
+    from lamina.kernels import binary
+
+    functions, encode = itertools.count(100), Mock(side_effect=lambda *fields: fields)
+    utils = SimpleNamespace(
+        launch=Mock(),
+        load_binary=lambda *_: (None, next(functions), 0, 0, 1024),
+        get_device_properties=lambda device: {"max_shared_mem": 1 << 18},
+        build_signature_metadata=tuple,
+        fill_tma_descriptor=encode,
+        fill_tma_descriptor_tiled=encode,
+    )
+    active = SimpleNamespace(
+        utils=utils,
+        launcher_cls=nvidia.CudaLauncher,
+        get_current_device=lambda: request.node.name,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", active)
+    monkeypatch.setattr(nvidia, "library_dirs", list)
+    monkeypatch.setattr(nvidia, "compile_module_from_src", lambda **_: utils, raising=False)
+    monkeypatch.setattr(nvidia, "PyKernelArg", dict, raising=False)
+    monkeypatch.setattr(binary, "_binaries", {})
+    return SimpleNamespace(binary=binary, launch=utils.launch, encode=encode)
+
+
+def check(gpu, spec, *pointers):
+    """Launch both ways; returns the number of descriptors that the bound launch encoded."""
+    encoded = gpu.encode.call_count
+    gpu.binary.bind(spec, pointers, "alike", lambda: 7)(pointers)
+    encoded = gpu.encode.call_count - encoded
+    compiled = gpu.binary.compile_spec(spec, pointers)
+    arguments = *spec.described(pointers), *spec.scalars.values()
+    head = compiled.function, compiled.packed_metadata, None, None, None
+    compiled.run(*spec.grid, 7, *head, *arguments)
+    ours, theirs = (
+        [list(value) if isinstance(value, tuple) else value for value in call.args]
+        for call in gpu.launch.call_args_list[-2:]
+    )
+    assert ours == theirs
+    return encoded
+
+
+def filling(count, block=16, value=0.5, **options):
+    scalars = {"count": count, "value": value, "BLOCK": block}
+    return KernelSpec(fill, (count % 7 + 1, 2, 3), (), scalars, options)
+
+
+def test_specs_share_a_binary_only_where_triton_would_compile_the_same(gpu):
+    specs = [filling(count) for count in (17, 18, 32, 1, 4096, 2**31 + 1, 5)]
+    specs += [filling(17, value=2.0), filling(17, block=32), filling(17, num_warps=1)]
+    for number, spec in enumerate(specs):
+        check(gpu, spec, Pointer(256 << number), None, (1, 16 * number))
+    assert len(gpu.binary._binaries) == 6
+    for binary in gpu.binary._binaries.values():
+        assert binary.launch is gpu.launch and binary.compiled.metadata.enable_fp_fusion
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_descriptors_follow_address_shape_and_tile(gpu, monkeypatch, direct):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def moving(rows, row, tile=16):
+        fields = {"strides": [64, 1], "block_shape": [tile, 32]}
+        maps = {
+            "target": TensorMap(TensorDescriptor, {"shape": [rows, 64], **fields}),
+            "source": TensorMap(TensorDescriptor, {"shape": [99, 48], **fields}),
+        }
+        return KernelSpec(move, (1, 1, 1), (), {"row": row}, maps=maps)
+
+    if not direct:
+        monkeypatch.setattr(gpu.binary._Binary, "_skip_python", lambda self: False)
+    calls = [(moving(50, 3), 512), (moving(50, 5), 512), (moving(50, 3), 768)]
+    calls += [(moving(60, 3), 512), (moving(50, 3, tile=32), 512)]
+    encoded = [check(gpu, spec, Pointer(at), Pointer(32), Pointer(4096)) for spec, at in calls]
+    assert encoded == ([2, 0, 1, 1, 2] if direct else [2] * 5)
