@@ -8,7 +8,7 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.gemm_problem import TORCH, LtConfig, SplitKConfig
-from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import store
 from lamina.planning.gemm.candidates import split_k_configs
 from lamina.planning.gemm.shapes import Shape
 from lamina.planning.gemm.store import Platform, Result
@@ -48,6 +48,14 @@ def test_int8_is_exact(device, m, k, n):
         assert torch.equal(out.double(), product(a, weight))
 
 
+def test_an_int8_sum_that_outgrows_int32_is_refused(device):
+    a, weight = int8(2, 2**17 + 5, device=device), int8(3, 2**17 + 5, device=device)
+    assert torch.equal(te.gemm(a, weight).double(), product(a, weight))
+    a[1], weight[2] = -128, -128
+    with pytest.raises(OverflowError, match="int32"):
+        te.gemm(a, weight)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 16, 17])
 def test_int8_without_nvmath(monkeypatch, table, m):
@@ -79,7 +87,7 @@ def test_fp8(device, m, k, n):
     assert error(te.gemm(a, weight, half, half), product(a, weight) / 4) < 4e-3
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_gradients(device, compiled):
     leaves = [
         torch.randn(size, device=device).bfloat16().requires_grad_()
@@ -91,7 +99,7 @@ def test_gradients(device, compiled):
     out.backward(grad)
     product(*exact).backward(grad.double())
     assert error(out, product(*exact)) < 3e-3
-    assert all(error(leaf.grad, twin.grad) < 3e-3 for leaf, twin in zip(leaves, exact, strict=True))
+    assert all(error(leaf.grad, wide.grad) < 3e-3 for leaf, wide in zip(leaves, exact, strict=True))
 
 
 def test_int8_compiles_with_changing_rows():
@@ -172,9 +180,9 @@ def test_only_entries_that_suit_are_used(table, routed):
     here, own = routes.platform(0), SplitKConfig(16, 32, 256, 1, 4, 4)
     entries = {8: own, 16: TORCH, 24: LtConfig(9999), 32: own._replace(block_n=33)}
     for m, choice in entries.items():
-        gemm_store.add(table, here, Shape(m, 512, 64, "bf16"), Result(choice, 1))
+        store.add(table, here, Shape(m, 512, 64, "bf16"), Result(choice, 1))
     for other in (Platform("another GPU", here.cublas), here._replace(cublas=1)):
-        gemm_store.add(table, other, Shape(40, 512, 64, "bf16"), Result(TORCH, 1))
+        store.add(table, other, Shape(40, 512, 64, "bf16"), Result(TORCH, 1))
     weight = torch.randn(64, 512, device="cuda").bfloat16()
     for m, offset in itertools.product((5, 9, 20, 30, 40), (0, 1)):
         a = torch.randn(m * 512 + offset, device="cuda").bfloat16()[offset:].view(m, 512)
@@ -185,7 +193,7 @@ def test_only_entries_that_suit_are_used(table, routed):
 @pytest.mark.gpu
 def test_a_narrow_win_does_not_replace_a_kernel_that_it_never_met(table, routed):
     shape, weight = Shape(4096, 512, 2048, "bf16"), torch.ones(2048, 512, device="cuda").bfloat16()
-    gemm_store.add(table, routes.platform(0), shape, Result(TORCH, 97, 100))
+    store.add(table, routes.platform(0), shape, Result(TORCH, 97, 100))
     for m in (4096, 8):
         te.gemm(weight.new_ones(m, 512), weight)
     assert routed == [TORCH, "default"]
@@ -195,13 +203,29 @@ def test_a_narrow_win_does_not_replace_a_kernel_that_it_never_met(table, routed)
 def test_a_layer_uses_the_table_in_all_three_gemms(table, routed):
     for direction in ("forward", "dgrad", "wgrad"):
         shape = Shape(64, 512, 96, "bf16", direction)
-        gemm_store.add(table, routes.platform(0), shape, Result(TORCH, 1))
+        store.add(table, routes.platform(0), shape, Result(TORCH, 1))
     layer = te.Linear(512, 96, params_dtype=torch.bfloat16)
     x = torch.randn(56, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     out = layer(x)
     out.backward(torch.randn_like(out))
     assert routed == [TORCH] * 3
     assert error(out, product(x, layer.weight) + layer.bias) < 3e-3
+
+
+@pytest.mark.gpu
+def test_new_results_reach_a_layer_that_has_run_many_times(table, routed):
+    layer = te.Linear(512, 96, params_dtype=torch.bfloat16)
+    x = torch.randn(56, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    grad = x.new_ones(56, 96)
+    for _ in range(20):
+        layer(x).backward(grad)
+    for direction in ("forward", "dgrad", "wgrad"):
+        shape = Shape(64, 512, 96, "bf16", direction)
+        store.add(table, routes.platform(0), shape, Result(TORCH, 1))
+    routes.forget()
+    routed.clear()
+    layer(x).backward(grad)
+    assert routed == [TORCH] * 3
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lamina.common.formats import BLOCK, QuantFormat
 from lamina.common.gemm_problem import SCALINGS
-from lamina.pytorch.matmul import routes
+from lamina.pytorch.matmul import dense, routes
 from lamina.pytorch.matmul.dense import matmul
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime import device as devices
@@ -48,9 +48,9 @@ def where(request, monkeypatch):
         monkeypatch.setattr(routes, "cublaslt", lambda: None)
     if request.param == "emulated":
         monkeypatch.setitem(devices.KNOWN, gpu, devices.capabilities(gpu)._replace(no_fp8="forced"))
-    routes.ROUTES.find.cache_clear()
+    routes.forget()
     yield gpu
-    routes.ROUTES.find.cache_clear()
+    routes.forget()
 
 
 def cases(device, rng):
@@ -160,7 +160,7 @@ def test_fp8_with_any_shape(where, scalings, dtype):
 @pytest.mark.parametrize(("m", "n"), [(1, 5), (48, 32)])
 def test_fp8_with_a_very_long_reduction(where, m, n, dtype):
     k = 65536 + 1001
-    (a, x), (b, weight) = fp8(m, k, E5, "delayed", where), fp8(n, k, E4, "delayed", where)
+    (a, x), (b, weight) = fp8(m, k, E5, "tensor", where), fp8(n, k, E4, "tensor", where)
     for extras in EXTRAS:
         compare(a, b, x @ weight.t(), dtype, extras, BOUNDS[dtype] + FP8_UNITS)
 
@@ -188,6 +188,23 @@ def test_every_fp8_byte_is_decoded_and_nan_stays_visible(where, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("extras", EXTRAS)
+def test_a_padded_product_is_cut_summed_and_rounded_once(kernel_device, dtype, extras):
+    def noise(*size):
+        return torch.randn(size, device=kernel_device).to(dtype)
+
+    for (m, n), layout in [((3, 2100), "plain"), ((2, 5), "unaligned"), ((2, 16), "strided")]:
+        product = torch.randn(4, n + 12, device=kernel_device)
+        product[m:], product[:, n:] = torch.nan, torch.nan
+        bias = laid_out(noise(n), layout) if "bias" in extras else None
+        out = laid_out(noise(m, n), layout) if extras in ("accumulate", "out") else None
+        addend = noise(m, n) if "addend" in extras else out if extras == "accumulate" else None
+        expected = sum((t.float() for t in (bias, addend) if t is not None), product[:m, :n])
+        result = dense._finish(product, (m, n), dtype, bias, addend, out)
+        assert torch.equal(result, expected.to(dtype)) and (out is None or result is out)
+
+
 def test_a_gradient_with_zero_strides(where):
     ones = torch.ones((), device=where, dtype=torch.bfloat16).expand(20, 32)
     weight = torch.randn(48, 32, device=where, dtype=torch.bfloat16)
@@ -197,7 +214,7 @@ def test_a_gradient_with_zero_strides(where):
     assert error(result, (weight.double().sum(1) + 1).expand(20, 48)) < 4e-3
 
 
-def test_fake_and_symbolic_tensors_take_the_twin(device):
+def test_fake_and_symbolic_tensors_take_the_reference(device):
     with FakeTensorMode():
         x = Operand(torch.empty(16, 32, dtype=E4, device=device), torch.empty(1, device=device))
         assert matmul(x, x, (9, 7), torch.bfloat16).stride() == (7, 1)
@@ -240,7 +257,7 @@ def test_huge_matrices(m, k, n, dtype):
 
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_with_new_values_and_nothing_synchronises():
-    (a, x), (b, weight) = fp8(16, 8192, E4, "delayed", "cuda"), fp8(64, 8192, E4, "delayed", "cuda")
+    (a, x), (b, weight) = fp8(16, 8192, E4, "tensor", "cuda"), fp8(64, 8192, E4, "tensor", "cuda")
     matmul(a, b, (16, 64), torch.float32)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # a synchronisation would end the capture with an error
@@ -252,7 +269,7 @@ def test_a_cuda_graph_replays_with_new_values_and_nothing_synchronises():
 
 @pytest.mark.gpu
 def test_threads_do_not_see_each_others_scales():
-    (a, x), (b, weight) = fp8(128, 256, E4, "delayed", "cuda"), fp8(128, 256, E4, "delayed", "cuda")
+    (a, x), (b, weight) = fp8(128, 256, E4, "tensor", "cuda"), fp8(128, 256, E4, "tensor", "cuda")
     operands, results = {factor: a._replace(scale=a.scale * factor) for factor in (1, 2, 4)}, {}
 
     def work(factor):
@@ -278,7 +295,7 @@ def test_big_fp8_gemms_with_the_tiles_that_replace_the_first_suggestion(n):
     one = torch.ones(1, device="cuda")
     x, weight = (torch.randn(rows, 4096, device="cuda").to(E4) for rows in (16384, n))
     addend = torch.randn(16384, n, device="cuda", dtype=torch.bfloat16) * 64
-    a, b = Operand(x, one, "delayed"), Operand(weight, one, "delayed")
+    a, b = Operand(x, one), Operand(weight, one)
     result = matmul(a, b, (16384, n), addend.dtype, addend=addend, fast_accumulation=True)
     rows = slice(60, None, 63)
     assert error(result[rows], x[rows].double() @ weight.double().t() + addend[rows]) < 4e-3

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from lamina.common.gemm_problem import GemmProblem, SplitKConfig
-from lamina.kernels.spec import KernelSpec, cached_spec, ceil_div
+from lamina.kernels.spec import KernelSpec, cached_spec, ceil_div, power_of_two
 
 _FINISH_BLOCK = 512
 
@@ -86,6 +86,7 @@ def _finish_kernel(
     out: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    pitch: tl.tensor,
     SPLITS: tl.constexpr,
     VECTORS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -94,9 +95,9 @@ def _finish_kernel(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     live = column < n
-    total = tl.load(sums + row * n + column, live)
+    total = tl.load(sums + row * pitch + column, live)
     for split in tl.static_range(1, SPLITS):
-        total += tl.load(sums + (split * m + row) * n + column, live)
+        total += tl.load(sums + (split * m + row) * pitch + column, live)
     _store(total, row, column, n, live, a_scale, b_scale, bias, addend, out, VECTORS)
 
 
@@ -125,6 +126,14 @@ def finish_spec(m: int, n: int, splits: int, vectors: bool) -> KernelSpec:
 
     With ``vectors`` the scales hold one value for each row and one for each column.
     """
-    scalars = {"m": m, "n": n, "SPLITS": splits, "VECTORS": vectors, "BLOCK": _FINISH_BLOCK}
-    grid = (m * ceil_div(n, _FINISH_BLOCK), 1, 1)
-    return KernelSpec(_finish_kernel, grid, (), scalars, {"num_warps": 2})
+    constants = {"SPLITS": splits, "VECTORS": vectors, "BLOCK": _FINISH_BLOCK}
+    grid, scalars = (m * ceil_div(n, _FINISH_BLOCK), 1, 1), {"m": m, "n": n, "pitch": n}
+    return KernelSpec(_finish_kernel, grid, (), scalars | constants, {"num_warps": 2})
+
+
+@cached_spec
+def trim_spec(m: int, n: int, pitch: int) -> KernelSpec:
+    """Like :func:`finish_spec`, for the corner ``[m, n]`` of one product with ``pitch`` columns."""
+    block = min(max(power_of_two(n), _FINISH_BLOCK), 4 * _FINISH_BLOCK)
+    scalars = {"m": m, "n": n, "pitch": pitch, "SPLITS": 1, "VECTORS": False, "BLOCK": block}
+    return KernelSpec(_finish_kernel, (m * ceil_div(n, block), 1, 1), (), scalars, {"num_warps": 4})

@@ -4,17 +4,19 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lamina.common.formats import PER_TENSOR, ROW_BLOCKS, SQUARE_BLOCKS
-from lamina.kernels.spec import ceil_div, round_up
+from lamina.kernels.spec import Buffer, ceil_div, round_up
 from lamina.pytorch.matmul import reference
 from lamina.pytorch.matmul.routes import ROUTES
 from lamina.pytorch.quantization.storage import Operand
-from lamina.pytorch.runtime.device import capabilities, runs_kernels
-from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, runs_kernels
+from lamina.pytorch.runtime.launch import launch, new_buffer
 from lamina.pytorch.runtime.replay import allocate
 
 _BLOCK_PAIRS = {(ROW_BLOCKS, SQUARE_BLOCKS), (SQUARE_BLOCKS, ROW_BLOCKS), (ROW_BLOCKS, ROW_BLOCKS)}
 _DEEPEST, _SLICE = 65536, 16384
 """The longest FP8 reduction that runs whole, and the length of a longer one's slices."""
+_INT32_DEPTH = 2**31 // 128**2
+"""The shortest int8 reduction whose sum may not fit in int32."""
 _HAS_BLOCK_SCALING = tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2])) >= (12, 9)
 
 
@@ -38,11 +40,13 @@ def matmul(
     ones and aligned, give int32 and take neither bias nor addend.
     """
     x = a.data
+    if x.dtype is torch.int8 and not isinstance(x, FakeTensor) and x.shape[1] >= _INT32_DEPTH:
+        return _without_overflow(x, b.data, shape, out)
     if not x.is_cuda or isinstance(x, FakeTensor) or x.dtype is torch.float64:
         return reference.matmul(a, b, shape, dtype, bias, addend, out)
     device, k = x.device, x.shape[1]
     if not k or 0 in shape:
-        return _finish(x.new_zeros(shape, dtype=dtype), dtype, bias, addend, out)
+        return _finish(x.new_zeros(shape, dtype=dtype), shape, dtype, bias, addend, out)
     if torch._C._cuda_getDevice() != device.index:
         with torch.cuda.device(device):
             options = {"bias": bias, "addend": addend, "out": out}
@@ -58,13 +62,13 @@ def matmul(
         padded = shape[0], round_up(shape[1], 16)
     if k > _DEEPEST and a.block == PER_TENSOR:
         product = _in_slices(a, b, padded, fast_accumulation)
-        return _finish(product[:, : shape[1]], dtype, bias, addend, out)
+        return _finish(product, shape, dtype, bias, addend, out)
     # cuBLASLt has no float32 bias for FP8 operands.
     if padded == shape and (bias is None or dtype is not torch.float32):
         return _multiply(a, b, shape, dtype, bias, addend, out, fast_accumulation)
     wide = dtype if bias is None and addend is None else torch.float32
     product = _multiply(a, b, padded, wide, None, None, None, fast_accumulation)
-    return _finish(product[: shape[0], : shape[1]], dtype, bias, addend, out)
+    return _finish(product, shape, dtype, bias, addend, out)
 
 
 def rescale(
@@ -123,6 +127,22 @@ def _in_slices(a: Operand, b: Operand, shape: tuple[int, int], fast: bool) -> to
     return total
 
 
+def _without_overflow(
+    x: torch.Tensor, weight: torch.Tensor, shape: tuple[int, int], out: torch.Tensor | None
+) -> torch.Tensor:
+    """The int32 product of a very long reduction, which is added up in int64 and checked."""
+    total = x.new_zeros(shape, dtype=torch.int64)
+    for sides in zip(x.split(_DEEPEST, 1), weight.split(_DEEPEST, 1), strict=True):
+        total += matmul(Operand(packed(sides[0])), Operand(packed(sides[1])), shape, torch.int32)
+    sums = total.int() if out is None else out.copy_(total)
+    if not torch.equal(sums.long(), total):
+        raise OverflowError(
+            f"a sum of {x.shape[1]} int8 products does not fit in int32; "
+            f"multiply at most {_INT32_DEPTH - 16} columns at a time"
+        )
+    return sums
+
+
 def packed(tensor: torch.Tensor) -> torch.Tensor:
     """``tensor`` if it is contiguous and aligned, and otherwise such a copy."""
     if tensor.is_contiguous() and not tensor.data_ptr() & 15:
@@ -164,19 +184,27 @@ def _emulate(
     x, weight = Operand(a.data[: shape[0]].half()), Operand(b.data.half())
     product = matmul(x, weight, (shape[0], b.data.shape[0]), torch.float32)
     assert a.scale is not None and b.scale is not None
-    return _finish(product.mul_(a.scale).mul_(b.scale)[:, : shape[1]], dtype, bias, addend, out)
+    return _finish(product.mul_(a.scale).mul_(b.scale), shape, dtype, bias, addend, out)
 
 
 def _finish(
     product: torch.Tensor,
+    shape: tuple[int, int],
     dtype: torch.dtype,
     bias: torch.Tensor | None,
     addend: torch.Tensor | None,
     out: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Add and round outside the GEMM. ``product`` is scratch, and may be a view."""
-    if out is None:
-        out = product.new_empty(product.shape, dtype=dtype)
-    if addend is None:
-        return out.copy_(product) if bias is None else torch.add(product, bias, out=out)
-    return torch.add(product if bias is None else product.add_(bias), addend, out=out)
+    """Cut ``shape`` out of a contiguous, padded ``product``; then add, and round once."""
+    result = out
+    if result is None or not result.is_contiguous():
+        result = new_buffer(Buffer(shape, DTYPE_NAMES[dtype]), product.device)
+    terms = [None if term is None else packed(term) for term in (bias, addend)]
+    if runs_kernels(product):
+        from lamina.kernels.split_k import trim_spec
+
+        launch(trim_spec(*shape, product.shape[1]), product, None, None, *terms, result)
+    else:
+        corner = product[: shape[0], : shape[1]]
+        result.copy_(sum((term.float() for term in terms if term is not None), corner))
+    return result if out is None or out is result else out.copy_(result)

@@ -1,6 +1,7 @@
 """The ways to run one GEMM on a GPU, and which of them a problem takes."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from functools import cache, lru_cache
 from math import inf
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from lamina.common import env
 from lamina.common.formats import BLOCK, PER_TENSOR, ROW_BLOCKS, BlockShape
 from lamina.common.gemm_problem import (
     DEFAULT,
@@ -24,7 +26,7 @@ from lamina.common.gemm_problem import (
 from lamina.kernels.spec import Buffer
 from lamina.planning.gemm.candidates import better_tiles, split_k_configs
 from lamina.planning.gemm.shapes import Shape
-from lamina.planning.gemm.store import Platform, Result, load, table_path
+from lamina.planning.gemm.store import Lookup, Platform, Result, load, table_path
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES, capabilities
 from lamina.pytorch.runtime.launch import launch, new_buffer
@@ -211,6 +213,12 @@ def platform(device: int) -> Platform:
     return Platform(torch.cuda.get_device_name(device), library.version() if library else 0)
 
 
+@cache
+def _lookup(device: int, table: str | None) -> Lookup | None:
+    """This GPU's tuned results. ``table`` is the variable that names their file."""
+    return load(table_path()).get(platform(device))
+
+
 def _side(
     dtype: torch.dtype, block: BlockShape, rows: int, k: int, strides: tuple[int, ...]
 ) -> Side | None:
@@ -241,7 +249,7 @@ def _choose(
     if left is None or right is None:
         return through_torch
     problem = GemmProblem(m, k, n, left, right, DTYPE_NAMES[dtype], *options)
-    router, lookup = Router(problem, device), load(table_path()).get(platform(device))
+    router, lookup = Router(problem, device), _lookup(device, env.text("LAMINA_GEMM_TABLE"))
     entry, route = lookup and lookup.find(problem), None
     if entry and _still_wins(router, *entry):
         route = router.route(entry[1].choice)
@@ -264,6 +272,14 @@ class _Routes(threading.local):
 
     def __init__(self) -> None:
         self.find = lru_cache(maxsize=4096)(_choose)
+        _CACHES.add(self.find)
 
 
+_CACHES: weakref.WeakSet[Any] = weakref.WeakSet()
 ROUTES = _Routes()
+
+
+def forget() -> None:
+    """Make every thread read the table again, and choose anew for the shapes that it has run."""
+    for cached in (load, _lookup, *_CACHES):
+        cached.cache_clear()
