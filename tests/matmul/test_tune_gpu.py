@@ -10,8 +10,7 @@ import lamina
 import lamina.pytorch as te
 from lamina.cli import app
 from lamina.common.gemm_problem import DEFAULT
-from lamina.planning.gemm import paddle as gemm_paddle
-from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import paddle, store
 from lamina.planning.gemm.candidates import explore
 from lamina.planning.gemm.shapes import Shape
 from lamina.pytorch.matmul import routes
@@ -31,11 +30,29 @@ def test_tunes_every_type_and_skips_what_does_not_fit(table, tmp_path):
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert "Skipped 99999 8192 8192 int8: it needs" in result.output
-    assert len(gemm_store.read(table)[routes.platform(0)]) == 7
+    assert len(store.read(table)[routes.platform(0)]) == 7
     stored = table.read_bytes()
     assert CliRunner().invoke(app, arguments).exit_code == 0 and table.read_bytes() == stored
     a, weight = (torch.randint(-128, 128, (rows, 1000), device="cuda").char() for rows in (2, 1030))
     assert torch.equal(te.gemm(a, weight).double(), a.double() @ weight.double().t())
+
+
+@pytest.mark.parametrize(
+    ("refused", "code", "message"),
+    [
+        (lambda choice: choice == DEFAULT, 0, "the untuned kernel was refused"),
+        (lambda choice: True, 1, "every kernel was refused"),
+    ],
+)
+def test_refused_kernels_give_a_message(table, monkeypatch, refused, code, message):
+    def refuse(*arguments):
+        raise routes.cublaslt().lt.cuBLASLtError(15)
+
+    route = routes.Router.route
+    monkeypatch.setattr(routes.Router, "route", lambda r, c: refuse if refused(c) else route(r, c))
+    arguments = ["tune", "--k", "1024", "--n", "2048", "--m", "256", "--budget", "0"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == code and message in result.output
 
 
 def test_buffers_stay_out_of_pytorchs_allocator_and_are_freed_on_an_interrupt(table, monkeypatch):
@@ -89,10 +106,10 @@ def test_paddles_interface_searches_appends_and_replays(tmp_path, dtype):
     assert [row[:3] for row in found] == [
         (m, *pair) for pair in ((1024, 2048), (2048, 1024)) for m in (16, 32)
     ]
-    assert gemm_paddle.read(path) == found
+    assert paddle.read(path) == found
     replayed = lamina.tune_cublaslt_gemm(k, n, 16, 32, dtype, False, True, path)
     assert [row[:11] for row in replayed] == [row[:11] for row in found]
-    assert gemm_paddle.read(path) == found
+    assert paddle.read(path) == found
     with pytest.warns(UserWarning, match="no line"):
         assert len(lamina.tune_cublaslt_gemm([1024], [2048], 64, 64, dtype, False, True, path)) == 1
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import lamina
 from lamina.cli import app
 from lamina.common.gemm_problem import LtConfig
-from lamina.planning.gemm import paddle as gemm_paddle
+from lamina.planning.gemm import paddle
 from lamina.planning.gemm.shapes import walk
 
 CLEAN = ["32 4096 6144 int8", "128 14336 4096 bf16"]
@@ -202,10 +202,11 @@ def test_a_bad_table_names_the_place(saved, content, message):
     assert result.exit_code == 2 and message in result.output
 
 
-def test_the_limit_on_rows(saved):
-    assert dry_run(saved("m,k,n\n" + "1,2,3\n,,\n" * 100_000)).output == "1 2 3 bf16\n"
-    result = dry_run(saved("m,k,n\n" + "1,2,3\n" * 100_001))
-    assert result.exit_code == 2 and "100,000" in result.output
+def test_the_limit_on_rows(saved, monkeypatch):
+    monkeypatch.setattr("lamina.planning.gemm.sheet.MOST_ROWS", 1000)
+    assert dry_run(saved("m,k,n\n" + "1,2,3\n,,\n" * 1000)).output == "1 2 3 bf16\n"
+    result = dry_run(saved("m,k,n\n" + "1,2,3\n" * 1001))
+    assert result.exit_code == 2 and "1,000" in result.output
 
 
 def test_the_root_and_a_dry_run_import_no_framework():
@@ -221,9 +222,9 @@ def test_the_root_and_a_dry_run_import_no_framework():
 def test_paddles_columns(saved):
     path = saved("\ufeff1,2,3,21,0,0,15,0,0,21,0,0.5\r\n\r\n4,2,3,21,0,0,15,0,0,21,0,1e-2")
     config = LtConfig(algorithm=70, tile=20, split_k=4, reduction=2, swizzle=1, custom=9, stages=36)
-    gemm_paddle.append(path, gemm_paddle.Row.of((8, 64, 96), config, 1024, 12.5))
+    paddle.append(path, paddle.Row.of((8, 64, 96), config, 1024, 12.5))
     assert path.read_text().splitlines()[-1] == "8,64,96,70,1,9,20,4,2,36,1024,0.012500"
-    rows = gemm_paddle.read(path)
+    rows = paddle.read(path)
     assert [row.m for row in rows] == [1, 4, 8] and rows[-1].config() == config
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def doctor(
     check: Annotated[
-        bool, typer.Option("--check", help="Also compare each kernel with its PyTorch twin.")
+        bool, typer.Option("--check", help="Also compare each kernel with its PyTorch reference.")
     ] = False,
 ) -> None:
     """Show the versions, the GPU, and which paths will run or why not."""
@@ -136,7 +136,7 @@ def _check_kernels(device: "torch.device") -> None:
     from lamina.pytorch.checks import all_checks
     from lamina.pytorch.runtime.device import capabilities
 
-    Console().print("Kernels against their twins (the first run compiles each)", style="bold")
+    Console().print("Kernels against their references (the first run compiles each)", style="bold")
     passed = failed = 0
     for check in all_checks():
         if not check.suits(capabilities(device).capability):

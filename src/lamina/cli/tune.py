@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import store
 from lamina.planning.gemm.model import model_weights
 from lamina.planning.gemm.shapes import Shape, check_size, dtype_name, walk, with_backward
 from lamina.planning.gemm.sheet import read_shapes
@@ -63,16 +63,20 @@ def tune(
     except (ValueError, OSError) as error:
         _stop(error, 2)
     if dry_run:
-        typer.echo("\n".join(" ".join(map(str, (*s.sizes(), s.dtype))) for s in problems))
+        typer.echo("\n".join(map(_label, problems)))
         return
-    path = table or gemm_store.table_path()
+    path = table or store.table_path()
     try:
         outcomes = _run(problems, path, limit, budget)
-    except gemm_store.TableError as error:
+    except store.TableError as error:
         _stop(f"{error}; it was left as it is. Move it away, or name another with --table", 1)
     except (RuntimeError, OSError) as error:
         _stop(error, 1)
     _show(outcomes, path)
+
+
+def _label(shape: Shape) -> str:
+    return " ".join(map(str, (*shape.sizes(), shape.dtype)))
 
 
 def _stop(error: object, code: int) -> NoReturn:
@@ -127,7 +131,7 @@ def _shapes(
 def _run(
     shapes: Sequence[Shape], path: Path, max_memory: int | None, budget: float
 ) -> dict[Shape, Result | str]:
-    gemm_store.read(path)  # fails before the slow import
+    store.read(path)  # fails before the slow import
     from lamina.pytorch.tuning import sweep
 
     sweep.require_gpu()
@@ -153,13 +157,15 @@ def _show(outcomes: dict[Shape, Result | str], path: Path) -> None:
     for shape, (choice, time, default, torch) in results.items():
         gains = ["" if other is None else f"{other / time:.2f}x" for other in (torch, default)]
         table.add_row(
-            *map(str, (*shape.sizes(), *shape[3:], gemm_store.kind(choice))), f"{time:.1f}", *gains
+            *map(str, (*shape.sizes(), *shape[3:], store.kind(choice))), f"{time:.1f}", *gains
         )
     if results:
         Console().print(table)
-    for shape, reason in outcomes.items():
-        if shape not in results:
-            typer.echo(f"Skipped {' '.join(map(str, (*shape.sizes(), shape.dtype)))}: {reason}")
+    for shape, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            typer.echo(f"Skipped {_label(shape)}: {outcome}")
+        elif outcome.default_time is None:
+            typer.echo(f"{_label(shape)}: the untuned kernel was refused, or gave a wrong result")
     if not results:
         _stop("no shape could be tuned", 1)
     ratios = [found.torch_time / found.time for found in results.values() if found.torch_time]

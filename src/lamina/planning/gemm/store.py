@@ -1,13 +1,18 @@
-"""The table of tuned GEMMs: a versioned JSON file, and the lookup that the layers make in it."""
+"""The table of tuned GEMMs: a versioned JSON file, and the lookup that the layers make in it.
+
+New results are appended to a journal beside the file, a JSON line each. The file is rewritten only
+when the journal has grown as large, so storing N results takes time linear in N.
+"""
 
 import bisect
 import json
 import os
 import warnings
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from filelock import FileLock
 
@@ -55,48 +60,135 @@ def kind(choice: Choice) -> str:
 
 
 def read(path: Path) -> Table:
-    """The file's results; none if there is no file."""
-    try:
-        record = json.loads(path.read_bytes())
-        check_choice("its format", record["format"], [FORMAT])
-        version = record["version"]
-        check_count("its version", version)
-        if version == VERSION:
-            return {
-                Platform(str(part["gpu"]), int(part["cublas"])): dict(map(_decode, part["results"]))
-                for part in record["platforms"]
-            }
-        fault = f"has version {version}, and this Lamina reads version {VERSION}"
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        fault = f"cannot be read ({error.strerror})"
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        fault = f"is damaged ({type(error).__name__}: {error})"
-    raise TableError(f"the GEMM table {path} {fault}")
+    """The file's results, with those of its journal; none if there is no file."""
+    return _Files(path.resolve()).refresh()
 
 
 def add(path: Path, platform: Platform, shape: Shape, result: Result) -> Table:
-    """Merge one result into the file and return all that it then holds.
-
-    Readers see the old file or the new one, and writers take turns.
-    """
+    """Store one result, and return a live view of all that the table holds. Writers take turns."""
     _decode(_encode(shape, result))  # one unreadable result would cost all the others
     path = path.resolve()
     with FileLock(f"{path}.lock"):
-        table = read(path)
-        table.setdefault(platform, {})[shape] = result
+        return _writer(path).add(platform, shape, result)
+
+
+def merge_journal(path: Path) -> None:
+    """Move the journal's results into the file, which then holds the whole table."""
+    files = _Files(path.resolve())
+    if files.journal.exists():
+        with FileLock(f"{files.path}.lock"):
+            if table := files.refresh():
+                files.rewrite(table)
+
+
+class _Files:
+    """A table's file and its journal, and what has been read of them so far."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.journal = path, Path(f"{path}.journal")
+        self.table: Table = {}
+        self.stamp: tuple[int, ...] = ()
+        self.size = self.offset = 0  # the file's bytes, and those of the journal's whole lines
+
+    def refresh(self) -> Table:
+        """Read what has changed. A journal counts only beside a file."""
+        with _faults(self.path):
+            try:
+                status = self.path.stat()
+            except FileNotFoundError:
+                self.table, self.stamp, self.size, self.offset = {}, (), 0, 0
+                return self.table
+        stamp = status.st_ino, status.st_mtime_ns, status.st_size
+        start = self.offset if stamp == self.stamp and self.journal.exists() else 0
+        # The journal is read first, so that a merge in the meantime hides nothing.
+        with _faults(self.journal):
+            lines = _whole_lines(self.journal, start)
+        if stamp != self.stamp or start < self.offset:
+            with _faults(self.path):
+                self.table = _parse(self.path)
+        with _faults(self.journal):
+            for record in map(json.loads, lines.splitlines()):
+                self.table.setdefault(_platform(record), {}).update([_decode(record)])
+        self.stamp, self.size, self.offset = stamp, status.st_size, start + len(lines)
+        return self.table
+
+    def add(self, platform: Platform, shape: Shape, result: Result) -> Table:
+        """Append to the journal, or merge once that has outgrown the file."""
+        table = self.refresh()
+        if self.offset >= self.size:
+            self.rewrite({**table, platform: {**table.get(platform, {}), shape: result}})
+            return self.refresh()
+        line = json.dumps({**platform._asdict(), **_encode(shape, result)})
+        with self.journal.open("ab") as file:
+            file.truncate(self.offset)  # a writer that was killed may have left part of a line
+            try:
+                _write(file, f"{line}\n")
+            except Exception:
+                file.truncate(self.offset)
+                raise
+        return self.refresh()
+
+    def rewrite(self, table: Table) -> None:
+        """Replace the file at one stroke, and drop the journal."""
+        if not self.stamp:
+            self.journal.unlink(missing_ok=True)  # it is that of a table which was deleted
         platforms = [
             {**key._asdict(), "results": [_encode(*item) for item in results.items()]}
             for key, results in table.items()
         ]
-        draft = Path(f"{path}.tmp")
-        with draft.open("w") as file:
-            file.write(json.dumps({"format": FORMAT, "version": VERSION, "platforms": platforms}))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    return table
+        draft = Path(f"{self.path}.tmp")
+        with draft.open("wb") as file:
+            _write(file, json.dumps({"format": FORMAT, "version": VERSION, "platforms": platforms}))
+        draft.replace(self.path)
+        self.journal.unlink(missing_ok=True)
+
+
+_writer = lru_cache(maxsize=8)(_Files)
+
+
+@contextmanager
+def _faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TableError:
+        raise
+    except OSError as error:
+        raise TableError(f"the GEMM table {path} cannot be read ({error.strerror})") from None
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        fault = f"{type(error).__name__}: {error}"
+        raise TableError(f"the GEMM table {path} is damaged ({fault})") from None
+
+
+def _parse(path: Path) -> Table:
+    record = json.loads(path.read_bytes())
+    check_choice("its format", record["format"], [FORMAT])
+    version = record["version"]
+    check_count("its version", version)
+    if version != VERSION:
+        raise TableError(
+            f"the GEMM table {path} has version {version}, and this Lamina reads version {VERSION}"
+        )
+    return {_platform(part): dict(map(_decode, part["results"])) for part in record["platforms"]}
+
+
+def _whole_lines(path: Path, start: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            text = file.read()
+    except FileNotFoundError:
+        return b""
+    return text[: text.rfind(b"\n") + 1]
+
+
+def _write(file: BinaryIO, text: str) -> None:
+    file.write(text.encode())
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _platform(record: dict[str, Any]) -> Platform:
+    return Platform(str(record["gpu"]), int(record["cublas"]))
 
 
 def _encode(shape: Shape, result: Result) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lamina.common.gemm_problem import DEFAULT, TORCH, Choice, GemmProblem, LtSpace
-from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import store
 from lamina.planning.gemm.candidates import explore
 from lamina.planning.gemm.shapes import Shape
 from lamina.planning.gemm.store import Platform, Result
@@ -107,7 +107,7 @@ def sweep(
 
     ``report`` gets every shape, with its result or the reason why it has none.
     """
-    known = gemm_store.read(path).get(platform, {})
+    known = store.read(path).get(platform, {})
     recent: list[Choice] = []
     for shape in shapes:
         result = known.get(shape)
@@ -117,6 +117,7 @@ def sweep(
             candidates = (DEFAULT, TORCH, *timer.candidates(), *recent[-3:])
             result = search(timer, candidates, timer.spaces(), budget)
             if result is not None:
-                known = gemm_store.add(path, platform, shape, result)[platform]
+                known = store.add(path, platform, shape, result)[platform]
                 recent.append(result.choice)
-        report(shape, result or "no candidate gave a correct result")
+        report(shape, result or "every kernel was refused, or gave a wrong result")
+    store.merge_journal(path)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lamina.common.errors import check_count
 from lamina.common.gemm_problem import LtConfig
-from lamina.planning.gemm import paddle as gemm_paddle
+from lamina.planning.gemm import paddle
 from lamina.planning.gemm.paddle import Row, expressible
 from lamina.planning.gemm.shapes import Shape, check_size, dtype_name, walk
 from lamina.planning.gemm.store import Lookup, Result
@@ -41,7 +41,7 @@ def tune_cublaslt_gemm(
     stored = None
     if is_read_from_file and not is_test:
         # Of two lines for one shape, the later wins.
-        lines, name = gemm_paddle.read(path), shapes[0].dtype
+        lines, name = paddle.read(path), shapes[0].dtype
         stored = Lookup(
             {Shape(*row[:3], name): Result(row.config(), row.milliseconds * 1e3) for row in lines}
         )
@@ -59,7 +59,7 @@ def tune_cublaslt_gemm(
             workspace = rig.router.plan.algorithm(found[0]).workspace
             rows.append(Row.of(shape[:3], found[0], workspace, found[1]))
             if is_test:
-                gemm_paddle.append(path, rows[-1])
+                paddle.append(path, rows[-1])
     for shape, reason in skipped.items():
         warnings.warn(f"skipped m, k, n = {shape[:3]}: {reason}", stacklevel=2)
     return rows

@@ -1,6 +1,7 @@
 """One GEMM laid out in the tuner's own memory, to be timed and checked there."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from lamina.common.gemm_problem import (
-    DEFAULT,
     ITEM_BYTES,
     TORCH,
     WORKSPACE_BYTES,
@@ -31,6 +31,7 @@ _SPREAD = {"int8": 32.0, "float8_e4m3fn": 64.0, "float8_e5m2": 64.0}
 """The standard deviation of 8-bit data. Other types have 1."""
 _CYCLES_PER_CALL = 60_000  # how long the GPU is held back for each call that the host must queue
 _CHECK_ROWS, _CHECK_COLUMNS = 2048, 4096  # a block of 32-bit results that fills the workspace
+_TORCH_REFUSAL = re.compile("CUBLAS_STATUS_(INVALID_VALUE|ARCH_MISMATCH|NOT_SUPPORTED)")
 
 
 class Footprint(NamedTuple):
@@ -101,7 +102,7 @@ class Rig:
         self._turns = itertools.cycle(self.copies)
         self._routes: dict[Choice, Route | None] = {}
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        self._typical = self._run(self._route(DEFAULT), 1) * 1e-6
+        self._typical = 0.0  # seconds a call, of the first route that is timed
 
     def _randomize(self, raw: torch.Tensor, dtype: str, generator: torch.Generator) -> None:
         # Zeros would draw less power than real data, and so run at other clocks.
@@ -135,14 +136,15 @@ class Rig:
                     route(*next(self._turns))
             except Exception as error:
                 if not self._is_refusal(choice, error):
-                    raise
+                    sizes = self.problem[:3]
+                    raise RuntimeError(f"{choice} failed on m, k, n = {sizes}: {error}") from error
                 route = None
             self._routes[choice] = route
         return self._routes[choice]
 
     def _is_refusal(self, choice: Choice, error: Exception) -> bool:
         if not isinstance(choice, SplitKConfig):
-            return bool(self.router.library.is_refusal(error))
+            return bool(self.router.library.is_refusal(error) or _TORCH_REFUSAL.search(str(error)))
         from triton.runtime.errors import OutOfResources
 
         return isinstance(error, OutOfResources)
@@ -152,11 +154,11 @@ class Rig:
         route = self._route(choice)
         if route is None:
             return None
+        self._typical = self._typical or self._run(route, 1) * 1e-6
         return self._run(route, min(max(round(seconds / self._typical), 1), _MOST_CALLS))
 
-    def _run(self, route: Route | None, calls: int) -> float:
+    def _run(self, route: Route, calls: int) -> float:
         """The GPU is held back until all calls are queued, so that host time does not count."""
-        assert route is not None
         start, end = self._events
         for patience in (1, 3, 10):
             torch.cuda._sleep(patience * (calls + 2) * _CYCLES_PER_CALL)
@@ -172,8 +174,17 @@ class Rig:
 
     def is_correct(self, choice: Choice) -> bool:
         """Compare every element with PyTorch's, a block at a time: int8 must be exact."""
-        route, (a, b, out, *_) = self._route(choice), self.copies[0]
+        route = self._route(choice)
         assert route is not None
+        try:
+            return self._agrees(route)
+        except RuntimeError as error:
+            if not self._is_refusal(TORCH, error):
+                raise
+            return False  # there is nothing to compare with
+
+    def _agrees(self, route: Route) -> bool:
+        a, b, out, *_ = self.copies[0]
         exact, (m, k, n) = out.dtype is torch.int32, self.problem[:3]
         out.fill_(2**30 if exact else torch.nan)
         route(a, b, out, None, None)

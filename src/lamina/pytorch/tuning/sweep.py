@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from lamina.planning.gemm import store as gemm_store
-from lamina.planning.gemm import tuner as gemm_tuner
+from lamina.planning.gemm import store, tuner
 from lamina.planning.gemm.shapes import Shape
 from lamina.planning.gemm.store import Result
 from lamina.pytorch.matmul import routes
@@ -53,15 +52,18 @@ def tune(
     path: Path,
     report: Callable[[Shape, Result | str], None],
     max_memory: int | None = None,
-    budget: float = gemm_tuner.BUDGET,
+    budget: float = tuner.BUDGET,
 ) -> None:
     """Add ``shapes`` to the table at ``path``; ``report`` gets each result or reason to skip."""
     platform = routes.platform(torch.cuda.current_device())
-    known = gemm_store.read(path).get(platform, {})
+    known = store.read(path).get(platform, {})
     missing = [shape for shape in shapes if shape not in known]
     skipped = obstacles(missing, max_memory)
     for shape, reason in skipped.items():
         report(shape, reason)
     with arena(largest_footprint(shape for shape in missing if shape not in skipped)) as memory:
         fitting = (shape for shape in shapes if shape not in skipped)
-        gemm_tuner.sweep(fitting, path, platform, partial(Rig, memory), budget, report)
+        try:
+            tuner.sweep(fitting, path, platform, partial(Rig, memory), budget, report)
+        finally:
+            routes.forget()
