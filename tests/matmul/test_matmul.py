@@ -15,6 +15,7 @@ from lamina.pytorch.matmul import dense, routes
 from lamina.pytorch.matmul.dense import matmul
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime import device as devices
+from tests.support import pretend
 from tests.support.measure import error
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -203,6 +204,14 @@ def test_a_padded_product_is_cut_summed_and_rounded_once(kernel_device, dtype, e
         expected = sum((t.float() for t in (bias, addend) if t is not None), product[:m, :n])
         result = dense._finish(product, (m, n), dtype, bias, addend, out)
         assert torch.equal(result, expected.to(dtype)) and (out is None or result is out)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("wide", [torch.bfloat16, torch.float32], ids=str)
+def test_the_finish_of_a_padded_product_compiles(monkeypatch, wide):
+    binaries, bias = pretend.compile_only(monkeypatch, (9, 0)), torch.ones(2100).bfloat16()
+    dense._finish(torch.ones(4, 2112, dtype=wide), (1, 2100), bias.dtype, bias, bias[None], None)
+    assert [binary.metadata.num_warps for binary in binaries] == [4]
 
 
 def test_a_gradient_with_zero_strides(where):

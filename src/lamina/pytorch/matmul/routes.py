@@ -28,9 +28,9 @@ from lamina.planning.gemm.candidates import better_tiles, split_k_configs
 from lamina.planning.gemm.shapes import Shape
 from lamina.planning.gemm.store import Lookup, Platform, Result, load, table_path
 from lamina.pytorch.quantization.storage import Operand
+from lamina.pytorch.runtime import replay
 from lamina.pytorch.runtime.device import DTYPE_NAMES, DTYPES, capabilities
 from lamina.pytorch.runtime.launch import launch, new_buffer
-from lamina.pytorch.runtime.replay import allocate, launched
 
 Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Tensor | None], object]
 """``route(a, b, out, bias, addend)`` fills ``out``, which may be ``addend``.
@@ -165,7 +165,7 @@ class Router:
         def run(a: Operand, b: Operand, out: torch.Tensor, bias: Any, addend: Any) -> None:
             scratch = own
             if own is None and algorithm.workspace:
-                scratch = allocate((algorithm.workspace,), (1,), torch.uint8)
+                scratch = replay.allocate((algorithm.workspace,), (1,), torch.uint8)
             summand = out if addend is None else addend
             tensors = a.data, b.data, summand, out, a.scale, b.scale, bias, scratch
             pointers: list[Any] = [None if t is None else t.data_ptr() for t in tensors]
@@ -173,7 +173,7 @@ class Router:
                 return self._torch_route(a, b, out, bias, addend)
             try:
                 launcher(pointers)
-                launched(launcher, tensors)
+                replay.launched(launcher, tensors)
             except Exception as error:
                 # cuBLASLt refuses some calls only now, with nothing launched. The tuner must know.
                 if own is not None or not self.library.is_refusal(error):
@@ -283,3 +283,4 @@ def forget() -> None:
     """Make every thread read the table again, and choose anew for the shapes that it has run."""
     for cached in (load, _lookup, *_CACHES):
         cached.cache_clear()
+    replay.forget()
