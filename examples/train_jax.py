@@ -79,7 +79,7 @@ def train(model: ByteLlama, text: Array, batch: int, context: int, steps: int) -
         windows = text[starts + jnp.arange(context + 1)].astype(int)
         loss, gradients = jax.value_and_grad(loss_of)(variables, windows)
         updates, moments = optimizer.update(gradients["params"], moments, variables["params"])
-        # The "gradient" of the FP8 collection is its next value, and bypasses the optimizer.
+        # Under delayed scaling the FP8 collection's "gradient" is its next value.
         params = optax.apply_updates(variables["params"], updates)
         return te.update_collections({**gradients, "params": params}, variables), moments, loss
 
@@ -120,7 +120,7 @@ def main(
     recipe: Annotated[
         Literal["bf16", "delayed", "current"],
         typer.Option(help="No FP8, or the way in which FP8 is scaled."),
-    ] = "delayed",
+    ] = "current",
     steps: Annotated[int, typer.Option(min=1, help="How many batches to train on.")] = 500,
 ) -> None:
     """Train a small Llama-style model on TEXT_FILE, then print a sample of what it writes."""

@@ -11,7 +11,7 @@ from flax.core import FrozenDict
 
 from lamina.common.errors import refuse_unbuilt
 from lamina.common.precision import Precision, precision_of
-from lamina.common.recipe import DelayedScaling, Recipe
+from lamina.common.recipe import Float8CurrentScaling, Recipe
 from lamina.jax.functional.scaling import is_state, unless_unused
 from lamina.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
 
@@ -27,6 +27,8 @@ class Settings:
 
     precision: Precision = field(default_factory=Precision)
     recipe: Recipe | None = field(default=None, compare=False)
+    attributes: str = ""
+    """What such a function may read of the recipe, so that a change traces it again."""
 
 
 SETTINGS = jax.make_user_context(Settings())  # part of the key of jax.jit's cache
@@ -38,12 +40,12 @@ def autocast(
 ) -> Iterator[None]:
     """Run the GEMMs of the layers traced inside in FP8, if ``enabled``.
 
-    ``recipe`` is ``DelayedScaling()``, the default, or ``Float8CurrentScaling()``. Without a
-    ``mesh_resource``, that of the enclosing region stays in force.
+    ``recipe`` is ``Float8CurrentScaling()``, the default, or ``DelayedScaling()``. Without a
+    ``mesh_resource``, that of the enclosing region stays in force. A region belongs to its thread.
     """
     if not isinstance(enabled, int | np.bool_):
         raise TypeError(f"enabled is {enabled!r}; it must be True or False, and the recipe follows")
-    recipe = DelayedScaling() if recipe is None else recipe
+    recipe = Float8CurrentScaling() if recipe is None else recipe
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe is {recipe!r}; it must be a recipe, such as DelayedScaling()")
     settings = Settings()
@@ -52,7 +54,9 @@ def autocast(
             **{"Float8BlockScaling in JAX": recipe.float8_block_scaling()},
             **{"backward_override in JAX": recipe.backward_override},
         )
-        settings = Settings(precision_of(recipe, True), recipe)
+        precision = precision_of(recipe, True)
+        custom = precision.rule is not None and precision.rule.custom
+        settings = Settings(precision, recipe, repr(vars(recipe)) if custom else "")
     resource = global_mesh_resource() if mesh_resource is None else mesh_resource
     with global_shard_guard(resource), SETTINGS(settings):
         yield

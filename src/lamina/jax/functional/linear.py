@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from lamina.common.formats import QuantFormat, Usage
 from lamina.jax.functional.linear_plan import Chain, Inputs, Outputs, Stage
-from lamina.jax.functional.scaling import GRADIENT, INPUT, KERNEL
+from lamina.jax.functional.scaling import GRADIENT, INPUT, KERNEL, measurements
 from lamina.jax.placement import keep, kept, largest, total
 from lamina.jax.primitives.engine import compute, matmul
 from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
@@ -45,23 +45,21 @@ class _Quantizer(NamedTuple):
         self, slot: int, usage: Usage, name: str, option: Any, *arrays: Any, amax: Any = None
     ) -> QuantizedStorage:
         """Run the producer ``name``. ``amax`` is its matrix's, if an earlier kernel found it."""
-        scale: Any = None, None
-        delayed = self.scales is not None
-        if self.scales is not None:
-            scale = self.scales[slot : slot + 1], jnp.zeros(1, jnp.float32)
-        elif usage.format is not None:
-            if amax is None:
-                amax = compute(name, (option, Target(Usage(), True)), scale, *arrays).amax
-            scale = None, largest(amax, self.chain.place.axes)
-        produced: QuantizedStorage = compute(name, (option, Target(usage, delayed)), scale, *arrays)
-        return produced
+        scale = None
+        if self.scales is not None and slot != KERNEL:  # a weight can change between any two steps
+            scale = self.scales[slot : slot + 1]
+        if usage.format is not None:
+            if amax is None:  # this kernel returns at once if the delayed scale is known
+                amax = compute(name, (option, Target(Usage(), True)), (scale, None), *arrays).amax
+            amax = largest(amax, self.chain.place.axes)
+        target = Target(usage, measure=scale is not None)
+        stored: QuantizedStorage = compute(name, (option, target), (scale, amax), *arrays)
+        return stored if target.measure else stored._replace(amax=amax)
 
     def cast(self, slot: int, usage: Usage, x: Array) -> QuantizedStorage:
         if usage.format is not None:
             return self.write(slot, usage, "cast", self.dtype, x)
-        sums = (
-            x.sum(0, dtype=usage.sums) if usage.sums else None
-        )  # XLA fuses it with its neighbours
+        sums = x.sum(0, dtype=usage.sums) if usage.sums else None  # XLA fuses it with others
         return QuantizedStorage(x.astype(self.dtype), sums=sums)
 
 
@@ -78,8 +76,7 @@ def _normalized(
         usage = usage._replace(plain=quantizer.dtype)
     if usage.format is None:
         return compute("measure_rows", (norm, Target(usage)), *arrays)
-    first_pass = Target(Usage(), measure=quantizer.scales is None)
-    found, statistics = compute("measure_rows", (norm, first_pass), *arrays)
+    found, statistics = compute("measure_rows", (norm, Target(Usage(), True)), *arrays)
     normed = quantizer.write(INPUT, usage, "normalize", norm, *arrays, *statistics, amax=found.amax)
     return normed, statistics
 
@@ -96,7 +93,8 @@ def _forward(chain: Chain, training: bool, inputs: Inputs) -> tuple[Outputs, Any
         normed = operand.plain
     saved = []
     for index, stage in enumerate(inputs.stages):
-        quantizer, source = _Quantizer(chain, dtype, stage.scales), y
+        # Without gradients the history cannot learn of larger inputs, so it is not used.
+        quantizer, source = _Quantizer(chain, dtype, stage.scales if training else None), y
         usage = quantizer.usage(precision.input, True, training)
         if index > 0:
             operand = quantizer.write(INPUT, usage, "activate", chain.activation, source)
@@ -203,7 +201,7 @@ def _stage_grads(chain: Chain, stage: Stage, grad: QuantizedStorage, saved: _Kep
         bias = total(grad.sums, chain.place.data).astype(bias.dtype).reshape(bias.shape)
     if scales is not None:
         amax = jnp.concatenate([*saved.amax, grad.amax])
-        scales = largest(jnp.where(jnp.isnan(amax), jnp.inf, amax), chain.place.axes)
+        scales = measurements(largest(jnp.where(jnp.isnan(amax), jnp.inf, amax), chain.place.axes))
     return Stage(total(product, chain.place.data).reshape(kernel.shape), bias, scales)
 
 

@@ -17,7 +17,7 @@ class Stage(NamedTuple):
     bias: Any = None
     """``[parts, outputs]``."""
     scales: Any = None
-    """Delayed scaling's three scales. Their gradient is the amax of each."""
+    """Delayed scaling's scales. Their gradient is what the call measured."""
 
 
 class Inputs(NamedTuple):

@@ -3,11 +3,16 @@
 One GEMM has three slots: its input, its kernel and its output's gradient. Its state is
 
 ``scale [3]``
-    The scales of the last step.
+    The scales that the history called for in the last step. A kernel is scaled by its own amax, so
+    its entry holds the :func:`_checksum` of that step instead.
 ``amax_history [length, 3]``
     Row 0 holds what the last step measured. The next step turns that into scales before it starts.
 ``uses []``
-    JAX adds up the gradients of a module that ran several times, and this counts the terms.
+    The number of runs that were added up to give these; after a mean, the sum of their weights.
+
+JAX adds up the states of a module that runs several times, and users average them with the other
+gradients. The largest amax cannot be found from the result. So a step uses the history only if the
+checksum shows that all those runs measured the same, and otherwise measures its own tensors.
 """
 
 from collections.abc import Mapping
@@ -24,11 +29,12 @@ from lamina.common.precision import ScaleRule
 from lamina.common.recipe import Recipe
 
 State = dict[str, Array]
-INPUT, KERNEL, GRADIENT = range(3)
+INPUT, KERNEL, GRADIENT, _CHECKSUM, _USES = range(5)
+"""The entries of :func:`scales_from` and of its "gradient", :func:`measurements`."""
 
 
 def new_state(rule: ScaleRule) -> State:
-    """The state before the first step, which quantizes with scales of 1."""
+    """The state before the first step, in which each tensor is scaled by its own amax."""
     ones = partial(jnp.ones, dtype=jnp.float32)
     return {"scale": ones(3), "amax_history": 0 * ones((rule.length, 3)), "uses": ones(())}
 
@@ -53,14 +59,29 @@ def unless_unused(new: Any, old: Any) -> Any:
 
 
 def scales_from(state: State, rule: ScaleRule, recipe: Recipe | None) -> Array:
-    """This step's scales. Their "gradient" must be the amax of each slot."""
+    """This step's scales, where 1 asks for the tensor's own amax."""
     last = jax.tree.map(lambda x: x.astype(jnp.float32), jax.lax.stop_gradient(state))
-    uses = jnp.maximum(last["uses"], 1)
-    # Row 0 stays a sum: that is at least the largest of the terms, so nothing will saturate.
-    history = (last["amax_history"] / uses).at[0].set(last["amax_history"][0])
-    scale = jnp.minimum(jnp.where(last["uses"] > 0, last["scale"] / uses, 1), FLOAT32_MAX)
-    scales: Array = _handing_back(dict(state), *_advanced(scale, history, rule, recipe))
+    used = last["uses"] > 0
+    uses = jnp.where(used, last["uses"], 1)
+    scale, history = last["scale"] / uses, last["amax_history"] / uses
+    agreed = abs(scale[KERNEL] / _checksum(history[0]) - 1) < 1e-5
+    scale = jnp.where(used, jnp.minimum(scale, FLOAT32_MAX), 1).at[KERNEL].set(1)
+    scale, history = _advanced(scale, history, rule, recipe)
+    scales = jnp.ones(_USES + 1, jnp.float32).at[:3].set(jnp.where(agreed, scale, 1))
+    scales = _handing_back(dict(state), scales, scale, history)
     return scales
+
+
+def measurements(amax: Array) -> Array:
+    """What one run hands back as the "gradient" of its scales, from the amax of each slot."""
+    amax = jnp.where(jnp.isfinite(amax), amax, 0)
+    return jnp.append(amax, jnp.stack([_checksum(amax), jnp.ones_like(amax[0])]))
+
+
+def _checksum(amax: Array) -> Array:
+    """Strictly convex, so its mean over runs equals its value at their mean only if they agree."""
+    roots = jax.lax.rsqrt(jnp.sqrt(jnp.maximum(amax, 1e-36)))
+    return roots[INPUT] * roots[GRADIENT]
 
 
 def _advanced(
@@ -83,18 +104,22 @@ def _advanced(
 
 
 @jax.custom_vjp
-def _handing_back(state: State, scale: Array, history: Array) -> Array:
-    return scale
+def _handing_back(state: State, scales: Array, *advanced: Array) -> Array:
+    return scales
 
 
-def _forward(state: State, scale: Array, history: Array) -> tuple[Array, tuple[Array, Array]]:
-    return scale, (scale, history)
+def _forward(state: State, scales: Array, *advanced: Array) -> tuple[Array, tuple[Array, ...]]:
+    return scales, advanced
 
 
-def _backward(saved: tuple[Array, Array], amax: Array) -> tuple[State, None, None]:
-    scale, history = saved
-    history = history.at[0].set(jnp.where(jnp.isfinite(amax), amax, 0))
-    return {"scale": scale, "amax_history": history, "uses": jnp.ones_like(scale[0])}, None, None
+def _backward(advanced: tuple[Array, ...], measured: Array) -> tuple[State, None, None, None]:
+    scale, history = (x * measured[_USES] for x in advanced)
+    state = {
+        "scale": scale.at[KERNEL].set(measured[_CHECKSUM]),
+        "amax_history": history.at[0].set(measured[:3]),
+        "uses": measured[_USES],
+    }
+    return state, None, None, None
 
 
 _handing_back.defvjp(_forward, _backward)

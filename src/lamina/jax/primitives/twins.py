@@ -1,7 +1,8 @@
 """The layers' kernels in jax.numpy, with the rounding of the hardware.
 
-A producer computes a matrix in float32 and writes it to a target. Its ``scale`` is float32 ``[1]``:
-the scale under delayed scaling, the matrix's amax under current scaling, and otherwise ``None``.
+A producer computes a matrix in float32 and writes it to a target. Its ``scale`` is a pair of
+float32 ``[1]`` or ``None``: the delayed scale, and the matrix's amax, which counts unless there is
+a delayed scale other than 1. Given such a scale, a pass that writes no FP8 need not measure.
 """
 
 from functools import partial
