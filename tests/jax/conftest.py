@@ -16,6 +16,7 @@ else:
     from lamina.jax import bridge
 
     jax.config.update("jax_num_cpu_devices", 8)
+    PLACE = jax.make_user_context("cpu")  # so that each place has its own traces, and keeps them
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +26,8 @@ def _platform(request, monkeypatch):
     if request.node.get_closest_marker("gpu"):
         if bridge.gpu() is None:
             pytest.skip("needs JAX with CUDA")
-        jax.clear_caches()  # of traces that hold the twins
-        yield
+        with PLACE("gpu"):
+            yield
         return
     if place == "interpreter":
         if not INTERPRETING:
@@ -34,12 +35,9 @@ def _platform(request, monkeypatch):
         from tests.jax.interpreted import interpret
 
         interpret(monkeypatch)
-        jax.clear_caches()
     else:
         monkeypatch.setattr(bridge, "gpu", lambda: None)
     jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
-    with jax.default_device(jax.devices("cpu")[0]):
+    with PLACE(place), jax.default_device(jax.devices("cpu")[0]):
         yield
     jax.config.update("jax_disable_most_optimizations", False)
-    if place == "interpreter":
-        jax.clear_caches()

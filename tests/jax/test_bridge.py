@@ -51,6 +51,7 @@ def test_an_old_jax_warns_once_and_runs_the_twins(monkeypatch):
 @pytest.mark.parametrize("recipe", [None, DelayedScaling(amax_history_len=2)], ids=["bf16", "fp8"])
 def test_steps_replay_a_graph_and_follow_new_lengths(recipe, monkeypatch):
     entries, execute = [], bridge._execute
+    jax.clear_caches()  # of traces that hold the real function
     monkeypatch.setattr(bridge, "_execute", lambda *call: entries.append(execute(*call)))
     options = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "enable_relative_embedding": False}
     options |= {"use_bias": True, "scale_attn_logits": True, "dtype": "bfloat16"}

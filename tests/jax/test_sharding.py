@@ -2,6 +2,7 @@
 
 import re
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jax.sharding import PartitionSpec as Spec
 import lamina.jax as te
 from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
 from lamina.jax.attention import SequenceDescriptor
-from tests.jax.helpers import assert_near, both_passes, noise, random_variables
+from tests.jax.helpers import GPU, assert_near, both_passes, noise, random_variables
 
 RESOURCE = te.MeshResource(dp_resource="dp", tp_resource="tp")
 OTHER_RULES = (("heads", "tp"),)
@@ -96,14 +97,53 @@ def test_each_shard_draws_its_own_dropout():
     assert len(np.unique(np.asarray(out).swapaxes(1, 2).reshape(8, -1), axis=0)) == 8
 
 
-def test_a_layer_runs_inside_the_callers_shard_map():
-    layer = te.flax.TransformerLayer(16, 16, 2, hidden_dropout=0.0, attention_dropout=0.0)
-    grad, x = noise(0, 2, 4, 6, 16)
-    variables = random_variables(layer, x)
-    specs = {"in_specs": (Spec(), Spec("dp")), "out_specs": Spec("dp")}
-    mapped = jax.shard_map(layer.apply, mesh=mesh_of(), **specs)
-    wanted = both_passes(layer.apply)(grad, variables, x)
-    assert_near(both_passes(mapped)(grad, variables, x), wanted, 1e-5)
+@pytest.mark.parametrize(
+    ("place", "recipe", "manual"),
+    [
+        ("cpu", None, {"dp"}),
+        ("interpreter", DelayedScaling(amax_history_len=2), {"dp", "tp"}),
+        pytest.param("gpu", None, {"dp", "tp"}, marks=GPU.marks),
+        pytest.param("gpu", DelayedScaling(amax_history_len=2), {"dp", "tp"}, marks=GPU.marks),
+    ],
+)
+def test_a_layer_runs_inside_the_callers_shard_map(place, recipe, manual):
+    # On a GPU this is the gpt layer of test_parity.py, whose kernels are compiled already.
+    hidden, rows, dtype = (256, 160, "bfloat16") if place == "gpu" else (32, 6, "float32")
+    options = {"use_bias": True, "enable_relative_embedding": False, "scale_attn_logits": True}
+    groups = 1 if place == "cpu" else 2  # the shards along "tp" share a key head
+    layer = te.flax.TransformerLayer(hidden, 2 * hidden, 2, groups, dtype=dtype, **options)
+    grad, x = noise(0, 2, 2, rows, hidden, dtype=dtype)
+    shape = (2, 2) if place == "cpu" else (1, 1)  # callbacks amid collectives starve XLA's CPU pool
+    devices = np.array(jax.devices("gpu" if place == "gpu" else "cpu")[: shape[0] * shape[1]])
+    mesh = jax.sharding.Mesh(devices.reshape(shape), ("dp", "tp"))
+    apply = partial(layer.apply, deterministic=True)
+    specs = {"in_specs": (Spec(), Spec("dp")), "out_specs": Spec("dp"), "axis_names": manual}
+    with te.autocast(recipe is not None, recipe):
+        variables = random_variables(layer, x, deterministic=True)
+        wanted = both_passes(apply)(grad, variables, x)
+        with te.sharding.global_shard_guard(RESOURCE):
+            step = both_passes(jax.shard_map(apply, mesh=mesh, **specs))
+            found = step(grad, variables, x)
+            assert ("buffer_callback" in str(step.trace(grad, variables, x).jaxpr)) == (
+                place != "cpu"
+            )
+    for result in (found, wanted):
+        result[1][0].pop("fp8_metas", None)
+    assert_near(found, wanted, 0.02 if place == "gpu" else 1e-5)
+
+
+@pytest.mark.parametrize("place", ["interpreter", GPU])
+def test_lengths_a_bias_and_dropout_work_inside_the_callers_shard_map(place):
+    module = te.flax.DotProductAttention(16, 1, attention_dropout=0.2, softmax_type="off_by_one")
+    (grad, q), bias = noise(0, 2, 1, 8, 1, 16), noise(1, 1, 1, 8, 8)
+
+    def attend(q, bias):
+        lengths = SequenceDescriptor.from_seqlens(np.array([5]))
+        return module.apply({}, q, q, q, lengths, bias, rngs={"dropout": jax.random.key(0)})
+
+    mesh = jax.sharding.Mesh(jax.devices("gpu" if place == "gpu" else "cpu")[:1], "dp")
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=(Spec("dp"), Spec()), out_specs=Spec("dp"))
+    assert_near(*(both_passes(f)(grad, q, bias) for f in (mapped, attend)), 1e-5)
 
 
 def test_an_axis_that_the_mesh_lacks_is_named():

@@ -74,7 +74,28 @@ def either(kernels: Callable[..., Any], twin: Callable[..., Any], *arrays: Any) 
     """``kernels(*arrays)``, unless the program turns out to be compiled for a CPU."""
     facts = gpu()
     assert facts is not None
-    return jax.lax.platform_dependent(*arrays, default=twin, **{facts.platform: kernels})
+
+    def alike(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arrays: varying_like(function(*arrays), arrays)
+
+    branches = {"default": alike(twin), facts.platform: alike(kernels)}
+    return jax.lax.platform_dependent(*arrays, **branches)
+
+
+def varying_like(arrays: Any, others: Any) -> Any:
+    """``arrays``, typed to vary along each axis of a ``shard_map`` that one of ``others`` does."""
+    axes = {name for x in jax.tree.leaves(others) for name in _varies_along(x)}
+
+    def retype(x: jax.Array) -> jax.Array:
+        missing = axes - _varies_along(x)
+        return jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+    return jax.tree.map(retype, arrays)
+
+
+def _varies_along(x: jax.Array) -> frozenset[str]:
+    kind = jax.typeof(x)
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)
 
 
 @dataclass(frozen=True)
@@ -177,7 +198,7 @@ def run(program: Callable[..., Any], *arrays: Any) -> Any:
         vmap_method="sequential",
         command_buffer_compatible=True,
     )(*leaves)
-    return jax.tree.map(lambda ref: outputs[ref.slot - len(leaves)], results)
+    return varying_like(jax.tree.map(lambda ref: outputs[ref.slot - len(leaves)], results), leaves)
 
 
 _capsule_contents = ctypes.PYFUNCTYPE(

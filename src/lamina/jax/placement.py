@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 from lamina.common.errors import refuse_unbuilt
+from lamina.jax.bridge import varying_like
 from lamina.jax.sharding import global_mesh_resource
 
 Axes = tuple[str, ...]
@@ -64,11 +65,9 @@ class Placement(NamedTuple):
 
     def admit(self, arrays: Any, specs: Any) -> Any:
         """Give ``arrays`` the types that their gradients will have. This is differentiable."""
-        varying = {name for x in jax.tree.leaves(arrays) for name in _varies_along(x)}
+        arrays = varying_like(arrays, arrays)  # inside the caller's own shard_map
 
         def retype(spec: Spec, x: Array) -> Array:
-            if missing := varying - _varies_along(x):  # inside the caller's own shard_map
-                x = jax.lax.pcast(x, tuple(missing), to="varying")
             if self.mesh is None or AxisType.Explicit not in self.mesh.axis_types:
                 return x
             return jax.sharding.reshard(x, NamedSharding(self.mesh, self._explicit(spec)))
@@ -76,17 +75,18 @@ class Placement(NamedTuple):
         return jax.tree.map(lambda s, x: jax.tree.map(lambda y: retype(s, y), x), specs, arrays)
 
     def on_shards(self, function: Callable[..., Any], takes: Any, gives: Any) -> Callable[..., Any]:
-        """``function``, applied to each device's part of its arguments."""
+        """``function``, applied to each device's part of its arguments. Do not differentiate it."""
         if self.mesh is None:
             return function
+        mapped = self.shard_map(function, takes, gives, check_vma=False)
+        # Unchecked results lose the axes of the caller's own shard_map.
+        return lambda *arrays: varying_like(mapped(*arrays), arrays)
+
+    def shard_map(self, function: Callable[..., Any], takes: Any, gives: Any, **more: Any) -> Any:
+        """``jax.shard_map`` over the mesh's axes that are not manual yet."""
         names = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
         return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=takes,
-            out_specs=gives,
-            axis_names=names,
-            check_vma=False,
+            function, mesh=self.mesh, in_specs=takes, out_specs=gives, axis_names=names, **more
         )
 
     def _explicit(self, spec: Spec) -> Spec:
@@ -116,14 +116,7 @@ def largest(x: Array, axes: Axes) -> Array:
 
 
 def _mesh_around(x: Array) -> Any:
-    meshes = (
-        jax.sharding.get_abstract_mesh(),
-        mesh_contexts.thread_resources.env.physical_mesh,  # "with mesh:" has no public reader
-        jax.typeof(x).sharding.mesh,
-    )
+    meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh]
+    if hasattr(mesh_contexts, "thread_resources"):  # the deprecated "with mesh:" has no public API
+        meshes.insert(1, mesh_contexts.thread_resources.env.physical_mesh)
     return next((mesh for mesh in meshes if not mesh.empty), None)
-
-
-def _varies_along(x: Array) -> frozenset[str]:
-    kind = jax.typeof(x)
-    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)

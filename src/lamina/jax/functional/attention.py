@@ -44,12 +44,13 @@ def _spread(place: Placement, x: Array) -> Array:
     shards, whole = place.size(place.tensor), Spec(place.data)
     count = math.lcm(x.shape[-2], shards)
 
+    @jax.checkpoint  # a shard_map inside another cannot keep the index for backward
     def own(x: Array) -> Array:
         first = jax.lax.axis_index(place.tensor) * (count // shards)
         copies = x.repeat(count // x.shape[-2], -2)
         return jax.lax.dynamic_slice_in_dim(copies, first, count // shards, -2)
 
-    spread: Array = place.on_shards(own, whole, _by_head(place, x))(place.admit(x, whole))
+    spread: Array = place.shard_map(own, whole, _by_head(place, x))(place.admit(x, whole))
     return spread
 
 
@@ -98,7 +99,7 @@ def _forward(
         out = (out * jax.nn.sigmoid(lse - sinks).swapaxes(1, 2)[..., None]).astype(out.dtype)
         lse = jnp.logaddexp(lse, sinks)
     if inputs.spoilt is not None:
-        out = out.at[:, 0, 0, 0].set(jnp.where(inputs.spoilt, jnp.nan, out[:, 0, 0, 0]))
+        out = out.at[:, :, 0, 0].set(jnp.where(inputs.spoilt[:, None], jnp.nan, out[:, :, 0, 0]))
     return out, lse, corrections
 
 

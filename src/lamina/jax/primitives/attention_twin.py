@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lamina.common.attention_problem import AttentionProblem, dropout_gain, dropout_threshold
+from lamina.jax.bridge import varying_like
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
 from lamina.jax.primitives.sequences import Tokens, hidden_pairs
 from lamina.jax.primitives.twins import widen
@@ -99,7 +100,7 @@ def _philox(seed: Array, *counters: Array) -> list[Array]:
     steps = jnp.array([0x9E3779B9, 0xBB67AE85], jnp.uint32)
     keys = seed + jnp.arange(10, dtype=jnp.uint32)[:, None] * steps
     words = [counter.astype(jnp.uint32) for counter in jnp.broadcast_arrays(*counters)]
-    return jax.lax.scan(one_round, words, keys)[0]
+    return jax.lax.scan(one_round, varying_like(words, (words, keys)), keys)[0]
 
 
 def _wide_product(x: Array, factor: int) -> tuple[Array, Array]:
