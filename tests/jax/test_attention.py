@@ -53,12 +53,12 @@ CASES = {
     "padded": Case(SEPARATE, BOTTOM_RIGHT, CROSS, rows=(20, 30), kv_heads=1, softmax="learnable"),
     "gaps": Case("t3hd", "causal", GAPS, "offsets"),
     "ids": Case("thd_t2hd", BOTTOM_RIGHT, PACKED_CROSS, "ids", (20, 30), 2),
-    "bias": Case(SEPARATE, "padding_causal", PADDED, bias="post_scale_bias", dropout=0.3),
+    "bias": Case(SEPARATE, "causal", PADDED, bias="post_scale_bias", dropout=0.3),
     "packed dropout": Case(PACKED, "padding", PACKED_CROSS, rows=(20, 30), dropout=0.3),
     "packed bias": Case(
         PACKED, "padding_causal", GAPS, "ids", bias="pre_scale_bias", bias_shape=(2, 1)
     ),
-    "left mask": Case(SEPARATE, "padding_causal", LEFT, "mask", window=(4, 0)),
+    "left mask": Case(SEPARATE, "causal", LEFT, "mask", window=(4, 0)),
     "cross mask": Case(SEPARATE, BOTTOM_RIGHT, CROSS, "mask", (20, 30), softmax="off_by_one"),
     "odd heads": Case(SEPARATE, "no_mask", window=(3, 2), rows=(20, 30), sizes=(20, 12)),
 }
@@ -69,16 +69,17 @@ def lengths_of(case):
         return None
     segments = max(map(len, case.spans))
     table = np.array([row + [(-1,) * 4] * (segments - len(row)) for row in case.spans])
-    ids = [np.zeros((2, rows), int) for rows in case.rows]
+    ids, positions = ([np.zeros((2, rows), int) for rows in case.rows] for _ in range(2))
     for row, n in np.ndindex(2, segments):
         for side, (start, length) in enumerate(table[row, n].reshape(2, 2)):
             ids[side][row, start : start + max(length, 0)] = 9 - n
+            positions[side][row, start : start + max(length, 0)] = np.arange(length)
     lengths, starts = (table[..., 1], table[..., 3]), (table[..., 0], table[..., 2])
     if case.form == "mask":
         return (ids[0][:, None, :, None] == 0) | (ids[1][:, None, None] == 0)
     if case.form == "ids":
-        ids = ids[0] if np.array_equal(*ids) else tuple(ids)
-        return SequenceDescriptor.from_segment_ids_and_pos(ids, ids)
+        sides = 1 if np.array_equal(*ids) else 2
+        return SequenceDescriptor.from_segment_ids_and_pos(ids[:sides], positions[:sides])
     if case.form == "offsets":
         return SequenceDescriptor.from_seqlens_and_offsets(lengths, starts)
     return SequenceDescriptor.from_seqlens(lengths)
@@ -188,6 +189,18 @@ def test_a_mask_of_keys_alone_does_not_move_the_causal_diagonal():
     out = jax.jit(module.apply)({}, q, k, v, np.arange(9).reshape(1, 1, 1, 9) < 4)
     wanted = jax.nn.dot_product_attention(q[:, 4:], k[:, 4:], v[:, 4:], is_causal=True)
     assert_near(out, np.concatenate([0 * q[:, :4], wanted], 1), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["no_mask", "causal", "causal_bottom_right"])
+def test_any_mask_adds_to_the_mask_type(kind):
+    q, (k, v) = noise(0, 1, 5, 1, 8), noise(1, 2, 1, 7, 1, 8)
+    mask = noise(2, 1, 1, 5, 7) > 0.3
+    mask[..., 0], mask[..., -1] = False, True  # which is no padding, and moves no diagonal
+    module = te.flax.DotProductAttention(8, 1, attn_mask_type=kind)
+    seen = np.tri(5, 7, {"no_mask": 7, "causal": 0}.get(kind, 2)) * ~mask[0, 0]
+    weights = np.exp(as_float64(q[0, :, 0]) @ k[0, :, 0].T / 8**0.5) * seen
+    wanted = weights / weights.sum(1, keepdims=True) @ v[0, :, 0]
+    assert_near(np.asarray(jax.jit(module.apply)({}, q, k, v, mask))[0, :, 0], wanted, 1e-5)
 
 
 def test_too_many_traced_segments_give_a_nan_in_their_row():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from flax import linen as nn
 
 import lamina.jax as te
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling
@@ -58,6 +59,19 @@ def offsets(*second_row):
     return SequenceDescriptor.from_seqlens_and_offsets(np.full((2, 2), 2), starts)
 
 
+def positions(second_row, keys=None):
+    ids, counted = np.ones((2, 5), int), np.array([range(5), second_row])
+    pair = counted, counted if keys is None else np.array([range(5), keys])
+    return SequenceDescriptor.from_segment_ids_and_pos(ids, pair)
+
+
+class TwoDepths(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        shared = te.flax.MultiHeadAttention(8, 2)
+        return shared(shared(x, decode=True)[0], decode=True)
+
+
 def swapped_segments():
     ids = IDS, IDS[:, ::-1]
     descriptor = SequenceDescriptor.from_segment_ids_and_pos(ids, ids)
@@ -97,6 +111,10 @@ BAD = {
         "seqlens reaches token 6": fused(
             attn_mask_type=attention.AttnMaskType.PADDING_MASK, sequence_descriptor=lengths(6, 1)
         ),
+        "segment_pos does not count .* row 1": packed(positions([0, 1, 2, 0, 1])),
+        "segment_pos does not count": packed(positions(range(3, 8), range(5))),
+        "encoder_decoder_mask is given": trace(TransformerLayer(16, 16, 2), X, None, None, IDS),
+        "runs twice with decode": trace(TwoDepths(), X),
         "another order": swapped_segments,
         "segment_pos is None": lambda: SequenceDescriptor.from_segment_ids_and_pos(IDS),
         "sequence_descriptor is None": fused(attn_mask_type=attention.AttnMaskType.PADDING_MASK),
@@ -109,6 +127,7 @@ BAD = {
         "enabled is .*DelayedScaling": te.autocast(DelayedScaling()).__enter__,
         "inputs is int64": layer(X.astype(np.int64)),
         "encoded is NoneType": layer(layer_type=te.flax.TransformerLayerType.DECODER),
+        "encoded is SequenceDescriptor": trace(TransformerLayer(16, 16, 2), X, lengths(1, 2)),
         "activations is 'gelu'": trace(LayerNormMLP(activations="gelu"), X),
         "key is float16": attend(Q, Q.astype(np.float16), Q),
         "seqlens is float64": lambda: lengths(1.0, 2.0),
@@ -138,35 +157,23 @@ def test_missing_or_misfitting_fp8_state_is_named():
         with pytest.raises(ValueError, match="call init under the same autocast"):
             dense.apply({"params": variables["params"]}, X)
     with (
-        te.autocast(True),
+        te.autocast(True, DelayedScaling()),
         pytest.raises(ValueError, match="amax_history_len is 1024; it must be 4"),
     ):
         dense.apply(variables, X)
 
 
-def test_self_attention_whose_input_jit_made_into_two_is_named():
-    fused, grouped = (te.flax.MultiHeadAttention(8, 2, groups) for groups in (2, 1))
-    with pytest.raises(ValueError, match="made for self-attention"):
-        jax.eval_shape(fused.apply, random_variables(fused, X, X), X, X)
-    with pytest.raises(ValueError, match="made for cross attention"):
-        fused.apply(random_variables(fused, X, X.copy()[:, :4]), X, X)
-    with pytest.warns(UserWarning, match="keys and values skip the norm"):
-        jax.eval_shape(grouped.apply, random_variables(grouped, X, X), X, X)
+def test_cross_attention_on_self_attentions_parameters_is_named():
+    module = te.flax.MultiHeadAttention(8, 2)
+    for memory in (X + 1, X[:, :4]):
+        with pytest.raises(ValueError, match="made for self-attention"):
+            module.apply(random_variables(module, X, X), X, memory)
 
 
-def test_traced_offsets_out_of_order_spoil_their_row():
-    out = jax.jit(lambda descriptor: packed(descriptor)())(offsets(3, 0))
-    assert np.isnan(out).any((1, 2, 3)).tolist() == [False, True]
-
-
-def test_packing_that_a_layer_cannot_honour_is_named():
-    ids = SequenceDescriptor.from_segment_ids_and_pos(IDS, IDS)
-    padded = TransformerLayer(16, 16, 2, self_attn_mask_type="padding_causal")
-    with pytest.raises(ValueError, match="use from_seqlens"):
-        trace(padded, X, None, ids)()
-    for descriptor in (ids, lengths([2, 3], [4, 1])):
-        with pytest.warns(UserWarning, match="packed sequences attend to each other"):
-            trace(TransformerLayer(16, 16, 2), X, None, descriptor)()
+@pytest.mark.parametrize("descriptor", [offsets(3, 0), positions([0, 1, 2, 0, 1])])
+def test_a_traced_descriptor_that_would_be_refused_spoils_its_row(descriptor):
+    out = jax.jit(lambda descriptor: packed(descriptor)())(descriptor)
+    assert np.isnan(out).any((2, 3)).tolist() == [5 * [False], 5 * [True]]
 
 
 def test_a_decoding_step_that_does_not_fit_the_cache_is_named():
@@ -176,6 +183,8 @@ def test_a_decoding_step_that_does_not_fit_the_cache_is_named():
     def step(x, *rest):
         jax.eval_shape(lambda: module.apply(variables, x, x, *rest, decode=True, mutable=["cache"]))
 
+    with pytest.raises(ValueError, match="cache is full: it holds 0 of 5 tokens"):
+        step(np.tile(X, (1, 2, 1)))
     with pytest.raises(TypeError, match="keys are float16; they must be float32"):
         step(X[:, :1].astype(np.float16))
     with pytest.raises(ValueError, match=r"mask has shape \[2, 5\]"):

@@ -1,5 +1,7 @@
 """The Flax modules' parameters, and the options that PyTorch's layers cannot vouch for."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from flax.traverse_util import flatten_dict
 import lamina.jax as te
 from lamina.common.recipe import Float8CurrentScaling
 from lamina.jax import flax as modules
+from lamina.jax.attention import SequenceDescriptor
 from tests.jax.helpers import assert_near, both_passes, noise, random_variables
 
 KEY = jax.random.key(0)
@@ -114,7 +117,7 @@ def test_relative_positions_fall_in_t5s_buckets():
 @pytest.mark.parametrize("padded", [False, True])
 def test_decoding_equals_the_whole_sequence(padded):
     options = {"enable_rotary_pos_emb": True, "window_size": (3, 0), "num_gqa_groups": 1}
-    layer = modules.TransformerLayer(16, 16, 2, self_attn_mask_type="padding_causal", **options)
+    layer = modules.TransformerLayer(16, 16, 2, **options)
     x = noise(0, 2, 6, 16)
     mask = (np.arange(6) < np.array([[0], [1]]))[:, None, None] if padded else None
     variables = random_variables(layer, x, deterministic=True, decode=True)
@@ -127,11 +130,44 @@ def test_decoding_equals_the_whole_sequence(padded):
         return out, te.update_collections(cache, variables)
 
     outs = []
-    for first in range(0, 8, 2):
-        out, variables = step(variables, x[:, first % 6 :][:, :2])
+    for first in range(0, 6, 2):
+        out, variables = step(variables, x[:, first : first + 2])
         outs.append(out)
-    assert_near(np.concatenate(outs[:3], 1), wanted, 1e-5)
-    assert np.isnan(outs[3]).all()  # the cache was full
+    assert_near(np.concatenate(outs, 1), wanted, 1e-5)
+    out, after = step(variables, x[:, :2])
+    assert np.isnan(out).all()
+    assert_near(after, variables, 0)
+    with pytest.raises(ValueError, match="the cache is full: it holds 6 of 6"):
+        jax.eval_shape(lambda: step.__wrapped__(variables, x[:, :2]))
+
+
+@pytest.mark.parametrize("form", ["lengths", "ids"])
+def test_a_default_layer_keeps_packed_sequences_apart(form):
+    decoder = modules.TransformerLayerType.DECODER
+    options = {"enable_rotary_pos_emb": True, "enable_relative_embedding": False}
+    layer = modules.TransformerLayer(16, 16, 2, layer_type=decoder, **options)
+    x, memory = noise(0, 1, 7, 16), noise(1, 1, 6, 16)
+    own, other = np.array([[4, 3]]), np.array([[1, 5]])
+    masks = SequenceDescriptor.from_seqlens(own), SequenceDescriptor.from_seqlens((own, other))
+    if form == "ids":
+        ids = [np.repeat([1, 2], side[0])[None] for side in (own, other)]
+        counts = [np.concatenate([range(n) for n in side[0]])[None] for side in (own, other)]
+        build = SequenceDescriptor.from_segment_ids_and_pos
+        masks = build(ids[0], counts[0]), build(ids, counts)
+    apply = jax.jit(partial(layer.apply, deterministic=True))
+    variables = random_variables(layer, x, memory, deterministic=True)
+    found = np.asarray(apply(variables, x, memory, *masks))[:, 4:]
+    assert_near(found, apply(variables, x[:, 4:], memory[:, 1:]), 1e-5)
+
+
+def test_statistics_do_not_overflow_in_float16():
+    module = modules.MultiHeadAttention(8, 2, softmax_type="learnable", use_bias=True)
+    grad, x = noise(0, 2, 1, 4, 16, dtype="float16")
+    variables, step = random_variables(module, x), both_passes(lambda *a: module.apply(*a)[0])
+    variables["params"]["qkv"]["kernel"][:, :2] *= 300  # logits of 3e5, after squares of 1e6
+    found, wanted = (step(grad.astype(t), variables, 1000 * x.astype(t)) for t in ("e", "f"))
+    assert_near(found[0], wanted[0], 2e-3)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
 
 
 @pytest.mark.parametrize("rate", ["hidden_dropout", "intermediate_dropout", "drop_path"])

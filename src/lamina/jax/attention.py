@@ -91,8 +91,8 @@ def fused_attn(
 ) -> Array:
     """``softmax(scaling_factor * q . k + bias) . v``, as ``[batch, length, heads, head size]``.
 
-    ``sequence_descriptor`` counts with a padding mask type or a T layout, and is needed there. It
-    may also be a mask ``[b, 1, s_q, s_kv]`` in which True hides. Dropout applies if
+    ``sequence_descriptor`` applies together with the mask type; a padding type or a T layout needs
+    one. It may also be a mask ``[b, 1, s_q, s_kv]`` in which True hides. Dropout applies if
     ``is_training``, and draws from the key ``seed``.
     """
     refuse_unbuilt(

@@ -1,7 +1,6 @@
 """Check one attention call's arrays, and bring its lengths and masks into the back ends' form."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from lamina.jax.functional.attention import attention
 from lamina.jax.placement import Placement
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
 from lamina.jax.primitives.sequences import Tokens, hidden_pairs
-from lamina.jax.sequence_descriptor import SequenceDescriptor, may_pack, read_spans
+from lamina.jax.sequence_descriptor import SequenceDescriptor, read_spans
 from lamina.planning.attention_choice import must_repeat, switched_off
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -32,7 +31,8 @@ class Options(NamedTuple):
     softmax_type: str
     scale: float
     dropout: float
-    segments: int
+    segments: int | None
+    """The most sequences in a row of segment ids; ``None`` is any number."""
     window: Sequence[int] | None
     checkpoint_name: str
 
@@ -40,7 +40,7 @@ class Options(NamedTuple):
 def attend(
     options: Options, qkv: Sequence[Any], lengths: Any, bias: Any, offset: Any, seed: Any
 ) -> Array:
-    """Attend. ``lengths`` is a descriptor, a mask or ``None``, and counts only with padding."""
+    """Attend. ``lengths`` is a descriptor, a mask or ``None``, and adds to the mask type."""
     qkv = _checked_qkv(qkv, options.layout)
     q, k, v = jax.eval_shape(unpacked, qkv)
     scores = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
@@ -52,19 +52,16 @@ def attend(
         seed=_seed_words(seed) if problem.dropout else None,
     )
     place, mask = Placement.around(qkv[0]), None
-    if lengths is None or not (options.layout.startswith("t") or "padding" in options.mask_type):
-        if may_pack(lengths):
-            warnings.warn(
-                f"attn_mask_type {options.mask_type!r} ignores the SequenceDescriptor, so packed "
-                "sequences attend to each other; use a padding type, such as 'padding_causal'",
-                stacklevel=3,
-            )
+    if lengths is None:
         return attention(problem, place, options.checkpoint_name, inputs)
+    follows_lengths = True
     if isinstance(lengths, SequenceDescriptor):
         queries, keys, spoilt = read_spans(lengths, scores[0], scores[2:], options.segments)
         inputs = inputs._replace(q_spans=queries, kv_spans=keys, spoilt=spoilt)
         layout = "bshd" if queries.starts is None else "thd"
-        if layout == "bshd" or inputs.bias is None:  # kernels index a bias from a sequence's start
+        # Kernels index a bias from a sequence's start, and have work for each possible sequence.
+        bounded = options.segments is not None or lengths.segment_ids is None
+        if layout == "bshd" or (inputs.bias is None and bounded):
             problem = problem._replace(padded=True, q_format=layout, kv_format=layout)
             return attention(problem, place, options.checkpoint_name, inputs)
     else:
@@ -72,7 +69,9 @@ def attend(
         # A square mask that may mark only the keys is self-attention's: queries are as many.
         if scores[2] == scores[3] and ("causal" not in options.mask_type or lengths.shape[2] == 1):
             problem = problem._replace(bottom_right=False)
-    problem, inputs, tokens = _masked(problem, inputs, mask)
+        padding = "padding" in options.mask_type or options.layout.startswith("t")
+        follows_lengths = padding and problem.bottom_right
+    problem, inputs, tokens = _masked(problem, inputs, mask, follows_lengths)
     return tokens.cleared(attention(problem, place, options.checkpoint_name, inputs))
 
 
@@ -85,16 +84,19 @@ def check_float(name: str, value: Any) -> Array:
 
 
 def _masked(
-    problem: AttentionProblem, inputs: AttentionInputs, mask: Array | None
+    problem: AttentionProblem, inputs: AttentionInputs, mask: Array | None, follows_lengths: bool
 ) -> tuple[AttentionProblem, AttentionInputs, Tokens]:
-    """The call under a ``mask``, or one made from its spans; and its queries."""
+    """The call under a ``mask``, or one made from its spans; and its queries.
+
+    With ``follows_lengths`` the diagonal depends on the tokens that are not padding.
+    """
     (batch, q_rows), kv_rows = inputs.qkv[0].shape[:2], inputs.qkv[-1].shape[1]
     if mask is None:
         queries = Tokens.within(inputs.q_spans, batch, q_rows)
         keys = Tokens.within(inputs.kv_spans, batch, kv_rows)
     else:
         queries, keys = Tokens.among(~mask.all((1, 3))), Tokens.among(~mask.all((1, 2)))
-    if mask is None or problem.bottom_right:  # the diagonal depends on the lengths
+    if follows_lengths:
         hidden = hidden_pairs(problem, queries, keys)
         mask = hidden if mask is None else hidden | mask
         problem = problem._replace(left=-1, right=-1, bottom_right=False)
@@ -107,7 +109,8 @@ def _masked(
 def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
     check_range("the scale factor", options.scale, -3e38, 3e38)
     check_range("the dropout probability", options.dropout, 0, 1)
-    check_count("max_segments_per_seq", options.segments)
+    if options.segments is not None:
+        check_count("max_segments_per_seq", options.segments)
     left, right = window = fit_window_aloud(options.mask_type, options.window, stacklevel=5)
     return AttentionProblem(
         q.dtype.name,

@@ -26,6 +26,7 @@ class SequenceDescriptor:
     seqlens: Sides | None = None
     seq_offsets: Sides | None = None
     segment_ids: Sides | None = None
+    segment_pos: Sides | None = None
 
     @classmethod
     def from_seqlens(cls, seqlens: Any) -> "SequenceDescriptor":
@@ -57,23 +58,18 @@ class SequenceDescriptor:
                     f"segment_pos has shape {list(positions[side].shape)}; it must be "
                     f"{list(ids[side].shape)}, like segment_ids"
                 )
-        return cls(segment_ids=ids)
-
-
-def may_pack(lengths: Any) -> bool:
-    """Whether ``lengths`` is a descriptor of a form that holds several sequences a row."""
-    if not isinstance(lengths, SequenceDescriptor):
-        return False
-    several = any(side.ndim == 2 and side.shape[1] > 1 for side in lengths.seqlens or ())
-    return several or lengths.segment_ids is not None
+        return cls(segment_ids=ids, segment_pos=positions)
 
 
 def read_spans(
-    descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
+    descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int | None
 ) -> tuple[Spans, Spans, Array | None]:
-    """The spans of the queries and of the keys, and which rows they could not describe."""
+    """The spans of the queries and of the keys, and which rows they could not describe.
+
+    ``segments`` bounds the sequences in a row of ids.
+    """
     with _eagerly(descriptor):
-        return _read_spans(descriptor, batch, rows, segments)
+        return _read_spans(descriptor, batch, rows, segments or max(rows))
 
 
 def _eagerly(arrays: Any) -> AbstractContextManager[Any]:
@@ -87,7 +83,8 @@ def _read_spans(
     descriptor: SequenceDescriptor, batch: int, rows: tuple[int, int], segments: int
 ) -> tuple[Spans, Spans, Array | None]:
     if descriptor.segment_ids is not None:
-        return _from_ids(descriptor.segment_ids, batch, rows, segments)
+        queries, keys, spoilt = _from_ids(descriptor.segment_ids, batch, rows, segments)
+        return queries, keys, spoilt | _misplaced(descriptor, queries, keys)
     if descriptor.seqlens is None:
         raise ValueError("sequence_descriptor is empty; build it with one of its from_ methods")
     offsets = descriptor.seq_offsets or (None,)
@@ -164,11 +161,27 @@ def _from_ids(
     if _known(count.min(initial=0)) < 0:
         raise ValueError("segment_ids has the keys' segments in another order than the queries'")
     if (most := _known(count.max(initial=0))) > segments:
-        raise ValueError(
-            f"max_segments_per_seq is {segments}; a row of segment_ids has {most}. Raise it, or "
-            "use from_seqlens, as TransformerLayer and MultiHeadAttention need for packed rows"
-        )
+        raise ValueError(f"max_segments_per_seq is {segments}; a row of segment_ids has {most}")
     return queries, keys, (count > segments) | (count < 0)
+
+
+def _misplaced(descriptor: SequenceDescriptor, queries: Spans, keys: Spans) -> Array:
+    """The rows whose positions ask for another diagonal than the order of their tokens gives."""
+    ids, positions = descriptor.segment_ids, descriptor.segment_pos
+    wrong, firsts = jnp.zeros(len(queries.lengths), bool), []
+    if ids is None or positions is None:
+        return wrong
+    for side, spans in ((0, queries), (-1, keys)):
+        inside = (jnp.diff(ids[side]) == 0) & (ids[side][:, 1:] != 0)
+        step = jnp.diff(positions[side])
+        wrong |= (inside & ((step < 0) | (step > 1))).any(1)
+        firsts.append(jnp.take_along_axis(positions[side], spans.starts, 1, mode="clip"))
+    wrong |= ((firsts[0] != firsts[1]) & (queries.lengths > 0) & (keys.lengths > 0)).any(1)
+    if _known(wrong.any()):
+        raise ValueError(
+            f"segment_pos does not count 0, 1, 2, ... within each segment of row {wrong.argmax()}"
+        )
+    return wrong
 
 
 def _known(number: Array) -> int:

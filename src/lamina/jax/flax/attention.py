@@ -1,7 +1,6 @@
 """Attention as Flax modules."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,18 +15,16 @@ from lamina.common.errors import check_choice, check_count, check_range, key_hea
 from lamina.jax.attention import AttnBiasType, AttnMaskType, AttnSoftmaxType, CPStrategy, QKVLayout
 from lamina.jax.attention_call import Options, attend, check_float
 from lamina.jax.flax.axes import W_FSDP, W_JOINED, W_NO_SHARD, W_TP, Names
-from lamina.jax.flax.decoding import cached, decoding_view
+from lamina.jax.flax.decoding import cached, decoding_view, has_room
 from lamina.jax.flax.module import DenseGeneral, LayerNormDenseGeneral
 from lamina.jax.flax.parameters import Initializer
 from lamina.jax.flax.positions import rotated
 from lamina.jax.placement import Placement
 from lamina.jax.primitives.attention_inputs import unpacked
-from lamina.jax.sequence_descriptor import SequenceDescriptor
+from lamina.jax.primitives.sequences import Tokens
+from lamina.jax.sequence_descriptor import SequenceDescriptor, read_spans
 
 _ATTENTION_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "normal")
-_ONE_ARRAY = (
-    "for self-attention, give x once to jit, vmap or remat: lambda v, x: module.apply(v, x, x)"
-)
 
 
 def _spelt(name: str, value: Any, kind: Any) -> str:
@@ -56,7 +53,8 @@ class DotProductAttention(nn.Module):
     :param scale_factor: By default ``1 / sqrt(head_dim)``.
     :param transpose_batch_sequence: The arrays are ``[length, batch, ...]``.
     :param window_size: The keys that a query sees before and after the diagonal.
-    :param max_segments_per_seq: The most sequences in a row of segment ids.
+    :param max_segments_per_seq: The most sequences in a row of segment ids. ``None`` allows any
+        number, at the speed of a mask array.
     :param context_checkpoint_name: What the policies of ``jax.checkpoint`` call the output.
     """
 
@@ -73,7 +71,7 @@ class DotProductAttention(nn.Module):
     scale_factor: float | None = None
     transpose_batch_sequence: bool | None = None
     window_size: Sequence[int] | None = None
-    max_segments_per_seq: int = 1
+    max_segments_per_seq: int | None = 1
     context_parallel_causal_load_balanced: bool = False
     context_parallel_axis: str = ""
     context_parallel_strategy: str = "DEFAULT"
@@ -96,7 +94,7 @@ class DotProductAttention(nn.Module):
         """The output, shaped like an unpacked query.
 
         A packed ``qkv_layout`` takes its arrays from the front and ignores the others. The lengths,
-        or a mask ``[b, 1, s_q, s_kv]`` in which True hides, count only with a padding mask type.
+        or a mask ``[b, 1, s_q, s_kv]`` in which True hides, apply together with the mask type.
         """
         if mask is not None and sequence_descriptor is not None:
             raise ValueError("mask and sequence_descriptor are both given; pass only one of them")
@@ -197,7 +195,7 @@ class MultiHeadAttention(nn.Module):
     def __call__(
         self,
         inputs_q: Array,
-        inputs_kv: Array,
+        inputs_kv: Array | None = None,
         mask: SequenceDescriptor | Array | None = None,
         bias: Array | None = None,
         *,
@@ -206,16 +204,24 @@ class MultiHeadAttention(nn.Module):
     ) -> tuple[Array, Array | None]:
         """The output, and the norm's if ``return_layernorm_output`` is set.
 
-        It is self-attention if ``inputs_kv`` is the very array ``inputs_q``. With ``decode``, the
-        first call sizes the collection ``cache``, and later ones append their tokens to it.
-
-        A transformation such as ``jit`` makes two arrays of one that is passed to it twice.
+        It is self-attention if ``inputs_kv`` is ``None`` or equals ``inputs_q``. With ``decode``,
+        the first call sizes the collection ``cache``, and later ones append their tokens to it.
         """
         x = batch_first("inputs_q", inputs_q, self.transpose_batch_sequence)
-        memory = None
-        if inputs_kv is not inputs_q:
+        memory, same = None, None
+        if inputs_kv is not None and inputs_kv is not inputs_q:
             memory = batch_first("inputs_kv", inputs_kv, self.transpose_batch_sequence)
-        results = self._attend(x, memory, mask, bias, decode, deterministic, False)
+            # jit, vmap and remat make two arrays of one, so only the values can tell.
+            if (memory.shape, memory.dtype) == (x.shape, x.dtype):
+                same = jnp.array_equal(x, memory, equal_nan=True)
+        if memory is not None and self.has_variable("params", "qkv"):
+            if same is None or not (isinstance(same, jax.core.Tracer) or same):
+                raise ValueError(
+                    "inputs_kv differs from inputs_q, but the parameters were made for "
+                    "self-attention; call init with both inputs"
+                )
+            x, memory = jnp.where(same, x, jnp.nan), None
+        results = self._attend(x, memory, mask, bias, decode, deterministic, False, same)
         if self.transpose_batch_sequence:
             return jax.tree.map(lambda y: y.swapaxes(0, 1), results)
         return results
@@ -230,23 +236,33 @@ class MultiHeadAttention(nn.Module):
         decode: bool,
         deterministic: bool,
         add_input: bool,
+        same: Array | None = None,
     ) -> tuple[Array, Array | None]:
-        """On batch-first arrays. With ``add_input``, the last GEMM adds ``x``."""
+        """On batch-first arrays. With ``add_input``, the last GEMM adds ``x``.
+
+        ``same`` says whether ``memory`` turns out to be ``x``.
+        """
         refuse_unbuilt(low_rank_adaptation_scope=self.low_rank_adaptation_scope.lower() != "none")
-        qkv, normed, residual = self._projections(x, memory, add_input)
+        qkv, normed, residual = self._projections(x, memory, add_input, same)
         mask_type = _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
         window = self.window_size
         decoding = decode and self.has_variable("cache", "cached_key")
         first: Any = self.get_variable("cache", "cache_index") if decoding else 0
+        fits = has_room(self, x.shape[1]) if decoding else None
+        if decode and memory is not None and memory.shape[1] != x.shape[1]:
+            raise ValueError(
+                f"inputs_kv has {memory.shape[1]} tokens; with decode it must have as many as "
+                f"inputs_q, {x.shape[1]}. Cross attention needs no cache: pass decode=False"
+            )
         if decode or self.enable_rotary_pos_emb:
             qkv = list(unpacked(qkv))
         if self.enable_rotary_pos_emb:
             settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method.lower()
-            qkv[:2] = (rotated(part, first, *settings) for part in qkv[:2])
+            positions = _positions(qkv[0], qkv[1], first, mask if memory is not None else None)
+            qkv[:2] = (rotated(*pair, *settings) for pair in zip(qkv, positions, strict=False))
         if decode:
-            qkv[1:] = cached(self, qkv[1], qkv[2], decoding)
+            qkv[1:] = cached(self, qkv[1], qkv[2], fits)
         if decoding:
-            mask = mask if "padding" in mask_type else None
             mask, bias = decoding_view(first, x.shape[:2], qkv[1].shape[1], window, mask, bias)
             mask_type = "padding_causal_bottom_right"
             if not isinstance(mask, SequenceDescriptor):  # it holds the diagonal and the window
@@ -254,8 +270,8 @@ class MultiHeadAttention(nn.Module):
         query, key, value = (*qkv, None, None)[:3]
         core: Any = self._core(mask_type, window, len(qkv))
         out = core(query, key, value, mask, bias, deterministic=deterministic)
-        if decoding:  # a full cache cannot raise, since its index is on the device
-            out = jnp.where(first + x.shape[1] <= qkv[1].shape[1], out, jnp.nan)
+        if decoding:  # a traced index cannot raise
+            out = jnp.where(fits, out, jnp.nan)
         dense = self._dense(DenseGeneral, "out", x.shape[2], (W_TP, W_FSDP))
         y = dense._project(jax.lax.collapse(out, 2), residual)
         return y, normed if self.return_layernorm_output else None
@@ -272,17 +288,19 @@ class MultiHeadAttention(nn.Module):
             qkv_layout=("bs3hd", "bshd_bs2hd", "bshd_bshd_bshd")[arrays - 1],
             scale_factor=None if self.scale_attn_logits else 1.0,
             window_size=window,
+            max_segments_per_seq=None,
             softmax_type=self.softmax_type,
         )
 
     def _projections(
-        self, x: Array, memory: Array | None, add_input: bool
+        self, x: Array, memory: Array | None, add_input: bool, same: Array | None
     ) -> tuple[list[Array], Any, Any]:
         """q, k and v in one, two or three arrays; the norm's output; and the residual."""
         size, groups, place = self.head_dim, _groups(self), Placement.around(x)
         q_width, kv_width = self.num_attention_heads * size, groups * size
         whole = self.fuse_qkv_params and memory is None and q_width == kv_width
-        self._check_sameness(x, memory, whole)
+        whole = whole and not self.has_variable("params", "kv")  # as jit(init) makes them
+        own_keys = not whole and (memory is None or same is not None)
         normed_dense = partial(
             LayerNormDenseGeneral,
             enable_layernorm=self.input_layernorm,
@@ -291,7 +309,7 @@ class MultiHeadAttention(nn.Module):
             zero_centered_gamma=self.zero_centered_gamma,
             scale_axes=(W_NO_SHARD,),
             ln_bias_axes=(W_NO_SHARD,),
-            return_layernorm_output=self.return_layernorm_output or (memory is None and not whole),
+            return_layernorm_output=self.return_layernorm_output or own_keys,
         )
         if whole:
             query = self._dense(normed_dense, "qkv", (3, q_width), (W_FSDP, W_JOINED, W_TP))
@@ -300,6 +318,8 @@ class MultiHeadAttention(nn.Module):
         first, normed, residual = query._project(x, add_input)
         if memory is None:
             memory = x if normed is None else normed
+        elif same is not None and normed is not None:
+            memory = jnp.where(same, normed, memory)
         # A head cannot be cut, so with too few of them every shard computes them all.
         heads, parts = W_NO_SHARD if groups % place.size(place.tensor) else W_TP, [first]
         if not self.fuse_qkv_params:
@@ -310,20 +330,6 @@ class MultiHeadAttention(nn.Module):
             parts += [self._dense(DenseGeneral, "kv", (2, kv_width), axes)(memory)]
         qkv = [y.reshape(*y.shape[:-1], y.shape[-1] // size, size) for y in parts]
         return qkv, normed, residual
-
-    def _check_sameness(self, x: Array, memory: Array | None, whole: bool) -> None:
-        """Catch self-attention whose one input a transformation has made into two."""
-        fused, apart = (self.has_variable("params", name) for name in ("qkv", "kv"))
-        if (fused and memory is not None) or (apart and whole):
-            raise ValueError(
-                f"inputs_kv is {'not ' * fused}the array inputs_q, but the parameters were made "
-                f"for {'self-' if fused else 'cross '}attention; {_ONE_ARRAY}"
-            )
-        alike = isinstance(memory, jax.core.Tracer) and memory.shape == x.shape
-        causal = "causal" in _spelt("attn_mask_type", self.attn_mask_type, AttnMaskType)
-        if alike and causal and self.input_layernorm:
-            message = "inputs_kv is not the array inputs_q, so keys and values skip the norm"
-            warnings.warn(f"{message}; {_ONE_ARRAY}", stacklevel=2)
 
     def _dense(self, kind: Any, name: str, features: Any, axes: Names) -> Any:
         def init(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
@@ -346,6 +352,15 @@ class MultiHeadAttention(nn.Module):
             dtype=self.dtype,
             name=name,
         )
+
+
+def _positions(query: Array, key: Array, first: Any, mask: Any) -> list[Array]:
+    """Those of the queries and of the keys, which count from the start of each packed sequence."""
+    batch, rows = len(query), (query.shape[1], key.shape[1])
+    if not isinstance(mask, SequenceDescriptor):
+        return [first + jnp.arange(count)[None] for count in rows]
+    spans = read_spans(mask, batch, rows, None)
+    return [Tokens.within(spans[side], batch, rows[side]).position for side in range(2)]
 
 
 def batch_first(name: str, x: Any, transposed: bool | None) -> Array:

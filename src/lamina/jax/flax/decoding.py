@@ -11,29 +11,51 @@ from lamina.common.attention_masks import fit_window
 from lamina.jax.sequence_descriptor import SequenceDescriptor
 
 
-def cached(module: nn.Module, key: Array, value: Array, append: bool) -> list[Array]:
-    """All keys and values so far. The first call only makes room for as many as it has."""
+def has_room(module: nn.Module, rows: int) -> Any:
+    """Whether ``rows`` more tokens fit in the cache. It raises unless the index is traced."""
+    first = module.get_variable("cache", "cache_index")
+    capacity = module.get_variable("cache", "cached_key").shape[1]
+    if module.is_initializing() and rows == capacity:
+        raise ValueError(
+            f"{'/'.join(module.path) or 'the module'} runs twice with decode=True, but it has one "
+            "cache; use a module for each depth, and give them the same parameters"
+        )
+    if not isinstance(first, jax.core.Tracer) and int(first) + rows > capacity:
+        raise ValueError(
+            f"the cache is full: it holds {int(first)} of {capacity} tokens, and this step has "
+            f"{rows}; make it from a longer input"
+        )
+    return first + rows <= capacity
+
+
+def cached(module: nn.Module, key: Array, value: Array, fits: Any) -> list[Array]:
+    """All keys and values so far. A step is appended if it ``fits``.
+
+    In the first call that is ``None``, and it only makes room for as many tokens as it has.
+    """
     index = module.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
-    results = []
-    for name, new in (("cached_key", key), ("cached_value", value)):
-        store = module.variable("cache", name, jnp.zeros_like, new)
-        (batch, capacity, *heads), rows = store.value.shape, new.shape[1]
+    steps, rows = {"cached_key": key, "cached_value": value}, key.shape[1]
+    stores = [module.variable("cache", name, jnp.zeros_like, new) for name, new in steps.items()]
+    if fits is None:
+        return [key, value]
+    for (name, new), store in zip(steps.items(), stores, strict=True):
+        batch, capacity, *heads = store.value.shape
         if new.shape != (batch, rows, *heads) or rows > capacity:
             raise ValueError(
                 f"this step's keys have shape {list(new.shape)}; they must fit in {name}, "
                 f"whose shape is {list(store.value.shape)}"
             )
-        if append and new.dtype != store.value.dtype:
+        if new.dtype != store.value.dtype:
             raise TypeError(
                 f"this step's keys are {new.dtype}; they must be {store.value.dtype}, like "
                 f"the input from which {name} was made"
             )
-        if append:
-            store.value = jax.lax.dynamic_update_slice_in_dim(store.value, new, index.value, 1)
-        results.append(store.value if append else new)
-    if append:
-        index.value = index.value + key.shape[1]  # += would change a caller's NumPy array
-    return results
+    for new, store in zip(steps.values(), stores, strict=True):
+        old = jax.lax.dynamic_slice_in_dim(store.value, index.value, rows, 1)
+        written = jnp.where(fits, new, old)
+        store.value = jax.lax.dynamic_update_slice_in_dim(store.value, written, index.value, 1)
+    index.value = jnp.where(fits, index.value + rows, index.value)
+    return [store.value for store in stores]
 
 
 def decoding_view(

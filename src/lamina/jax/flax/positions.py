@@ -14,21 +14,21 @@ from lamina.jax.flax.parameters import Initializer, parameter
 from lamina.jax.primitives.twins import widen
 
 
-def rotated(x: Array, first: Array | int, windows: tuple[int, int], method: str) -> Array:
-    """``x [b, s, h, d]`` turned by its positions, which count from ``first``.
+def rotated(x: Array, positions: Array, windows: tuple[int, int], method: str) -> Array:
+    """``x [b, s, h, d]`` turned by its ``positions [b or 1, s]``.
 
     ``windows`` are the shortest and the longest time scale. "consecutive" pairs neighbouring
     channels, and "alternate" the two halves.
     """
     check_choice("rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
-    (shortest, longest), (rows, size) = windows, x.shape[1::2]
+    (shortest, longest), size = windows, x.shape[3]
     if not min(windows) > 0:
         raise ValueError(f"rotary_pos_emb_windows is {windows}; both must be positive")
     if size % 2:
         raise ValueError(f"head_dim is {size}; enable_rotary_pos_emb needs an even one")
     values = widen(x)
     rates = 1 / (shortest * (longest / shortest) ** (np.arange(0, size, 2) / size))
-    angles = ((first + jnp.arange(rows))[:, None] * jnp.asarray(rates, values.dtype))[:, None]
+    angles = positions[:, :, None, None] * jnp.asarray(rates, values.dtype)
     axis, shape = (-1, (size // 2, 2)) if method == "consecutive" else (-2, (2, size // 2))
     a, b = jnp.unstack(values.reshape(*x.shape[:3], *shape), axis=axis)
     cos, sin = jnp.cos(angles), jnp.sin(angles)

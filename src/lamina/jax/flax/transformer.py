@@ -121,6 +121,10 @@ class TransformerLayer(nn.Module):
         x = batch_first("inputs", inputs, self.transpose_batch_sequence)
         self._check(x)
         decoder = self.layer_type is TransformerLayerType.DECODER
+        if not decoder and encoder_decoder_mask is not None:
+            raise ValueError("encoder_decoder_mask is given, but layer_type is not DECODER")
+        if decoder or encoded is not None:  # this catches a mask in the place of encoded
+            encoded = batch_first("encoded", encoded, self.transpose_batch_sequence)
         # Where nothing stands between a branch's last GEMM and the sum, that GEMM adds.
         dropping = not deterministic and bool(self.hidden_dropout or self.drop_path)
         fuse = not (dropping or self.apply_residual_connection_post_layernorm)
@@ -147,10 +151,9 @@ class TransformerLayer(nn.Module):
         branch = attention._attend(x, None, attention_mask, bias, decode, deterministic, fuse)
         x = joined(x, branch, self.drop_path)
         if decoder:
-            memory = batch_first("encoded", encoded, self.transpose_batch_sequence)
             cross = self._attention(name="encoder_decoder_attention", attn_mask_type="padding")
             branch = cross._attend(
-                x, memory, encoder_decoder_mask, None, False, deterministic, fuse
+                x, encoded, encoder_decoder_mask, None, False, deterministic, fuse
             )
             x = joined(x, branch, 0.0)
         x = joined(x, self._mlp()._apply(x, deterministic, fuse), self.drop_path)

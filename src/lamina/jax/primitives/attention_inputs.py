@@ -26,7 +26,7 @@ class AttentionInputs(NamedTuple):
     seed: Any = None
     """Uint32 ``[2]``, the low word first."""
     spoilt: Any = None
-    """Bool ``[b]``: rows that break a promise of the caller's, and whose output gets a NaN."""
+    """Bool ``[b]``: rows that break a promise of the caller's, where each token gets a NaN."""
 
 
 def unpacked(qkv: Sequence[Any], unstack: Callable[..., Any] = jnp.unstack) -> tuple[Any, ...]:
