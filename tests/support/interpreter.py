@@ -3,6 +3,8 @@
 Arithmetic in bfloat16 stays broken, so kernels compute in float32.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -28,9 +30,22 @@ def _convert(data, source, target, rounding):
     return raw.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
 
 
+_patch_lang, _patched = interpreter._patch_lang, set()
+
+
+def _patch_once(function):
+    """Triton patches its language again at every call of a function, which doubles the time."""
+    if id(function.__globals__) not in _patched:
+        _patched.add(id(function.__globals__))
+        _patch_lang(function)
+    return interpreter._LangPatchScope()
+
+
 def repair(monkeypatch):
     builder = interpreter.InterpreterBuilder
     create_dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
+
+    create_splat = builder.create_splat
 
     def dot(self, a, b, *rest):
         a, b = (self.cast_impl(t, tl.float32) if t.dtype == tl.bfloat16 else t for t in (a, b))
@@ -42,11 +57,20 @@ def repair(monkeypatch):
         total = self.create_fadd(*(self.cast_impl(t, tl.float32) for t in (old, value)))
         self.create_descriptor_store(descriptor, self.cast_impl(total, value.dtype), indices)
 
+    def splat(self, kind, scalar):  # a comparison's result is labelled with its operands' type
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return create_splat(self, kind, scalar)
+
     def patch(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+    monkeypatch.setattr(interpreter, "_patch_lang", _patch_once)
+    shared = interpreter.interpreter_builder  # its overflow checks assert only in debug mode
+    monkeypatch.setattr(shared, "options", replace(shared.options, sanitize_overflow=False))
     monkeypatch.setattr(builder, "create_dot", dot)
+    monkeypatch.setattr(builder, "create_splat", splat)
     monkeypatch.setattr(builder, "create_descriptor_reduce", reduce, raising=False)
