@@ -61,6 +61,11 @@ def test_it_installs_only_into_its_own_environment_and_only_once(run, tmp_path):
         assert len(installs.read_text().split()) == count
 
 
+def test_the_quick_tier_is_one_run_without_the_slow_tests(run):
+    code, (call,) = run("quick")
+    assert code == 0 and call.endswith("|-m|(not slow and not compiles)")
+
+
 def test_an_unknown_command_runs_nothing(run):
     assert run("tset") == (2, [])
 
