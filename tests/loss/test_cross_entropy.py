@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lamina.pytorch as te
-from lamina.pytorch import cross_entropy as front
-from lamina.pytorch.loss import softmax
+from lamina.pytorch.loss import softmax, vocabulary
 from tests.support.measure import error
 from tests.support.oracle import doubled
 
@@ -106,7 +105,7 @@ def test_a_target_outside_the_vocabulary(bad, monkeypatch):
     target[4, 1] = bad
     with pytest.raises(ValueError, match=f"target holds {bad}; it must be from 0 to 100"):
         te.parallel_cross_entropy(logits, target)
-    monkeypatch.setattr(front, "may_inspect", lambda _: False)  # as on a GPU
+    monkeypatch.setattr(vocabulary, "may_inspect", lambda _: False)  # as on a GPU
     assert te.parallel_cross_entropy(logits, target).isnan().nonzero().tolist() == [[4, 1]]
 
 

@@ -24,6 +24,32 @@ def test_every_rank_has_the_whole_vocabularys_loss(ranks, smoothing):
     assert error(loss, expected) < 1e-6 and error(own.grad, ranks.own(wide.grad, 2)) < 1e-6
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_head_split_into_unequal_slices(ranks, reduction):
+    torch.manual_seed(0)
+    x, weight, bias, target = (
+        torch.randn(9, 8),
+        torch.randn(45, 8),
+        torch.randn(45),
+        torch.arange(9),
+    )
+    target = (5 * target + 4).where(target != 2, -100)
+    wide, options = [doubled(t) for t in (x, weight, bias)], {"label_smoothing": 0.1}
+
+    def rows(tensor):
+        return tensor.tensor_split(ranks.size)[ranks.group.rank()]
+
+    own = [t.to(ranks.device).requires_grad_() for t in (x, rows(weight), rows(bias))]
+    options["reduction"] = reduction
+    loss = te.linear_cross_entropy(
+        *own[:2], target.to(ranks.device), own[2], softcap=9.0, process_group=ranks.group, **options
+    )
+    expected = F.cross_entropy(9 * torch.tanh(F.linear(*wide) / 9), target, **options)
+    torch.autograd.backward([loss.sum(), expected.sum()])
+    assert error(loss, expected) < 1e-6 and error(own[0].grad, wide[0].grad) < 1e-5
+    assert all(error(own[n].grad, rows(wide[n].grad)) < 1e-5 for n in (1, 2))
+
+
 @pytest.mark.parametrize("sequence", [False, True])
 def test_a_split_mlp_of_operations(ranks, sequence):
     torch.manual_seed(0)

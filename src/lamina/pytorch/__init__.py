@@ -9,7 +9,7 @@ from lamina.pytorch.attention.rope import RotaryPositionEmbedding
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from lamina.pytorch.distributed import CudaRNGStatesTracker, checkpoint
 from lamina.pytorch.graph import make_graphed_callables
-from lamina.pytorch.loss.cross_entropy import parallel_cross_entropy
+from lamina.pytorch.loss.cross_entropy import linear_cross_entropy, parallel_cross_entropy
 from lamina.pytorch.matmul.gemm import gemm
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
@@ -75,6 +75,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "linear_cross_entropy",
     "make_graphed_callables",
     "moe_permute",
     "moe_permute_and_pad_with_probs",

@@ -11,8 +11,8 @@ from lamina.common.formats import (
     QuantFormat,
     Usage,
 )
-from lamina.pytorch.checks.check import SIDES, Check, Results
-from lamina.pytorch.loss.softmax import softmax_gradient, softmax_statistics
+from lamina.pytorch.checks.check import SIDES, Check, Pick, Results
+from lamina.pytorch.loss.softmax import Gradient, Softmax, scaled, softmax_rows
 from lamina.pytorch.matmul import grouped
 from lamina.pytorch.matmul.reference import matmul
 from lamina.pytorch.quantization.cast import cast
@@ -49,24 +49,28 @@ def _grouped(block: BlockShape | None, device: torch.device) -> tuple[Results, R
     return [y, wgrads, grads.sums], [torch.cat(products), *map(torch.stack, stacks)]
 
 
-def _softmax(device: torch.device) -> tuple[Results, Results]:
-    logits = (3 * torch.randn(3, 9000, device=device)).bfloat16()
-    top, exponentials, _ = softmax_statistics.reference(logits, False)
-    target = torch.tensor([8999, -5, 0], device=device)
-    by_row = target, top, exponentials.log(), torch.rand(3, device=device), target == 0
-    ours, theirs = (
-        [
-            *pick(softmax_statistics)(logits, True),
-            pick(softmax_gradient)(logits, by_row, 0.9, 0.01),
-        ]
-        for pick in SIDES
-    )
-    return ours, theirs
+def _softmax(softmax: Softmax, dtype: torch.dtype, device: torch.device) -> tuple[Results, Results]:
+    """The statistics, the gradient in one call and in two, and a scaled matrix."""
+    logits, width = (3 * torch.randn(3, 70016, device=device)).bfloat16(), 70001
+    column, factor = torch.tensor([width - 1, -5, 0], device=device), logits[:, 0].float() * 512
+    floor = factor.new_full((), 1e-6) if softmax.smoothing else None
+
+    def run(pick: Pick) -> Results:
+        rows, first = pick(softmax_rows), logits.clone()
+        fused, second = first.to(dtype), torch.empty_like(logits, dtype=dtype)
+        parts = rows(first, width, column, softmax, Gradient(fused, factor, floor))
+        top, total, _, _ = rows(logits, width, column, softmax)
+        rows(logits, width, column, softmax, Gradient(second, factor, floor, top, total.log()))
+        return [*parts, fused, second, pick(scaled)(logits.float(), factor[0], torch.bfloat16)]
+
+    return run(SIDES[0]), run(SIDES[1])
 
 
 CHECKS = [
     Check("experts in bf16", partial(_grouped, None), 2e-3, (9, 0), (9, 0)),
     Check("experts in FP8", partial(_grouped, PER_TENSOR), 2e-3, (9, 0), (9, 0)),
     Check("experts in blocks of FP8", partial(_grouped, ROW_BLOCKS), 2e-3, (9, 0), (9, 0)),
-    Check("cross entropy", _softmax, 2e-3),
+    Check("cross entropy", partial(_softmax, Softmax(), torch.bfloat16), 2e-3),
+    Check("capped cross entropy", partial(_softmax, Softmax(0.1, 0.5, 5.0), torch.bfloat16), 2e-3),
+    Check("cross entropy in FP8", partial(_softmax, Softmax(), torch.float8_e5m2), 1e-2, (8, 9)),
 ]

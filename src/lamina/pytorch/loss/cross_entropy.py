@@ -1,14 +1,18 @@
 """The loss of a language model whose vocabulary may be split among ranks."""
 
+from math import inf
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lamina.common.errors import check_count, check_range
-from lamina.pytorch.comm.collectives import Group, may_inspect
-from lamina.pytorch.loss.operator import Options, cross_entropy
-from lamina.pytorch.runtime.inputs import check_tensor
-from lamina.pytorch.runtime.operator import is_traced
+from lamina.common.errors import check_choice, check_count, check_range
+from lamina.pytorch.comm.collectives import Group
+from lamina.pytorch.loss import head, operator
+from lamina.pytorch.loss.vocabulary import Loss
+from lamina.pytorch.quantization.tensor import QuantizedTensor
+from lamina.pytorch.runtime.autocast_state import current_region, traits
+from lamina.pytorch.runtime.inputs import as_matrix, autocast_dtype, check_input, check_tensor
 
 
 def parallel_cross_entropy(
@@ -32,19 +36,83 @@ def parallel_cross_entropy(
     check_count("the last dimension of inp", inp.shape[2])
     check_range("label_smoothing", label_smoothing, 0, 1)
     check_count("ignore_idx", ignore_idx, least=-(2**63))
-    group = Group("", 1, 0)
-    if dist_process_group is not None:
-        group = Group.of("dist_process_group", dist_process_group)
-    ids, vocabulary = target.flatten().long(), inp.shape[2] * group.size
-    if not is_traced(ids) and may_inspect(ids):
-        bad = ids[((ids < 0) | (ids >= vocabulary)) & (ids != ignore_idx)]
-        if len(bad):
-            raise ValueError(
-                f"target holds {int(bad[0])}; it must be from 0 to {vocabulary - 1}, "
-                f"or ignore_idx, {ignore_idx}"
-            )
-    options = Options(float(label_smoothing), int(ignore_idx), *group)
-    (loss,) = cross_entropy(options, inp.flatten(0, 1), ids)
+    ids, group = target.flatten().long(), _group("dist_process_group", dist_process_group)
+    options = operator.Options(Loss(float(label_smoothing), 1.0, 0.0, int(ignore_idx)), group)
+    (loss,) = operator.cross_entropy(options, inp.flatten(0, 1), ids)
     if reduce_loss:
         return loss.sum() / (ids != ignore_idx).sum().clamp(min=1)
     return loss.view(target.shape)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    process_group: Any = None,
+    fp8: bool = False,
+) -> Tensor:
+    """The float32 cross entropy of ``F.linear(x, weight, bias)``, without holding all the logits.
+
+    Args:
+        x: ``[..., features]``.
+        weight: ``[vocabulary, features]``, or this rank's rows of it.
+        target: The classes, ``[...]``. One outside the vocabulary raises on a CPU, and gives NaN on
+            a GPU, where the host never waits.
+        bias: One value for each row of ``weight``.
+        ignore_index: A target that has no loss and no gradient.
+        reduction: ``"mean"`` over the other targets (zero if there are none), ``"sum"``, or
+            ``"none"``, which costs one more GEMM in backward.
+        label_smoothing: The share of each label that is spread over all classes.
+        softcap: The logits become ``softcap * tanh(logits / softcap)``.
+        logit_scale: A factor on the logits, before the cap.
+        process_group: Rank ``k`` holds the ``k``-th slice of the vocabulary. All hold the same
+            ``x`` and ``target``, and get the whole loss and the whole gradient of ``x``.
+        fp8: Inside an FP8 ``autocast`` region, run the two GEMMs of the gradients in FP8, unless
+            there is smoothing or a bias to train. The logits and the loss never change.
+    """
+    check_tensor("weight", weight, (None, None))
+    check_count("the number of rows of weight", weight.shape[0])
+    check_input("x", x, weight.shape[1:])
+    check_tensor("target", target, x.shape[:-1], x.device, integers=True)
+    check_count("ignore_index", ignore_index, least=-(2**63))
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_range("label_smoothing", label_smoothing, 0, 1)
+    for name, value in (
+        ("softcap", 1 if softcap is None else softcap),
+        ("logit_scale", logit_scale),
+    ):
+        if not 0 < value < inf:
+            raise ValueError(f"{name} is {value}; it must be positive and finite")
+    mixed = None if x.dtype is torch.float64 else autocast_dtype(x)
+    for name, tensor, shape in (("weight", weight, weight.shape), ("bias", bias, weight.shape[:1])):
+        if tensor is not None:
+            check_tensor(name, tensor, shape, x.device)
+            if hasattr(tensor, "device_mesh"):
+                raise TypeError(f"{name} is a DTensor; gather it, or pass its local rows")
+            if mixed is None and tensor.dtype != x.dtype:
+                raise TypeError(
+                    f"x has dtype {x.dtype} and {name} {tensor.dtype}; "
+                    "convert one, or use torch.autocast"
+                )
+    if isinstance(weight, QuantizedTensor):
+        weight = weight.dequantize()
+    loss = Loss(float(label_smoothing), float(logit_scale), float(softcap or 0), int(ignore_index))
+    dtype, ids = mixed or x.dtype, target.flatten().long()
+    fp8 = bool(fp8) and dtype is not torch.float64 and traits(current_region().key)[0]
+    group = _group("process_group", process_group)
+    options = head.Options(loss, group, dtype, reduction != "none", fp8)
+    (result,) = head.head_loss(options, as_matrix(x), weight, bias, ids)
+    if reduction == "mean":
+        return result / (ids != ignore_index).sum().clamp(min=1)
+    return result if reduction == "sum" else result.view(target.shape)
+
+
+def _group(argument: str, group: Any) -> Group:
+    return Group("", 1, 0) if group is None else Group.of(argument, group)
