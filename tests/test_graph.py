@@ -1,9 +1,11 @@
 """A graphed module equals the eager one, and refuses whatever its graphs cannot serve."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import lamina.pytorch as te
 from tests.support.oracle import RECIPES
@@ -22,12 +24,12 @@ def graphed(module, recipe, **options):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_twenty_steps_with_dropout(device, recipe):
     layer = small_layer(device, hidden_dropout=0.1, params_dtype=torch.bfloat16)
-    twin = copy.deepcopy(layer)
+    other = copy.deepcopy(layer)
     steps = range(20 if device.type == "cuda" else 2)
     with te.attention_backend("triton" if device.type == "cuda" else "reference"):  # repeatable
-        graphed(twin, recipe)
-        assert_same(*(train(m, m, recipe, SHAPE, steps, torch.bfloat16) for m in (twin, layer)))
-    assert_same(twin.state_dict(), layer.state_dict())
+        graphed(other, recipe)
+        assert_same(*(train(m, m, recipe, SHAPE, steps, torch.bfloat16) for m in (other, layer)))
+    assert_same(other.state_dict(), layer.state_dict())
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -49,7 +51,9 @@ def test_accumulation_with_cached_weights(device, fused):
                 y = mlp(x, is_first_microbatch=first)
             y.square().sum().backward()
             seen += [y, x.grad, *((w.main_grad if fused else w.grad).clone() for w in weights)]
-            mlp.fc1_weight.data.mul_(1.1)
+            if len(seen) % 8 == 2:  # before a first micro-batch, and before a later one
+                with torch.no_grad():
+                    mlp.fc1_weight.mul_(1.1)
         results.append(seen)
     assert_same(*results)
 
@@ -59,11 +63,11 @@ def test_several_modules_with_keywords_and_evaluation(device):
         te.LayerNormLinear(32, 32, return_bias=True, device=device),
         te.Linear(32, 8, device=device),
     )
-    twins = copy.deepcopy(pair)
+    others = copy.deepcopy(pair)
     x = torch.randn(SHAPE, device=device, requires_grad=True)
     pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-    twins = te.make_graphed_callables(
-        twins, ((x,), ()), sample_kwargs=({}, {"inp": x}), fp8_enabled=(True, False), pool=pool
+    others = te.make_graphed_callables(
+        others, ((x,), ()), sample_kwargs=({}, {"inp": x}), fp8_enabled=(True, False), pool=pool
     )
 
     def run(first, second):
@@ -75,7 +79,7 @@ def test_several_modules_with_keywords_and_evaluation(device):
         trained = train(torch.nn.ModuleList([first, second]), call, "off", SHAPE)
         return trained, first.eval()(x[:3])
 
-    assert_same(run(*twins), run(*pair))
+    assert_same(run(*others), run(*pair))
 
 
 def test_other_calls_are_refused(device):
@@ -109,11 +113,11 @@ def test_only_children_with_parameters_are_fixed(device):
 def test_nested_arguments(device):
     table = te.RotaryPositionEmbedding(16)(16).to(device)
     layer = small_layer(device)
-    twin = graphed(copy.deepcopy(layer), "off", sample_kwargs={"rotary_pos_emb": (table, table)})
+    other = graphed(copy.deepcopy(layer), "off", sample_kwargs={"rotary_pos_emb": (table, table)})
     x = torch.randn(SHAPE, device=device, requires_grad=True)
-    assert_same(*(m(x, rotary_pos_emb=(table, 2 * table)) for m in (twin, layer)))
+    assert_same(*(m(x, rotary_pos_emb=(table, 2 * table)) for m in (other, layer)))
     with pytest.raises(ValueError, match="keywords of its sample"):
-        twin(x, rotary_pos_emb=table)
+        other(x, rotary_pos_emb=table)
 
 
 def test_a_replaced_main_grad_is_refused(device):
@@ -150,3 +154,19 @@ def test_a_replay_runs_no_python_and_guards_its_activations(monkeypatch):
     torch.testing.assert_close(later, 2 * earlier)
     with pytest.raises(RuntimeError, match="overwritten"):
         earlier.sum().backward()
+
+
+def test_a_graph_made_for_later_micro_batches_follows_the_weights(device):
+    layer = te.Linear(32, 32, device=device)
+    later = {"is_first_microbatch": False}
+    other = graphed(copy.deepcopy(layer), "current", sample_kwargs=later)
+    assert_same(*(train(m, partial(m, **later), "current", SHAPE) for m in (other, layer)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_a_graphed_module(device, reentrant):
+    layer = te.LayerNormMLP(32, 48, device=device)
+    other = graphed(copy.deepcopy(layer), "delayed")
+    call = partial(checkpoint, lambda x: other(x).sin(), use_reentrant=reentrant)
+    expected = train(layer, lambda x: layer(x).sin(), "delayed", SHAPE)
+    assert_same(train(other, call, "delayed", SHAPE), expected)

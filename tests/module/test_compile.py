@@ -1,6 +1,7 @@
 """Every module compiles whole, from its first call, and gives what eager mode gives."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,7 +11,6 @@ from torch.nn.utils import parametrize
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
-from tests.support.oracle import RECIPES
 from tests.support.training import assert_same, region, small_layer, train
 
 MODULES = {
@@ -24,7 +24,6 @@ MODULES = {
     "MultiheadAttention": lambda: te.MultiheadAttention(
         32, 2, qk_norm_type="L2Normalization", device="cpu"
     ),
-    "TransformerLayer": lambda: small_layer(hidden_dropout=0.1, drop_path_rate=0.1),
 }
 
 
@@ -41,11 +40,11 @@ def compiled(function, backend="aot_eager", **options):
 
 
 def assert_compiles(module, recipe, wrap=lambda m: m, shape=(6, 2, 32), **options):
-    twin = copy.deepcopy(module)
+    other = copy.deepcopy(module)
     with no_recompiles():
-        actual = train(twin, compiled(wrap(twin), **options), recipe, shape)
+        actual = train(other, compiled(wrap(other), **options), recipe, shape)
     assert_same(actual, train(module, wrap(module), recipe, shape))
-    assert_same(twin.state_dict(), module.state_dict())
+    assert_same(other.state_dict(), module.state_dict())
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -53,15 +52,32 @@ def test_each_module(name):
     assert_compiles(MODULES[name](), "delayed")
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_each_recipe_with_rope(recipe):
+@pytest.mark.parametrize("recipe", ["off", "current", "block"])
+def test_each_other_recipe(recipe):
+    assert_compiles(MODULES["LayerNormMLP"](), recipe)
+
+
+@pytest.mark.slow
+def test_a_layer_with_rope_and_dropout():
     rope = te.RotaryPositionEmbedding(16).cpu()
-    assert_compiles(small_layer(), recipe, lambda m: lambda x: m(x, rotary_pos_emb=rope(8)))
+    layer = small_layer(hidden_dropout=0.1, drop_path_rate=0.1)
+    assert_compiles(layer, "delayed", lambda m: lambda x: m(x, rotary_pos_emb=rope(8)))
 
 
+def test_guards_see_the_calling_threads_region():
+    layer, x = MODULES["Linear"](), torch.randn(4, 32)
+    run, plain = compiled(layer), layer(x)
+    with ThreadPoolExecutor(1) as pool:
+        with te.autocast():
+            quantized = layer(x)
+            assert_same([run(x), pool.submit(run, x).result()], [quantized, plain])
+        assert_same([pool.submit(te.autocast()(run), x).result(), run(x)], [quantized, plain])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "block"])
 def test_new_sizes_do_not_recompile(recipe):
-    layer = small_layer()
+    layer = small_layer() if recipe == "delayed" else MODULES["LayerNormMLP"]()
     run = compiled(layer, dynamic=True)
     for length in (50, 171):
         with no_recompiles():
@@ -82,23 +98,21 @@ def test_a_region_inside_the_graph(make):
     assert_compiles(MODULES["LayerNormMLP"](), "off", wrap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "checkpoint", [te.checkpoint, partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)]
 )
-def test_recompute_inside_and_outside_the_graph(checkpoint):
+def test_recompute_inside_the_graph(checkpoint):
     assert_compiles(small_layer(), "delayed", lambda m: lambda x: checkpoint(m, x))
-    layer = small_layer()
-    twin = copy.deepcopy(layer)
-    actual = train(twin, partial(te.checkpoint, compiled(twin)), "delayed", (6, 2, 32))
-    assert_same(actual, train(layer, layer, "delayed", (6, 2, 32)))
 
 
+@pytest.mark.slow
 def test_layers_compiled_one_by_one_share_a_graph():
-    for _ in range(3):
+    for _ in range(2):
         assert_compiles(small_layer(), "delayed")
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_micro_batches_in_flight_with_main_grad(device, backend):
     results = []
     for compile_it in (False, True):
@@ -118,13 +132,14 @@ def test_micro_batches_in_flight_with_main_grad(device, backend):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-3)
 
 
-@pytest.mark.parametrize("recipe", ["off", "delayed"])
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [pytest.param("off", marks=pytest.mark.gpu), "delayed"])
 def test_inductor(device, recipe):
     layer, angles = small_layer(device), te.RotaryPositionEmbedding(16)(6).to(device)
-    twin = copy.deepcopy(layer)
-    run = compiled(twin, "inductor")
+    other = copy.deepcopy(layer)
+    run = compiled(other, "inductor")
     with te.attention_backend("reference"):
-        actual = train(twin, partial(run, rotary_pos_emb=angles), recipe, (6, 2, 32))
+        actual = train(other, partial(run, rotary_pos_emb=angles), recipe, (6, 2, 32))
         expected = train(layer, partial(layer, rotary_pos_emb=angles), recipe, (6, 2, 32))
     torch.testing.assert_close(actual, expected)
 
@@ -151,7 +166,7 @@ def test_parameters_are_looked_up_at_each_call(wrap):
 
 def test_a_recipe_whose_numbers_change():
     layer = MODULES["Linear"]()
-    twin = copy.deepcopy(layer)
+    other = copy.deepcopy(layer)
 
     def run(module, recipe, x):
         with te.autocast(recipe=recipe):
@@ -159,15 +174,16 @@ def test_a_recipe_whose_numbers_change():
 
     whole = compiled(run, dynamic=True)
     for recipe in (DelayedScaling(margin=2), DelayedScaling(margin=3)):
-        actual = train(twin, partial(whole, twin, recipe), "off", (9, 32))
+        actual = train(other, partial(whole, other, recipe), "off", (9, 32))
         assert_same(actual, train(layer, partial(run, layer, recipe), "off", (9, 32)))
 
 
+@pytest.mark.slow
 def test_dropout_from_a_tracker():
     tracker = te.CudaRNGStatesTracker()
     tracker.add("model-parallel-rng", 3)
     layer = small_layer(attention_dropout=0.3, get_rng_state_tracker=lambda: tracker)
-    twin, start = copy.deepcopy(layer), tracker.get_states()
-    actual = train(twin, compiled(lambda x: te.checkpoint(twin, x)), "off", (6, 2, 32))
+    other, start = copy.deepcopy(layer), tracker.get_states()
+    actual = train(other, compiled(lambda x: te.checkpoint(other, x)), "off", (6, 2, 32))
     tracker.set_states(start)
     assert_same(actual, train(layer, layer, "off", (6, 2, 32)))

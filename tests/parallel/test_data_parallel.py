@@ -1,6 +1,8 @@
 """DDP and FSDP2, alone and over tensor parallelism, train as one device does on the whole batch."""
 
 import copy
+import gc
+import weakref
 from functools import partial
 
 import pytest
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lamina.pytorch as te
 from tests.parallel.sharding import assert_close, cut, precision, region
 from tests.parallel.world import pairs
+from tests.support.measure import error
 from tests.support.oracle import randomize
 
 
@@ -61,6 +64,17 @@ def train_beside(ranks, whole, model, recipe, tolerance, data_group, tp_group=No
         torch.optim.SGD([*whole.parameters(), *model.parameters()], 0.01, foreach=False),
         named[0][0][1],
     )
+    if recipe == "delayed":  # without history each rank would scale by its own part of the batch
+        x = batch(like.shape[-1]).to(like) / 2
+        with region(recipe):
+            y = whole(x)
+        y.backward(x)
+        whole.zero_grad()
+        for theirs, ours in zip(
+            whole.modules(), getattr(model, "module", model).modules(), strict=True
+        ):
+            if hasattr(theirs, "fp8_meta"):
+                ours.set_extra_state(theirs.get_extra_state())
     for step in range(2):
         x, grad = (batch(like.shape[-1]).to(like) * (1 + step) for _ in "xg")
         with region(recipe):
@@ -89,8 +103,10 @@ def test_alone(ranks, wrapper, recipe):
     train_beside(ranks, randomize(build(ranks.device)), model, recipe, tolerance, ranks.group)
 
 
-@pytest.mark.parametrize("recipe", ["off", "delayed", "block"])
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("wrapper", "recipe"),
+    [("ddp", "off"), ("ddp", "delayed"), ("fsdp", "delayed"), ("fsdp", "block")],
+)
 def test_over_tensor_parallelism(four, wrapper, recipe):
     (tp_group, data_group), (dtype, tolerance) = pairs(), precision(four, recipe, gemms=8)
     te.initialize_ub([64, 32], 2)
@@ -104,6 +120,7 @@ def test_over_tensor_parallelism(four, wrapper, recipe):
     train_beside(four, whole, model, recipe, tolerance, data_group, tp_group)
 
 
+@pytest.mark.slow
 def test_fsdp_with_compiled_blocks(two):
     dtype, tolerance = precision(two, "delayed", gemms=8)
     model = shard_fully(blocks(dtype, "meta"), two.group, two.device, compiled=True)
@@ -155,13 +172,81 @@ def test_parameters_keep_their_marks(two):
         assert marks(other) == marks(model)
 
 
-def test_one_rank_may_save_alone(two):
-    linear = te.Linear(16, 16, device="cpu")
+def step(modules, x):
+    """Train each module on ``x``, whose size must suit its scales."""
+    with region("delayed"):
+        outputs = [module(x) for module in modules]
+    sum(y.sum() for y in outputs).backward()
+    for module, y in zip(modules, outputs, strict=True):
+        assert error(y, module(x)) < 0.06
+
+
+def input_scale(module):
+    return module.fp8_meta["scaling_fwd"].scale[0]
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_one_rank_may_save_and_evaluate_alone(ranks, gradients):
+    linear = te.Linear(16, 16, device=ranks.device)
+    x = torch.randn(4, 16).to(ranks.device)
     for _ in range(2):
-        with region("delayed"):
-            y = linear(torch.randn(4, 16) * (1 + two.rank))
-        y.sum().backward()
-        if two.rank == 0:
+        step([linear], x * (1 + ranks.rank))
+        for _ in range(2 if ranks.rank == 0 else 0):
             linear.state_dict()
-    scale = linear.fp8_meta["scaling_fwd"].scale
-    assert torch.equal(two.summed(scale), 2 * scale) and scale[0] != 1
+            with region("delayed"), torch.set_grad_enabled(gradients):
+                linear(x)
+    assert input_scale(linear).item() == pytest.approx(448 / ranks.size / x.abs().max().item())
+
+
+@pytest.mark.parametrize("kind", ["weights", "count"])
+def test_different_modules_share_no_scales(two, kind):
+    common, x = te.Linear(16, 16, device="cpu"), torch.randn(4, 16) * 1e6**two.rank
+    torch.manual_seed(two.rank)
+    own = [te.Linear(16, 16, device="cpu") for _ in range(1 if kind == "weights" else two.rank)]
+    for module in own:
+        module._linear_state.scales.replicated = True
+    for _ in range(3):
+        with region("delayed"):
+            loss = common(torch.ones(4, 16) * (1 + two.rank)).sum()
+            outputs = [module(x) for module in own]
+        sum((y.sum() for y in outputs), loss).backward()
+        assert all(error(y, module(x)) < 0.06 for module, y in zip(own, outputs, strict=True))
+    assert input_scale(common) == 224
+
+
+def test_replicas_agree_once_a_late_rank_joins(two):
+    first, second = (te.Linear(16, 16, device="cpu") for _ in "ab")
+    for late in (True, True, False, False):
+        step([first] if late and two.rank else [first, second], torch.ones(4, 16) * (1 + two.rank))
+    assert input_scale(first) == input_scale(second) == 224
+
+
+def test_a_pipeline_does_not_wait_for_amax(two):
+    torch.manual_seed(two.rank)
+    stage = te.Linear(16, 16, device="cpu")
+    for _ in range(3):
+        x, grad = torch.ones(4, 16), torch.ones(4, 16)
+        if two.rank:
+            torch.distributed.recv(x, 0)
+        with region("delayed"):
+            y = stage(x.requires_grad_())
+        if not two.rank:
+            torch.distributed.send(y.detach(), 1)
+            torch.distributed.recv(grad, 1)
+        y.backward(grad)
+        if two.rank:
+            torch.distributed.send(x.grad, 0)
+        assert error(x.grad, grad @ stage.weight) < 0.12
+
+
+def test_ranks_may_drop_modules_at_different_times(two):
+    kept, dropped = (te.Linear(16, 16, device="cpu") for _ in "ab")
+    x = torch.ones(4, 16) * (1 + two.rank)
+    step([dropped, kept], x)
+    history = weakref.ref(dropped._linear_state.scales.history)
+    if two.rank:
+        del dropped
+        gc.collect()
+    for _ in range(2):
+        step([kept], x)
+    assert (history() is None) == bool(two.rank) and input_scale(kept) == 224

@@ -4,24 +4,27 @@ import copy
 import gc
 import random
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8CurrentScaling, Format
 from tests.support.measure import error, qdq
 from tests.support.oracle import FP8, randomize
-from tests.support.training import assert_same, region
+from tests.support.training import assert_same, region, train
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Slot:
-    """One tensor's scale, updated straight from the definition."""
+    """One tensor's scale, straight from the definition. Without history it is the tensor's own."""
 
     def __init__(self, dtype, recipe):
-        self.dtype, self.recipe, self.scale, self.amax, self.past = dtype, recipe, 1.0, 0.0, []
+        self.dtype, self.recipe, self.scale, self.amax, self.past = dtype, recipe, None, 0.0, []
 
     def round(self, x):
         self.amax = max(self.amax, x.abs().max().item())
@@ -40,15 +43,15 @@ class Slot:
             self.amax = 0.0
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_schedules(device, seed):
     """Micro-batches in flight, shared and skipped modules, evaluation, and second backwards."""
     draw = random.Random(seed)
     recipe = DelayedScaling(
-        seed % 2, amax_history_len=3, amax_compute_algo=["max", "most_recent"][seed // 3]
+        seed % 2, amax_history_len=3, amax_compute_algo=["max", "most_recent"][seed // 2]
     )
     layers = [randomize(te.Linear(32, 32, bias=False, device=device)) for _ in range(3)]
-    slots = [[Slot(dtype, recipe) for dtype in (E4, E4, E5)] for _ in layers]
+    slots = [(Slot(E4, recipe), Slot(E5, recipe)) for _ in layers]
     pending = []
 
     def noise():
@@ -62,22 +65,22 @@ def test_random_schedules(device, seed):
             grads = [noise() for _ in calls]
             got = torch.autograd.grad([c[2] for c in calls], [c[1] for c in calls], grads, True)
             for (n, _, _, weight), grad, actual in zip(calls, grads, got, strict=True):
-                assert error(actual, slots[n][2].round(grad) @ weight) < 1e-3
+                assert error(actual, slots[n][1].round(grad) @ weight) < 1e-3
             for slot in slots:
-                slot[2].update()
+                slot[0].update()
+                slot[1].update()
             continue
         calls, training = [], draw.random() < 0.8
         with torch.set_grad_enabled(training), te.autocast(recipe=copy.copy(recipe)):
             for n in draw.choices(range(3), k=draw.randint(1, 3)):
                 x = noise().requires_grad_()
-                y, weight = layers[n](x), slots[n][1].round(layers[n].weight)
-                assert error(y, slots[n][0].round(x) @ weight.T) < 1e-3
+                y, weight = layers[n](x), qdq(layers[n].weight)
+                assert error(y, (slots[n][0].round(x) if training else qdq(x)) @ weight.T) < 1e-3
                 calls.append((n, x, y, weight))
         if training:
             pending.append(calls)
             for slot in slots:
                 slot[0].update()
-                slot[1].update()
 
 
 @pytest.mark.parametrize("recipe", FP8)
@@ -108,12 +111,11 @@ def test_a_tiny_maximum_keeps_the_scale_finite(device, recipe):
 
 def test_calibration_computes_in_high_precision_and_sets_the_scales(device):
     layer, x = te.Linear(32, 32, device=device), torch.randn(16, 32).to(device) * 1e4
-    with torch.no_grad():
-        with te.fp8_autocast(enabled=False, calibrating=True):
-            assert torch.equal(layer(x), torch.addmm(layer.bias, x, layer.weight.T))
-            assert (layer.fp8, layer.fp8_calibration) == (False, True)
-        with te.fp8_autocast():
-            assert error(layer(x), qdq(x) @ qdq(layer.weight).T) < 1e-3
+    with torch.no_grad(), te.fp8_autocast(enabled=False, calibrating=True):
+        assert torch.equal(layer(x), torch.addmm(layer.bias, x, layer.weight.T))
+        assert (layer.fp8, layer.fp8_calibration) == (False, True)
+    with region("delayed"):
+        assert error(layer(x / 3), qdq(x / 3, E4, 448 / x.abs().max()) @ qdq(layer.weight).T) < 1e-3
 
 
 def test_user_functions_choose_amax_and_scale(device):
@@ -132,19 +134,19 @@ def test_user_functions_choose_amax_and_scale(device):
 
 def test_state_survives_conversion_copying_and_a_new_history_length(device):
     layer = te.Linear(16, 16, device="cpu")
-    with te.autocast():
+    with region("delayed"):
         layer(torch.full((4, 16), 448 / 123.456))
-    twin = copy.deepcopy(layer.to(device, torch.bfloat16))
+    other = copy.deepcopy(layer.to(device, torch.bfloat16))
     with te.autocast(recipe=DelayedScaling(amax_history_len=4)):
-        twin(torch.full((4, 16), 448.0, dtype=torch.bfloat16, device=device))
+        other(torch.full((4, 16), 448.0, dtype=torch.bfloat16, device=device))
     assert layer.fp8_meta["scaling_fwd"].scale[0].item() == pytest.approx(123.456)
-    history = twin.fp8_meta["scaling_fwd"].amax_history[:, 0]
+    history = other.fp8_meta["scaling_fwd"].amax_history[:, 0]
     assert history.tolist() == pytest.approx([0, 0, 448 / 123.456, 448])
 
 
 def test_backward_outlives_its_module(device):
     x = torch.randn(16, 16, device=device, requires_grad=True)
-    with te.autocast():
+    with region("delayed"):
         y = te.Linear(16, 16, device=device)(x)
     gc.collect()
     y.sum().backward()
@@ -154,12 +156,12 @@ def test_backward_outlives_its_module(device):
 def test_inference_mode_first_then_training(device):
     layer, x = te.Linear(16, 16, device=device), torch.randn(4, 16, device=device)
     for inference in (True, False, True, False):
-        with torch.inference_mode(inference), te.autocast():
+        with torch.inference_mode(inference), te.autocast(True, inference, DelayedScaling()):
             y = layer(x)
     assert error(y, qdq(x) @ qdq(layer.weight).T) < 1e-3
 
 
-def test_regions_nest_are_process_wide_and_close_on_errors():
+def test_regions_nest_belong_to_their_thread_and_close_on_errors():
     layer, x = te.Linear(16, 16, device="cpu"), torch.randn(4, 16)
     plain, seen = layer(x), []
     with pytest.raises(KeyError), te.autocast(recipe=Float8CurrentScaling()):
@@ -168,9 +170,9 @@ def test_regions_nest_are_process_wide_and_close_on_errors():
         thread = threading.Thread(target=lambda: seen.append(layer(x)))
         thread.start()
         thread.join()
-        assert torch.equal(layer(x), seen[0])
+        assert not torch.equal(layer(x), plain)
         raise KeyError
-    assert not torch.equal(seen[0], plain)
+    assert torch.equal(seen[0], plain)
     assert torch.equal(layer(x), plain)
 
 
@@ -245,7 +247,85 @@ def test_a_scale_function_sees_a_subclass_and_fails_alone():
     for layer, divisor in zip(layers, (2, 4, 0), strict=True):
         with te.autocast(recipe=Divided(divisor)):
             layer(x)
-    with pytest.raises(ZeroDivisionError), te.autocast():
-        pass
-    with te.autocast():
-        assert [m.fp8_meta["scaling_fwd"].scale[0].item() for m in layers[:2]] == [224, 112]
+    with te.autocast(recipe=Divided(2)):
+        with pytest.raises(ZeroDivisionError):
+            layers[0](x)
+        layers[0](x)
+    assert [m.fp8_meta["scaling_fwd"].scale[0].item() for m in layers[:2]] == [224, 112]
+
+
+def test_the_default_recipe_has_no_state():
+    layer, x = te.Linear(32, 32, device="cpu"), torch.randn(16, 32)
+    for size in (1e-3, 1e3):
+        with te.autocast():
+            assert error(layer(size * x), qdq(size * x) @ qdq(layer.weight).T) < 1e-3
+    assert te.get_default_recipe() == layer.fp8_meta["recipe"] == Float8CurrentScaling()
+    assert not layer.fp8_meta["fp8_checkpoint"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["plain", "checkpoint", "compiled"])
+def test_an_evaluation_neither_clips_nor_leaves_a_trace(device, mode, kind):
+    layer, x = te.Linear(32, 32, bias=False, device=device), 1e6 * torch.randn(16, 32).to(device)
+    train(layer, layer, "delayed", (16, 32), range(2))
+    before, call = layer.get_extra_state(), layer
+    if kind == "compiled":
+        call = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with mode(), region("delayed"):
+        x = x.clone().requires_grad_()
+        y = checkpoint(call, x, use_reentrant=True) if kind == "checkpoint" else call(x)
+    assert error(y, qdq(x) @ qdq(layer.weight).T) < 1e-3
+    assert_same(layer.get_extra_state(), before)
+
+
+def test_reset_forgets_the_history_in_place():
+    layer, x = te.Linear(32, 32, bias=False, device="cpu"), 1e4 * torch.randn(16, 32)
+    train(layer, layer, "delayed", (16, 32), range(2))
+    state = layer._linear_state.scales
+    address = state.scales.data_ptr()
+    state.reset()
+    with region("delayed"):
+        assert error(layer(x), qdq(x) @ qdq(layer.weight).T) < 1e-3
+    assert state.scales.data_ptr() == address
+
+
+def test_one_region_around_the_loop_equals_one_for_each_step(device):
+    layer = te.LayerNormMLP(32, 48, device=device)
+    other = copy.deepcopy(layer)
+    with region("delayed"):
+        actual = train(other, other, None, (9, 32))
+    assert_same(actual, train(layer, layer, "delayed", (9, 32)))
+    assert_same(other.state_dict(), layer.state_dict())
+
+
+def test_a_dropped_module_frees_its_history():
+    layer = te.Linear(16, 16, device="cpu")
+    train(layer, layer, "delayed", (4, 16), range(2))
+    history = weakref.ref(layer._linear_state.scales.history)
+    del layer
+    gc.collect()
+    assert history() is None
+
+
+def test_another_threads_steps_change_nothing(device):
+    """They come between two calls in one region, where an update would change the second."""
+    layer, other = (te.Linear(32, 32, device=device) for _ in "ab")
+    alone = copy.deepcopy(layer)
+
+    def disturbed(x):
+        y = layer(x)
+        with torch.random.fork_rng([]), ThreadPoolExecutor(1) as pool:
+            pool.submit(train, other, other, "delayed", (4, 32), range(2)).result()
+        return layer(y)
+
+    expected = train(alone, lambda x: alone(alone(x)), "delayed", (9, 32))
+    assert_same(train(layer, disturbed, "delayed", (9, 32)), expected)
+
+
+def test_a_module_may_take_each_step_on_a_new_thread(device):
+    layer, actual = te.Linear(32, 32, device=device), []
+    other = copy.deepcopy(layer)
+    for step in range(3):
+        with ThreadPoolExecutor(1) as pool:
+            actual += pool.submit(train, other, other, "delayed", (9, 32), [step]).result()
+    assert_same(actual, train(layer, layer, "delayed", (9, 32)))

@@ -1,5 +1,7 @@
 """Short training runs whose every result can be compared."""
 
+from contextlib import nullcontext
+
 import torch
 
 import lamina.pytorch as te
@@ -7,7 +9,9 @@ from tests.support.oracle import RECIPES
 
 
 def region(name):
-    """An autocast region with a new recipe of the kind ``name``."""
+    """An autocast region with a new recipe of the kind ``name``; or none, for ``None``."""
+    if name is None:
+        return nullcontext()
     return te.autocast(enabled=name != "off", recipe=RECIPES[name]())
 
 

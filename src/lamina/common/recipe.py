@@ -122,6 +122,8 @@ def _tolerant(cls: _R) -> _R:
 class DelayedScaling(Recipe):
     """One scale a tensor, from the largest magnitudes (amax) of earlier steps. The fastest recipe.
 
+    Weights, tensors without history and calls without gradients are scaled by their own amax.
+
     The scale is ``max / (amax * 2**margin)``. ``amax_compute_algo`` picks amax from the last
     ``amax_history_len`` steps: "max", "most_recent", or a function of the ``[length, slots]``
     history. ``scaling_factor_compute_algo(amax, old_scale, max, recipe)`` replaces the formula.
@@ -152,7 +154,7 @@ class DelayedScaling(Recipe):
 @_tolerant
 @dataclass
 class Float8CurrentScaling(Recipe):
-    """One scale a tensor, from the tensor itself. It keeps no state and reads each tensor twice.
+    """One scale a tensor, from the tensor itself. The default: it keeps no state.
 
     ``backward_override`` runs the backward GEMMs on the original operands ("high_precision") or on
     the decoded FP8 ones ("dequantized").

@@ -15,8 +15,8 @@ from lamina.pytorch.attention.context_parallel.batch import (
 )
 from lamina.pytorch.attention.forcing import FORCED, forcing
 from lamina.pytorch.comm.saved import distributing
-from lamina.pytorch.quantization.recompute import READ_SCALES, Record, recording
-from lamina.pytorch.runtime.autocast_state import Region, current_region, opened
+from lamina.pytorch.quantization.recompute import READ_SCALES
+from lamina.pytorch.runtime.checkpoints import watch_checkpoints
 from lamina.pytorch.runtime.rng import TRACKED_SEED, CudaRNGStatesTracker
 
 __all__ = [
@@ -61,8 +61,7 @@ def checkpoint(
         )
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     streams = None if tracker is None else tracker.get_states()
-    region, backend, called = current_region(), FORCED.name, False
-    record: Record = {}
+    backend, called = FORCED.name, False
     count, names = len(args), list(kwargs)
 
     # The inputs pass through PyTorch, not this closure, so that saved-tensor hooks can free them.
@@ -71,14 +70,9 @@ def checkpoint(
         call = partial(function, *inputs[:count], **dict(zip(names, inputs[count:], strict=True)))
         replay, called = called, True
         if not replay:
-            with recording(record, replay=False):
-                return call()
-        with (
-            opened(Region(region.key, region.depth)),
-            recording(record, replay=True),
-            forcing(backend),
-            _rewound(tracker, streams),
-        ):
+            watch_checkpoints()
+            return call()
+        with forcing(backend), _rewound(tracker, streams):
             return call()
 
     with distributing(function, args, tp_group) if distribute_saved_activations else nullcontext():

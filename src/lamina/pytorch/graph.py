@@ -12,10 +12,13 @@ from lamina.common.errors import check_count, refuse_unbuilt
 from lamina.common.recipe import Recipe
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.capture import Capture, differentiate
+from lamina.pytorch.linear.weights import stamp_of
 from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.quantization import autocast
 from lamina.pytorch.quantization.delayed import amax_buffer
-from lamina.pytorch.runtime.autocast_state import current_region, in_backward, traits
+from lamina.pytorch.quantization.delayed.state import gradient_scales
+from lamina.pytorch.runtime.autocast_state import THREAD, current_region, in_backward, traits
+from lamina.pytorch.runtime.checkpoints import enclosing_records
 from lamina.pytorch.runtime.operator import bare_apply
 
 __all__ = ["make_graphed_callables"]
@@ -133,6 +136,7 @@ class _Graphed:
                 "a graph cannot capture attention dropout that draws from get_rng_state_tracker"
             )
         self.parameters = list(module.parameters())
+        self.weights = [p for layer in self.layers for p in layer.parameters() if p.dim() > 1]
         self.variants = (True, False) if caching else (kwargs.get(_FIRST),)
         leaves, self.structure = _flatten(args, kwargs)
         self.signature = [_describe(leaf) for leaf in leaves]
@@ -152,7 +156,9 @@ class _Graphed:
                 )
         self.captures: dict[bool | None, Capture] = {}
         self.key, self.forced = "", _torch_autocast()
-        self.replays, self.has_weights = 0, False
+        self.replays = 0
+        self._stamp: Any = None
+        """That of the weights when a replay last cast them."""
         self._histories: list[tuple[Any, torch.Tensor]] = []
         self._flagged: list[Any] = []
         self._kept: list[Any] = []
@@ -188,6 +194,8 @@ class _Graphed:
                 hook()
             # In a pool shared with another module, its forward would overwrite these activations.
             pool = torch.cuda.graph_pool_handle()
+            for layer in self.layers:
+                layer._linear_state.weight_cache.clear()  # so that the first graph casts weights
             for first in self.variants:
                 run = partial(self._run, region, first)
                 self.captures[first] = Capture(run, self.inputs, self.parameters, pool, retain)
@@ -205,7 +213,7 @@ class _Graphed:
             [layer._linear_state.scales for layer in self.layers] if traits(self.key)[1] else []
         )
         for state in states:
-            state.join(self.key, self.device)
+            state.join(self.key, self.device, THREAD.state)
         self._histories = [(state, state.history) for state in states]
         main_grads = [parameter.main_grad for parameter, _ in self._main_grads]
         written = [*(state.amax for state in states), *self.module.buffers(), *main_grads]
@@ -236,16 +244,25 @@ class _Graphed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.module.training != self.training or not torch.is_grad_enabled() or in_backward():
             return self.eager(*args, **kwargs)
+        if enclosing_records():  # a recompute must save the tensors that its first pass saved
+            return self.eager(*args, **kwargs)
         first = kwargs.get(_FIRST)
         leaves, structure = _flatten(args, kwargs)
         self._check(leaves, structure, first)
         if not self.captures:
             return self.eager(*args, **kwargs)
+        if len(self.variants) > 1 and self.key:
+            stamp = stamp_of(self.weights)
+            if not first and stamp != self._stamp:  # the graphs' FP8 weights are out of date
+                return self.eager(*args, **kwargs)
+            self._stamp = stamp
+            for layer in self.layers if first else ():
+                layer._linear_state.weight_cache.clear()
         for state, history in self._histories:
-            state.join(self.key, self.device).note_forward()
+            state.forward_scales(self.key, self.device, current_region().calibrating)
             if state.history is not history:
                 raise RuntimeError("the module has run under another recipe since it was graphed")
-        self.replays, self.has_weights = self.replays + 1, True
+        self.replays += 1
         inputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         capture = self.captures[first]
         return capture.rebuild(_replay(self, capture, *inputs, *self.parameters))
@@ -260,8 +277,6 @@ class _Graphed:
                 raise ValueError("an argument requires a gradient, and its sample did not")
         if first not in self.variants:
             raise ValueError(f"{_FIRST} is {first!r}; the graphs were made for {self.variants}")
-        if self.captures and first is False and len(self.variants) > 1 and not self.has_weights:
-            raise ValueError(f"{_FIRST} is False; the first call must pass True")
         if current_region().key != self.key or _torch_autocast() != self.forced:
             raise ValueError("autocast, its recipe or torch.autocast is not what was graphed")
         if self._glance() != self._last_glance:
@@ -287,7 +302,7 @@ class _Graphed:
     def before_backward(self) -> None:
         """Do what the captured backward's Python would have done."""
         for state, _ in self._histories:
-            state.amax_buffer.note_backward()
+            gradient_scales(state.handle, self.key, state.scales)
         for parameter in self._flagged:
             parameter.grad_added_to_main_grad = True
 

@@ -1,50 +1,55 @@
 """The FP8 context."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any
 
 import torch
 
-from lamina.common.recipe import DelayedScaling, Recipe
-from lamina.pytorch.quantization.delayed import amax_buffer
-from lamina.pytorch.runtime.autocast_state import (
-    Region,
-    current_region,
-    in_backward,
-    opened,
-    settings_key,
-)
+from lamina.common.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from lamina.pytorch.runtime.autocast_state import THREAD, Region, in_backward, settings_key
+from lamina.pytorch.runtime.checkpoints import watch_checkpoints
+
+_DEFAULT_RECIPE = Float8CurrentScaling()
 
 
-@contextmanager
-def autocast(
-    enabled: bool = True,
-    calibrating: bool = False,
-    recipe: Recipe | None = None,
-    amax_reduction_group: Any = None,
-    _graph: bool = False,
-) -> Iterator[None]:
-    """Run the GEMMs of Lamina's modules in FP8 inside the block. Call backward outside it.
+class autocast(ContextDecorator):
+    """Run the GEMMs of Lamina's modules in FP8 inside the block.
 
-    ``recipe`` defaults to ``DelayedScaling()``. With ``enabled=False, calibrating=True`` the GEMMs
-    stay in high precision and record amax, from which later regions take their delayed scales.
-    ``amax_reduction_group`` holds the ranks that share amax; ``None`` means all.
+    ``recipe`` defaults to ``Float8CurrentScaling()``. With ``enabled=False, calibrating=True`` the
+    GEMMs stay in high precision and record amax, from which later regions take their delayed
+    scales; the recipe then defaults to ``DelayedScaling()``. ``amax_reduction_group`` holds the
+    ranks that share amax; ``None`` means all.
 
-    Regions nest, and hold for the whole process. See ``docs/fp8.md``.
+    Regions nest, and belong to the thread that opens them. See ``docs/fp8.md``.
     """
-    check_context(enabled, recipe)
-    key = ""
-    if enabled or calibrating:
-        key = settings_key(recipe or get_default_recipe(), bool(enabled), amax_reduction_group)
-    outer, tracing = current_region(), torch.compiler.is_compiling()
-    starts_step = key != "" and outer.depth == 0 and (tracing or not in_backward())
-    if starts_step and not tracing:
-        amax_buffer.settle()
-    with opened(Region(key, outer.depth + (key != ""), tracing if starts_step else outer.traced)):
-        yield
-    if starts_step and (torch.is_grad_enabled() or calibrating):
-        amax_buffer.clock.step_ended = True
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: Any = None,
+        _graph: bool = False,
+    ) -> None:
+        check_context(enabled, recipe)
+        self._enabled, self._calibrating = bool(enabled), bool(calibrating)
+        self._recipe = recipe or (DelayedScaling() if calibrating else _DEFAULT_RECIPE)
+        self._group = amax_reduction_group
+
+    def __enter__(self) -> None:
+        key, thread, eager = "", THREAD.state, not torch.compiler.is_compiling()
+        if self._enabled or self._calibrating:
+            key = settings_key(self._recipe, self._enabled, self._group)
+        if eager:
+            watch_checkpoints()
+        thread.region = Region(key, self._calibrating, thread.region, eager and in_backward())
+
+    def __exit__(self, *error: object) -> None:
+        thread = THREAD.state
+        region = thread.region
+        thread.region = region.outer
+        if region.in_step and not region.outer.in_step:
+            thread.step_ended = True
 
 
 def fp8_autocast(
@@ -68,7 +73,7 @@ def check_context(enabled: bool, recipe: Recipe | None) -> None:
 
 def get_default_recipe() -> Recipe:
     """The recipe of ``autocast(recipe=None)``."""
-    return DelayedScaling()
+    return Float8CurrentScaling()
 
 
 get_default_fp8_recipe = get_default_recipe

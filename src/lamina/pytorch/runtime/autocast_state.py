@@ -1,19 +1,17 @@
-"""The innermost ``autocast`` region, the only ambient state that a forward pass reads.
+"""Each thread's innermost ``autocast`` region, the only ambient state that forward reads.
 
 A region names its settings by a string. Equal recipes give equal strings, so ``torch.compile``
 guards on the string, and hands it to the operators that look the settings up.
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 import torch
 
 from lamina.common.precision import Precision, precision_of
-from lamina.common.recipe import Recipe
+from lamina.common.recipe import Float8CurrentScaling, Recipe
 
 
 class Settings(NamedTuple):
@@ -27,6 +25,8 @@ class Settings(NamedTuple):
 
 
 SETTINGS = {"": Settings(Precision())}
+EVALUATION_KEYS: dict[str, str] = {}
+"""For each key of delayed scaling, that of current scaling with the same formats."""
 _KEYS: dict[tuple[Any, ...], str] = {}
 _FIELDS: dict[type, tuple[str, ...]] = {}
 
@@ -54,7 +54,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 @torch.compiler.assume_constant_result
 def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values: Any) -> str:
     identity = (cls, enabled, group, names, *[v if v.__hash__ else repr(v) for v in values])
-    if identity not in _KEYS:
+    if (key := _KEYS.get(identity)) is None:
         recipe = object.__new__(cls)
         vars(recipe).update(zip(names, values, strict=True))
         precision, key = precision_of(recipe, enabled), ""
@@ -64,8 +64,11 @@ def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values
             if precision.rule and precision.rule.compute:
                 key += f" {values}"
             SETTINGS[key] = Settings(precision, recipe, group)
+        if precision.rule and enabled:
+            current = Float8CurrentScaling(use_power_2_scales=False, fp8_format=recipe.fp8_format)
+            EVALUATION_KEYS[key] = settings_key(current, True, group)
         _KEYS[identity] = key
-    return _KEYS[identity]
+    return key
 
 
 @torch.compiler.assume_constant_result
@@ -78,25 +81,37 @@ def traits(key: str) -> tuple[bool, bool]:
 class Region:
     """One ``with`` block."""
 
-    def __init__(self, key: str, depth: int, traced: bool = False) -> None:
-        self.key = key
-        self.depth = depth
-        """How many regions with FP8 or calibration are open, this one included."""
-        self.traced = traced
-        """Whether the outermost of those was opened by compiled code."""
-        self.thread = 0
-        self.in_backward = False
+    def __init__(self, key: str, calibrating: bool, outer: Any, in_backward: bool = False) -> None:
+        self.key, self.calibrating, self.outer = key, calibrating, outer
+        self.in_backward = in_backward
+        """Whether it was opened while autograd ran this thread."""
+        self.in_step: bool = key != "" or (outer is not None and outer.in_step)
+        """Whether this region or one around it has FP8 or calibrates."""
 
 
-class _Process:
-    """Regions are process-wide, as Transformer Engine's are."""
+class ThreadState:
+    """All that belongs to one thread."""
 
     def __init__(self) -> None:
-        self.innermost = Region("", 0)
-        self.open = [self.innermost]
+        self.region = Region("", False, None)
+        self.recompute: Any = None
+        """The innermost checkpoint's ``Recompute``, while it runs."""
+        self.searched_at = -1
+        """Autograd's sequence number at the last search for reentrant checkpoints."""
+        self.buffers: dict[tuple[Any, ...], Any] = {}
+        """The ``AmaxBuffer`` for each rule, group and device."""
+        self.step_ended = False
+        """Whether an outermost region or a backward pass has ended since scales were updated."""
+        self.paused = False
+        """Whether a CUDA graph is being prepared, which must not capture an update."""
 
 
-_process = _Process()
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+THREAD = _Local()
 
 
 def in_backward() -> bool:
@@ -105,27 +120,5 @@ def in_backward() -> bool:
 
 
 def current_region() -> Region:
-    """The innermost region that this thread opened, or else the innermost of all."""
-    if not torch.compiler.is_compiling() and len(_process.open) > 2:
-        thread = threading.get_ident()
-        for region in reversed(_process.open):
-            if region.thread == thread:
-                return region
-    return _process.innermost
-
-
-@contextmanager
-def opened(region: Region) -> Iterator[None]:
-    """Make ``region`` the innermost inside the block."""
-    outer, _process.innermost = _process.innermost, region
-    tracing = torch.compiler.is_compiling()
-    if not tracing:
-        region.thread, region.in_backward = threading.get_ident(), in_backward()
-        _process.open.append(region)
-    try:
-        yield
-    finally:
-        if not tracing:
-            _process.open.remove(region)  # threads need not leave in the order they entered
-            outer = _process.open[-1]
-        _process.innermost = outer
+    """The calling thread's innermost region."""
+    return THREAD.state.region

@@ -17,7 +17,7 @@ class Handled:
     """
 
     def __init__(self) -> None:
-        number = next(_NUMBERS)
+        self.number = number = next(_NUMBERS)
         _OWNERS[number] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor([number], device="cpu")

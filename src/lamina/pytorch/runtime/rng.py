@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from lamina.pytorch.runtime.autocast_state import current_region, in_backward
+from lamina.pytorch.runtime.autocast_state import THREAD
+from lamina.pytorch.runtime.checkpoints import recall
 from lamina.pytorch.runtime.handle import Handled
 from lamina.pytorch.runtime.operator import define, is_traced
 
@@ -35,18 +36,33 @@ class TrackedSeeds(Handled):
         """A seed on the device of ``like``."""
         if is_traced(like):
             return TRACKED_SEED(self.handle, like.detach())
-        with self.get_tracker().fork():
-            return draw_seed(like.device)
+        return self._draw(like.device)
+
+    def _draw(self, device: torch.device) -> torch.Tensor:
+        """A recompute gets its first pass's seed, whether or not its checkpoint rewinds streams."""
+        tracker = self.get_tracker()
+
+        def advance() -> tuple[States, torch.Tensor]:
+            before = tracker.get_states()
+            with tracker.fork():
+                return before, draw_seed(device)
+
+        before, seed = recall(self, advance)
+        if THREAD.state.recompute is not None and _are_equal(before, tracker.get_states()):
+            advance()  # it was rewound, and later draws must find it where they did before
+        return seed
+
+
+def _are_equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Megatron-Core's tracker may hold generators, which its own checkpoint rewinds."""
+    return all(
+        not isinstance(state, torch.Tensor) or torch.equal(state, second[name])
+        for name, state in first.items()
+    )
 
 
 def _draw_opaquely(handle: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    if in_backward() and not current_region().in_backward:
-        raise RuntimeError(
-            "torch.utils.checkpoint cannot rewind get_rng_state_tracker's stream; "
-            "use lamina.pytorch.checkpoint"
-        )
-    with TrackedSeeds.behind(handle).get_tracker().fork():
-        return draw_seed(like.device)
+    return TrackedSeeds.behind(handle)._draw(like.device).clone()
 
 
 TRACKED_SEED = define(

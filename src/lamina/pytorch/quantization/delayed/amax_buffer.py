@@ -1,8 +1,8 @@
 """When delayed scales change.
 
-Transformer Engine updates forward scales on leaving ``autocast``, and backward scales at the end of
-backward. Here each update waits until its result is first needed. The scales are the same, and a
-usual step takes one kernel and one collective for the whole model.
+Forward scales are due for an update when an outermost region or a backward pass ends, and backward
+scales when a backward pass ends. Each update waits until its result is first needed, so a usual
+step takes one kernel, one copy and one collective for the whole model.
 """
 
 import weakref
@@ -13,133 +13,132 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate, Slots
-from lamina.pytorch.runtime.autocast_state import Settings, in_backward
+from lamina.pytorch.quantization.delayed.reduction import AmaxReduction
+from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate
+from lamina.pytorch.runtime.autocast_state import THREAD, Settings, ThreadState
+from lamina.pytorch.runtime.checkpoints import after_backward
 from lamina.pytorch.runtime.device import runs_kernels
 
 
-class _Clock:
-    step_ended = False
-    """Whether a region that trains or calibrates has closed since the last update."""
-    paused = False
-
-
-clock = _Clock()
-_LEDGERS: dict[tuple[Any, ...], "AmaxBuffer"] = {}
-
-
 class AmaxBuffer:
-    """The modules on one device that follow one rule, and which of their updates are owed."""
+    """The ``ScaleState``s that one thread trains on one device by one rule."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, thread: ThreadState) -> None:
         assert settings.precision.rule is not None
-        self.rule, self.recipe, self.group = (
-            settings.precision.rule,
-            settings.recipe,
-            settings.group,
-        )
-        self.members: list[tuple[weakref.ref[Any], list[Slots]]] = []
-        self.version = 0
-        """Counts the updates of forward scales."""
-        self.forward_ran = self.backward_ran = self._backward_ended = False
-        self._shared = True
+        self.rule, self.recipe = settings.precision.rule, settings.recipe
+        self.thread, self.reduction = thread, AmaxReduction(settings.group)
+        self._members: dict[int, weakref.ref[Any]] = {}
+        self._forward_ran = self._backward_ended = self._calibrated = False
+        self._shared, self._task = True, -1
         self._update: Any = None
 
     @staticmethod
-    def of(settings: Settings, device: torch.device) -> "AmaxBuffer":
-        """The ledger of these settings, made on first use."""
+    def of(settings: Settings, device: torch.device, thread: ThreadState) -> "AmaxBuffer":
+        """The thread's buffer for these settings, made on first use."""
         rule = settings.precision.rule
         reader = id(settings.recipe) if rule and rule.compute else None  # it is handed the recipe
         key = (rule, reader, settings.group, device)
-        return _LEDGERS.get(key) or _LEDGERS.setdefault(key, AmaxBuffer(settings))
+        if key not in thread.buffers:
+            thread.buffers[key] = AmaxBuffer(settings, thread)
+        return thread.buffers[key]
 
-    def add(self, owner: object, slots: list[Slots]) -> None:
-        """Update ``slots`` from now on, for as long as ``owner`` lives."""
-        self.members.append((weakref.ref(owner), slots))
+    def add(self, state: Any) -> None:
+        """Update ``state`` from now on, for as long as it lives."""
+        number = state.number
+        self._members[number] = weakref.ref(state, lambda _: self.remove(number))
         self._update = None
 
-    def remove(self, owner: object) -> None:
-        """Stop updating the slots of ``owner``."""
-        self.members = [member for member in self.members if member[0]() is not owner]
+    def remove(self, number: int) -> None:
+        """Stop updating the state with this number."""
+        self._members.pop(number, None)
         self._update = None
 
-    def owed(self) -> tuple[bool, bool]:
-        """Whether the forward and the backward slots await an update."""
-        return clock.step_ended and self.forward_ran, self.backward_ran
+    def pending(self) -> tuple[bool, bool]:
+        """Whether the forward and the backward slots await an update.
 
-    def note_forward(self) -> None:
+        Ranks share amax after a backward pass, so a forward pass that one rank makes alone waits
+        for nobody. Until then their forward scales stay as they are, and equal.
+        """
+        ready = self._shared or self._calibrated or not self._reduces()
+        return self._forward_ran and self.thread.step_ended and ready, self._backward_ended
+
+    def note_forward(self, state: Any, calibrating: bool) -> None:
         """A member is about to record the amax of forward tensors."""
-        if clock.paused:
+        if self.thread.paused:
             return
-        self.forward_ran, self._shared = True, False
+        self._calibrated |= calibrating
+        self._forward_ran, self._shared, state.has_run = True, False, True
 
-    def note_backward(self) -> None:
-        """A member is about to read its backward scales."""
-        if clock.paused:
+    def note_backward(self, state: Any) -> None:
+        """A member is about to read its backward scales, and to record amax."""
+        if self.thread.paused:
             return
         if self._backward_ended:
             self.update(forward=False, backward=True)
-        if not self.backward_ran and in_backward():
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        self.backward_ran, self._shared = True, False
+        if (task := torch._C._current_graph_task_id()) not in (self._task, -1):
+            self._task = task
+            after_backward(self._end_backward)
+        self._shared, state.has_run = False, True
 
-    def update(self, forward: bool, backward: bool, share: bool = True) -> None:
-        """Turn the recorded amax into scales; with ``share`` off, without asking other ranks."""
+    def update(self, forward: bool, backward: bool) -> None:
+        """Turn the recorded amax into scales."""
         if not (forward or backward):
             return
-        if share:
+        if forward and self._calibrated:
             self._share()
-        # Ranks collect garbage at different times, and must go on reducing the same slots.
-        if not self._reduces() and any(owner() is None for owner, _ in self.members):
-            self.remove(None)
-        # Settled first, so that a user's function that raises does so once, not at every step.
+        # Cleared first, so that a user's function that raises does so once, not at every step.
         if forward:
-            self.forward_ran, self.version = False, self.version + 1
+            self._forward_ran = self._calibrated = False
         if backward:
-            self.backward_ran = self._backward_ended = False
-        if self.members:
-            if self._update is None:
-                slots = [part for _, parts in self.members for part in parts]
-                kind = KernelUpdate if runs_kernels(slots[0][0]) else ReferenceUpdate
-                self._update = kind(slots, self.rule, self.recipe)
-            self._update(forward, backward)
+            self._backward_ended = False
+        self.reduction.finish()
+        if not (states := self._states()):
+            return
+        if (update := self._update) is None:
+            slots = [part for state in states for part in state.slots(state.scales, state.history)]
+            kind = KernelUpdate if runs_kernels(slots[0][0]) else ReferenceUpdate
+            update = self._update = kind(slots, self.rule, self.recipe)
+        update(forward, backward)
+        if forward:
+            with torch.inference_mode(False):
+                copies = torch._foreach_mul([state.scales for state in states], 1)  # one launch
+            for state, copy in zip(states, copies, strict=True):
+                state.scales_copy = copy
+
+    def _states(self) -> list[Any]:
+        members = sorted(self._members.copy().items())
+        return [state for _, member in members if (state := member()) is not None]
 
     def _end_backward(self) -> None:
-        # Sharing now means that one rank alone can save or evaluate before the next step.
-        self._backward_ended = True
+        self._backward_ended = self.thread.step_ended = True
         self._share()
 
     def _reduces(self) -> bool:
         distributed = self.rule.reduce and dist.is_available() and dist.is_initialized()
-        return distributed and dist.get_world_size(self.group) > 1
+        return distributed and dist.get_world_size(self.reduction.group) > 1
 
     def _share(self) -> None:
-        if not self._shared and self.members and self._reduces():
-            rows = [history[0] for _, parts in self.members for _, history, _ in parts]
-            together = torch.cat(rows)
-            # As integers, NaN is the largest amax and survives the reduction.
-            dist.all_reduce(together.view(torch.int32), dist.ReduceOp.MAX, self.group)
-            torch._foreach_copy_(rows, together.split([len(row) for row in rows]))
+        if not self._shared and self._reduces():
+            self.reduction.start([state for state in self._states() if state.has_run])
         self._shared = True
 
 
-def settle() -> None:
-    """Make every update that is owed. A step calls this before it first reads a scale."""
-    if clock.paused:
-        return
-    for key, ledger in list(_LEDGERS.items()):
-        ledger.update(*ledger.owed())
-        if not ledger.members:
-            del _LEDGERS[key]
-    clock.step_ended = False
+def update_scales(thread: ThreadState) -> None:
+    """Make each of the thread's pending updates."""
+    for key, buffer in list(thread.buffers.items()):
+        buffer.update(*buffer.pending())
+        if not buffer._members:
+            del thread.buffers[key]
+    thread.step_ended = False
 
 
 @contextmanager
 def paused() -> Iterator[None]:
     """Passes inside the block cause no update, which a CUDA graph would otherwise capture."""
-    settle()
-    clock.paused = True
+    thread = THREAD.state
+    update_scales(thread)
+    thread.paused = True
     try:
         yield
     finally:
-        clock.paused = clock.step_ended = False
+        thread.paused = thread.step_ended = False

@@ -6,22 +6,25 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lamina.common.formats import FLOAT32_MAX
-from lamina.pytorch.quantization.delayed.amax_buffer import AmaxBuffer
+from lamina.pytorch.quantization.delayed.amax_buffer import AmaxBuffer, update_scales
 from lamina.pytorch.quantization.delayed.extra_state import Snapshot
 from lamina.pytorch.quantization.delayed.update import ReferenceUpdate, Slots
-from lamina.pytorch.runtime.autocast_state import SETTINGS, in_backward
+from lamina.pytorch.runtime.autocast_state import SETTINGS, THREAD, ThreadState, in_backward
+from lamina.pytorch.runtime.checkpoints import in_reentrant_pass, watch_checkpoints
 from lamina.pytorch.runtime.handle import Handled
 
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
 """The delayed scales of each GEMM. All GEMMs' forward slots come first."""
 SLOTS = FORWARD_SLOTS + BACKWARD_SLOTS
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
 
 
 class ScaleState(Handled):
     """Float32 ``scales [slots]`` and ``history [length, slots]``, made on first use.
 
     Slots follow Transformer Engine: input, weight and output for each GEMM, then output gradient
-    and input gradient for each. Row 0 of the history collects the current step's amax.
+    and input gradient for each. Row 0 of the history collects the current step's amax. A scale
+    of 1 means that there is no history, and that the tensor is scaled by its own amax.
 
     The tensors are not buffers, so ``.to(dtype)`` cannot round them, and they follow the input from
     device to device. Operators reach them through ``handle``: compiled code never sees them change.
@@ -35,16 +38,20 @@ class ScaleState(Handled):
         self.amax: Any = None
         self.gradient_max = 0.0
         """The largest value of the FP8 type that the backward scales were made for."""
-        self.ledger: AmaxBuffer | None = None
+        self.scales_copy: Any = None
+        """The scales for forward passes to keep, which an update replaces and never changes."""
+        self.buffer: AmaxBuffer | None = None
         self.key = ""
-        """The settings of the last forward pass."""
-        self.replay_key = ""
-        """Those of the last one that a backward pass may recompute."""
-        self.last_read: tuple[torch.Tensor, int] | None = None
-        """The scales that it saw, and their version."""
-        self.replayed: int | None = None
-        """The version that a recompute guessed, until backward has checked it."""
-        self._joined: tuple[str, torch.device] | None = None
+        """The region of the last forward pass."""
+        self.has_quantized = False
+        self.has_run = False
+        """Whether there is amax that other ranks have not seen."""
+        self.replicated = False
+        """Whether all ranks that run this module hold the same weights, and can be told by them."""
+        with torch.inference_mode(False):
+            self.no_grad_handle = torch.tensor(self.number, device="cpu")
+            """The handle of a compiled call without gradients. It has no dimensions."""
+        self._joined: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the same scales and a handle of its own."""
@@ -53,45 +60,67 @@ class ScaleState(Handled):
     def __setstate__(self, snapshot: Snapshot) -> None:
         self.restore(snapshot)
 
-    def join(self, key: str, device: torch.device) -> AmaxBuffer:
-        """Get ready to run on ``device`` under the settings ``key``, and return the ledger."""
-        if self.ledger is not None and self._joined == (key, device):
-            return self.ledger
-        ledger = AmaxBuffer.of(SETTINGS[key], device)
-        if ledger is not self.ledger:
+    def join(self, key: str, device: torch.device, thread: ThreadState) -> AmaxBuffer:
+        """Get ready to run on ``device`` under the settings ``key``, as a part of ``thread``."""
+        if self.buffer is not None and self._joined == (key, device, thread):
+            return self.buffer
+        buffer = AmaxBuffer.of(SETTINGS[key], device, thread)
+        if buffer is not self.buffer:
             self._leave()
-            self._reallocate(ledger.rule.length, device)
-            self._fit_gradients(ledger.rule.backward_max)
-            ledger.add(self, self.slots(self.scales, self.history))
-        self.ledger, self._joined = ledger, (key, device)
-        return ledger
+            self._reallocate(buffer.rule.length, device)
+            self._fit_gradients(buffer.rule.backward_max)
+            buffer.add(self)
+        self.buffer, self._joined = buffer, (key, device, thread)
+        return buffer
+
+    def forward_scales(self, key: str, device: torch.device, calibrating: bool) -> torch.Tensor:
+        """The scales for a forward pass that records amax, which no update will change."""
+        thread = THREAD.state
+        if thread.step_ended and not thread.paused:
+            update_scales(thread)
+        self.join(key, device, thread).note_forward(self, calibrating)
+        if thread.paused:
+            return self.scales.clone()  # each replay of the graph copies them anew
+        if self.scales_copy is None:
+            with torch.inference_mode(False):
+                self.scales_copy = self.scales.clone()
+        return self.scales_copy
 
     def snapshot(self) -> Snapshot | None:
         """Copies of the scales and history as the next step will find them, if there are any."""
         if self.scales is None:
             return None
+        self._receive()
         scales, history = self.scales.clone(), self.history.clone()
-        if (ledger := self.ledger) is not None:
-            ReferenceUpdate(self.slots(scales, history), ledger.rule, ledger.recipe)(*ledger.owed())
+        self._update_alone(scales, history)
         return Snapshot(scales, history, self.gradient_max)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take over a snapshot; in place if it fits, since a CUDA graph may hold the addresses."""
-        scales, history, self.gradient_max = snapshot
-        if self.ledger is not None and history.shape == self.history.shape:
-            self.ledger.update(*self.ledger.owed(), share=False)
-            self.scales.copy_(scales)
-            self.history.copy_(history)
-            self._fit_gradients(self.ledger.rule.backward_max)
+        buffer = self.buffer
+        if buffer is not None and snapshot.history.shape == self.history.shape:
+            buffer.update(*buffer.pending())
+            self.scales.copy_(snapshot.scales)
+            self.history.copy_(snapshot.history)
+            self.gradient_max, self.scales_copy = snapshot.gradient_max, None
+            self._fit_gradients(buffer.rule.backward_max)
         else:
             self._leave()
-            self.scales, self.history = scales, history
+            self.scales, self.history, self.gradient_max = snapshot
+            self.amax = None
 
     def reset(self) -> None:
         """Forget the scales and their history, in place, as after a change of weights."""
         if self.scales is not None:
+            self._receive()
             self.scales.fill_(1)
             self.history.zero_()
+            self.scales_copy = None
+
+    def weight_slots(self) -> list[int]:
+        """For each slot, that of the same GEMM's weight."""
+        weights = range(1, FORWARD_SLOTS * self.gemms, FORWARD_SLOTS)
+        return [n for count in (FORWARD_SLOTS, BACKWARD_SLOTS) for n in sorted([*weights] * count)]
 
     def slots(self, scales: torch.Tensor, history: torch.Tensor) -> list[Slots]:
         """The forward and the backward part of scales and a history laid out like this state's."""
@@ -106,12 +135,25 @@ class ScaleState(Handled):
             scales.copy_(torch.where(scales == 1, scales, fitted))  # 1 was never fitted to anything
         self.gradient_max = top
 
+    def _receive(self) -> None:
+        if self.buffer is not None:
+            self.buffer.reduction.finish()
+
+    def _update_alone(self, scales: torch.Tensor, history: torch.Tensor) -> None:
+        if (buffer := self.buffer) is not None:
+            update = ReferenceUpdate(self.slots(scales, history), buffer.rule, buffer.recipe)
+            update(*buffer.pending())
+
     def _leave(self) -> None:
-        if self.ledger is not None:
-            self.ledger.remove(self)
-            self.ledger = None
+        if self.buffer is not None:
+            self._receive()
+            self._update_alone(self.scales, self.history)
+            self.buffer.remove(self.number)
+        self.buffer = self.scales_copy = None
 
     def _reallocate(self, length: int, device: torch.device) -> None:
+        if self.amax is not None and (len(self.history), self.amax.device) == (length, device):
+            return
         with torch.inference_mode(False):
             scales = torch.ones(SLOTS * self.gemms, dtype=torch.float32, device=device)
             history = scales.new_zeros(length, SLOTS * self.gemms)
@@ -125,7 +167,11 @@ class ScaleState(Handled):
 
 def amax_to_record(handle: torch.Tensor | None) -> torch.Tensor | None:
     """Where a forward pass records amax: nowhere without delayed scaling, or in a recompute."""
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        watch_checkpoints()  # in a registered operator: compiled code runs no other Python
     if handle is None or isinstance(handle, FakeTensor) or in_backward():
+        return None
+    if handle.dim() == 0 and not in_reentrant_pass():
         return None
     return ScaleState.behind(handle).amax
 
@@ -137,5 +183,6 @@ def gradient_scales(handle: Any, recipe_key: str, like: torch.Tensor) -> tuple[A
     if SETTINGS[recipe_key].precision.gradient is None:
         return None, None
     state = ScaleState.behind(handle)
-    state.join(recipe_key, like.device).note_backward()
+    thread = THREAD.state if state.buffer is None else state.buffer.thread
+    state.join(recipe_key, like.device, thread).note_backward(state)
     return state.scales, state.amax

@@ -1,0 +1,77 @@
+"""Sharing amax between ranks that may have run different modules.
+
+The table has a fixed size, so the collective fits whatever each rank ran, and the host never reads
+it. Beside each amax is a tag of the GEMM that it belongs to. Where the ranks' tags differ, or a rank
+has none, every rank drops the amax and returns the scale to 1: that tensor is scaled by its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+CAPACITY = 16384
+"""The most slots that are shared."""
+
+
+class AmaxReduction:
+    """One all-reduce at a time over ``group``, which runs while the ranks go on."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self._running: tuple[Any, ...] | None = None
+        self._layout: tuple[Any, ...] = (None,)
+
+    def start(self, states: Sequence[Any]) -> None:
+        """Send the amax of ``states``, the ``ScaleState``s that have run, in order of creation."""
+        self.finish()
+        if not states:
+            return
+        amax = torch.cat([state.amax for state in states])
+        scales = torch.cat([state.scales for state in states])
+        shapes, weights, replicated = self._describe(states)
+        # Replicas have equal weights. A step that cast none leaves the scale of an earlier one.
+        weight_bits = torch.where(amax > 0, amax, scales).view(torch.int32)[weights]
+        tags = (shapes ^ (weight_bits * replicated)).clamp_(min=1)
+        table = tags.new_zeros(3, CAPACITY)
+        # As integers, NaN is the largest amax and survives the reduction.
+        table[:, : len(tags)] = torch.stack([amax.view(torch.int32), tags, -tags])[:, :CAPACITY]
+        work = dist.all_reduce(table, dist.ReduceOp.MAX, self.group, async_op=True)
+        self._running = work, table, amax, scales, [(s.amax, s.scales) for s in states]
+        for state in states:
+            state.has_run = False
+
+    def finish(self) -> None:
+        """Give the states the result of the last :meth:`start`, if they still lack it."""
+        if self._running is None:
+            return
+        (work, table, amax, scales, targets), self._running = self._running, None
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise RuntimeError(
+                "not every rank of amax_reduction_group made this backward pass under "
+                "DelayedScaling; pass a group of ranks that do, or reduce_amax=False"
+            ) from error
+        largest, highest, lowest = torch.nn.functional.pad(table, (0, len(amax) - CAPACITY))
+        agreed = (highest == -lowest) & (highest > 0)
+        is_weight = self._layout[2] == torch.arange(len(amax), device=amax.device)
+        amax = torch.where(agreed, largest.view(torch.float32), torch.where(is_weight, amax, 0))
+        scales = torch.where(agreed | is_weight, scales, 1)
+        rows, old_scales = zip(*targets, strict=True)
+        sizes = [len(row) for row in rows]
+        torch._foreach_copy_([*rows, *old_scales], [*amax.split(sizes), *scales.split(sizes)])
+
+    def _describe(self, states: Sequence[Any]) -> tuple[Any, ...]:
+        """For each slot: a number for its module's shape, its GEMM's weight slot, and whether
+        replicas of the module hold the same weights."""
+        key = [(state.gemms, state.replicated) for state in states]
+        if key != self._layout[0]:
+            rows: list[tuple[int, int, int]] = []
+            for state in states:
+                first = len(rows)
+                rows += [(state.gemms, first + n, state.replicated) for n in state.weight_slots()]
+            columns = torch.tensor(rows, dtype=torch.int32, device=states[0].amax.device).t()
+            self._layout = key, *columns
+        return self._layout[1:]
