@@ -76,6 +76,8 @@ def train_beside(ranks, whole, model, recipe, tolerance, data_group, tp_group=No
             if hasattr(theirs, "fp8_meta"):
                 ours.set_extra_state(theirs.get_extra_state())
     for step in range(2):
+        for matrix in (p for p in optimizer.param_groups[0]["params"] if p.dim() == 2):
+            values(matrix.data).clamp_(-0.15, 0.15)  # so each shard has the whole weight's amax
         x, grad = (batch(like.shape[-1]).to(like) * (1 + step) for _ in "xg")
         with region(recipe):
             expected, actual = whole(x), model(ranks.own(x))
@@ -203,7 +205,7 @@ def test_different_modules_share_no_scales(two, kind):
     common, x = te.Linear(16, 16, device="cpu"), torch.randn(4, 16) * 1e6**two.rank
     torch.manual_seed(two.rank)
     own = [te.Linear(16, 16, device="cpu") for _ in range(1 if kind == "weights" else two.rank)]
-    for module in own:
+    for module in (common, *own):
         module._linear_state.scales.replicated = True
     for _ in range(3):
         with region("delayed"):

@@ -1,8 +1,8 @@
 """Sharing amax between ranks that may have run different modules.
 
 The table has a fixed size, so the collective fits whatever each rank ran, and the host never reads
-it. Beside each amax is a tag of the GEMM that it belongs to. Where the ranks' tags differ, or a rank
-has none, every rank drops the amax and returns the scale to 1: that tensor is scaled by its own.
+it. Beside each amax is a tag of its GEMM. Where the ranks' tags differ, or a rank has none, every
+rank drops the amax and returns the scale to 1: that tensor is scaled by its own.
 """
 
 from collections.abc import Sequence
