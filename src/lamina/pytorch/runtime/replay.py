@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from lamina.kernels.spec import round_up
+from lamina.pytorch.runtime.launch_graphs import LaunchGraphs, launch_graphs
 
 Launcher = Callable[[list[Any]], object]
 Body = Callable[[Any, Sequence[Any]], Sequence[Any]]
@@ -47,23 +48,30 @@ class LaunchList(NamedTuple):
     results: list[int]
     views: list[tuple[int, Sequence[int], Sequence[int], int]]
     """The results that are views: the position, shape, strides and offset in elements."""
+    graphs: LaunchGraphs | None
 
     def replay(self, tensors: Sequence[Any], addresses: list[int]) -> list[Any]:
         """The results for ``tensors``, which lie at ``addresses``."""
         fresh = [_empty(*layout) for layout in self.layouts]
         known: list[Any] = [*tensors, *fresh, None]
-        for number in self.zeroed:
-            known[number].zero_()
         addresses += map(Tensor.data_ptr, fresh)
-        pointers = [*[addresses[number] + offset for number, offset in self.places], None]
-        for launcher, positions in self.launches:
-            launcher([pointers[position] for position in positions])
+        if self.graphs is None:
+            self._issue(known, addresses)
+        else:
+            self.graphs.run(tuple(addresses), self._issue, known, addresses)
         results = [known[number] for number in self.results]
         for position, shape, strides, offset in self.views:
             base = results[position]
             view = base.as_strided(shape, strides, base.storage_offset() + offset)
             results[position] = view.detach()
         return results
+
+    def _issue(self, tensors: list[Tensor], addresses: list[int]) -> None:
+        for number in self.zeroed:
+            tensors[number].zero_()
+        pointers = [*[addresses[number] + offset for number, offset in self.places], None]
+        for launcher, positions in self.launches:
+            launcher([pointers[position] for position in positions])
 
 
 class _Recorder(TorchFunctionMode):
@@ -136,7 +144,9 @@ class _Recorder(TorchFunctionMode):
             if source and result is not self.tensors[source[0]]
         ]
         numbers = [homes[source[0]][0] if source else -1 for source in sources]
-        return LaunchList(layouts, zeroed, places, launches, numbers, views)
+        on_gpu = any(t is not None and t.is_cuda for t in self.tensors)
+        graphs = launch_graphs(len(launches) + len(zeroed), on_gpu)
+        return LaunchList(layouts, zeroed, places, launches, numbers, views, graphs)
 
     def _homes(
         self, results: Sequence[Any], sources: list[Place | None]
