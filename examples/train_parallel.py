@@ -35,10 +35,7 @@ class ParallelTrainer:
         self.grid = init_device_mesh(
             device.type, (data, context, tensor), mesh_dim_names=("data", "context", "tensor")
         )
-        # Weights that every rank holds come from the default stream, shards from the tracker's.
         torch.manual_seed(0)
-        tracker = te.CudaRNGStatesTracker()
-        tracker.add("model-parallel-rng", 1 + self.grid.get_local_rank("tensor"))
         te.initialize_ub(
             [size.batch // data * size.context // context, size.hidden],
             tensor,
@@ -51,7 +48,6 @@ class ParallelTrainer:
                 set_parallel_mode=True,
                 sequence_parallel=True,
                 ub_tp_comm_overlap=True,
-                get_rng_state_tracker=lambda: tracker,
             )
         self._shard(method)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.25 / size.hidden, (0.9, 0.95))
@@ -84,9 +80,9 @@ class ParallelTrainer:
             logits = self.model(inputs, shards)
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
         (loss / self.grid["tensor"].size()).backward()  # FSDP averages over the other ranks
-        for parameter in self.model.parameters():
-            if not getattr(parameter, "tensor_model_parallel", False):  # it saw only some tokens
-                dist.all_reduce(parameter.grad.to_local(), group=self.grid.get_group("tensor"))
+        # These know nothing of the tensor group, and saw only this rank's tokens.
+        for module in (self.model.embedding, self.model.norm, self.model.head):
+            dist.all_reduce(module.weight.grad.to_local(), group=self.grid.get_group("tensor"))
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()

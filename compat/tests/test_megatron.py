@@ -1,6 +1,5 @@
-"""Megatron-Core's GPT model with its Transformer Engine layer spec, on one rank."""
+"""Megatron-Core's GPT model with its Transformer Engine layer spec."""
 
-import pickle
 from unittest.mock import MagicMock
 
 import pytest
@@ -9,12 +8,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import optimizer, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed.finalize_model_grads import (
+    _allreduce_non_tensor_model_parallel_grads,
+)
 from megatron.core.extensions import transformer_engine as extensions
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 
 import lamina.pytorch as te
+from tests.parallel.sharding import cut
+from tests.parallel.world import World
 from tests.support.measure import error
 
 VOCABULARY, LENGTH, STEPS = 64, 16, 20
@@ -78,7 +82,7 @@ def gpt(device, local=False, op_fuser=False, **options):
         spec = gpt_layer_specs.get_gpt_layer_local_spec(**layers, normalization="RMSNorm")
     else:
         build = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec
-        spec = build(**layers, use_te_op_fuser=op_fuser)
+        spec = build(**layers, use_te_op_fuser=op_fuser, qk_layernorm=config.qk_layernorm)
     return GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope").to(device)
 
 
@@ -96,6 +100,11 @@ def train(model, device, steps=STEPS):
         losses.append(loss.item())
     assert steps < STEPS or losses[-1] < losses[0] / 2
     return torch.tensor(losses)
+
+
+def assert_same_state(*models):
+    for ours, theirs in zip(*(model.state_dict().values() for model in models), strict=True):
+        assert ours is theirs or torch.equal(ours, theirs)
 
 
 def local_name(name):
@@ -143,10 +152,7 @@ def test_it_trains_in_fp8_and_reloads(device, experts, recipe):
     assert len(layers) == 8 and all(layer.fp8 for layer in layers)
     restored = gpt(device, **options, **fp8).bfloat16()
     restored.load_state_dict(model.state_dict())
-    for ours, theirs in zip(
-        model.state_dict().values(), restored.state_dict().values(), strict=True
-    ):
-        assert ours is theirs or torch.equal(ours, theirs)
+    assert_same_state(restored, model)
 
 
 def test_packed_sequences_do_not_see_each_other(device):
@@ -178,19 +184,20 @@ def test_delayed_weight_gradients_reach_its_gradient_buffers(device, dtype, tole
         assert ours.grad is None and error(ours.main_grad, theirs.grad) < tolerance
 
 
-def test_sharded_checkpoints_work_except_for_experts_in_fp8(device):
-    metadata = {"dp_cp_group": dist.group.WORLD}
-    for options in (EXPERTS, {"fp8": "hybrid"}):
-        model = gpt(device, **options)
-        train(model, device, steps=1)
-        assert (
-            dict(model.named_parameters()).keys()
-            <= model.sharded_state_dict(metadata=metadata).keys()
-        )
-    model = gpt(device, **EXPERTS, fp8="hybrid")
-    train(model, device, steps=1)
-    with pytest.raises((ValueError, pickle.UnpicklingError)):  # Megatron-Core expects a pickle
-        model.sharded_state_dict(metadata=metadata)
+@pytest.mark.parametrize("recipe", [None, "delayed", "tensorwise"])
+def test_sharded_checkpoints_keep_each_experts_scales(device, recipe):
+    fp8 = {"fp8": "hybrid", "fp8_recipe": recipe} if recipe else {}
+    model, restored = (gpt(device, **EXPERTS, **fp8) for _ in range(2))
+    train(model, device, steps=2)
+    shards = model.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})
+    restored.load_state_dict({key: shard.data for key, shard in shards.items()}, strict=False)
+    assert_same_state(restored, model)
+    if recipe == "delayed":
+        experts = model.decoder.layers[0].mlp.experts.linear_fc2
+        one = te.Linear(4, 4)
+        one.set_extra_state(shards["decoder.layers.0.mlp.experts.linear_fc2._extra_state2"].data)
+        for part, own in (("scaling_fwd", slice(6, 9)), ("scaling_bwd", slice(4, 6))):
+            assert one.fp8_meta[part].scale.tolist() == experts.fp8_meta[part].scale[own].tolist()
 
 
 @pytest.mark.parametrize(
@@ -206,3 +213,42 @@ def test_an_option_leaves_the_losses_as_they_are(device, options):
     plain, model = gpt(device), gpt(device, **options)
     model.load_state_dict(plain.state_dict())
     assert error(train(model, device), train(plain, device)) < 1e-4
+
+
+def each_sum_is_taken_once(ranks):
+    """Runs on two ranks. A missing sum or a second one is an error of about a half."""
+    stand_in_for_cuda(pytest.MonkeyPatch())
+    torch.compiler.set_stance("force_eager")
+    options = {"qk_layernorm": True, "add_bias_linear": True, "normalization": "LayerNorm"}
+    tokens = torch.randint(VOCABULARY, (2, LENGTH))
+    parallel_state.initialize_model_parallel()
+    whole = gpt("cpu", **options)
+    whole(tokens, None, None, labels=tokens).mean().backward()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(2)
+    buffers = parallel_state.get_global_memory_buffer()
+    buffers.get_tensor = lambda shape, dtype, *_: torch.empty(shape, dtype=dtype)
+    for sequence, op_fuser in ((False, False), (True, False), (True, True)):
+        split = {"tensor_model_parallel_size": 2, "sequence_parallel": sequence}
+        model = gpt("cpu", op_fuser=op_fuser, **split, **options)
+        pairs = [(name, p, whole.get_parameter(name)) for name, p in model.named_parameters()]
+        for name, ours, theirs in pairs:
+            ours.data.copy_(cut(name, theirs, ours, ranks.rank, gated=True))
+        wrapped = DistributedDataParallel(model.config, DistributedDataParallelConfig(), model)
+        wrapped.zero_grad_buffer()
+        wrapped(tokens, None, None, labels=tokens).mean().backward()
+        _allreduce_non_tensor_model_parallel_grads([wrapped], model.config)
+        for name, ours, theirs in pairs:
+            expected = cut(name, theirs.grad, ours, ranks.rank, gated=True)
+            assert error(ours.main_grad, expected) < 1e-4, (name, sequence, op_fuser)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on two CPU ranks")
+def test_replicated_gradients_are_summed_once(tmp_path):
+    world = World(2, tmp_path)
+    try:
+        failure = world.run(each_sum_is_taken_once, "cpu", {})
+    finally:
+        world.close()
+    if failure:
+        pytest.fail(failure, pytrace=False)

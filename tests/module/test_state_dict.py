@@ -1,20 +1,24 @@
 """Saving, loading and building on the meta device."""
 
+import copy
 import io
 import pickle
-import re
 import struct
 import warnings
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as dsd
 
 import lamina.pytorch as te
+from lamina.common.recipe import DelayedScaling
+from lamina.pytorch import ops
 from tests.support.oracle import RECIPES
-from tests.support.training import assert_same, small_layer, train
+from tests.support.training import assert_same, region, small_layer, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def through_torch(state):
@@ -31,8 +35,9 @@ def as_bytes(data):
     return torch.tensor(list(data), dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("store", [through_torch, through_safetensors])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "store"), [("delayed", through_safetensors), *((r, through_torch) for r in RECIPES)]
+)
 def test_a_resumed_run_equals_an_uninterrupted_one(recipe, store):
     layer, fresh, used = (small_layer(hidden_dropout=0.1) for _ in range(3))
     train(layer, layer, recipe, (6, 2, 32), range(3))
@@ -142,12 +147,113 @@ def test_initialisation():
     assert "fc1_bias" not in mlp.state_dict()
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_the_manual_resumes_from_a_distributed_checkpoint(tmp_path):
-    layer, model = small_layer(), small_layer()
-    train(layer, layer, "delayed", (6, 2, 32))
+def three_lines(module, path):
+    state = module.state_dict()
+    dcp.load(state, checkpoint_id=path)
+    module.load_state_dict(state)
+
+
+def through_its_helpers(module, path):
+    state = dsd.get_model_state_dict(module)
+    dcp.load(state, checkpoint_id=path)
+    dsd.set_model_state_dict(module, state)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("load", [three_lines, through_its_helpers])
+def test_a_distributed_checkpoint_resumes_exactly(device, tmp_path, load):
+    layer, fresh, used = (small_layer(device) for _ in range(3))
+    train(layer, layer, "delayed", (6, 2, 32), range(2))
     dcp.save(layer.state_dict(), checkpoint_id=tmp_path)
-    manual = (Path(__file__).parents[2] / "docs" / "fp8.md").read_text()
-    sample = re.search(r"```py\n(.*?)```", manual, re.DOTALL)[1]
-    exec(sample, {"torch": torch, "dcp": dcp, "model": model, "path": tmp_path})
-    assert_same(model.state_dict(), layer.state_dict())
+    with te.autocast(recipe=DelayedScaling(amax_history_len=3)):
+        used(torch.randn(6, 2, 32, device=device))
+    for resumed in (fresh, used):
+        load(resumed, tmp_path)
+        assert_same(resumed.state_dict(), layer.state_dict())
+    with te.attention_backend("reference"):
+        assert_same(*(train(m, m, "delayed", (6, 2, 32), [2]) for m in (fresh, layer)))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("load", [three_lines, through_its_helpers])
+def test_distributed_checkpoints_pass_to_and_from_torch(tmp_path, load):
+    plain, layer, back = torch.nn.Linear(8, 8), te.Linear(8, 8, device="cpu"), torch.nn.Linear(8, 8)
+    train(layer, layer, "delayed", (4, 8))
+    dcp.save(plain.state_dict(), checkpoint_id=tmp_path / "plain")
+    load(layer, tmp_path / "plain")
+    dcp.save(layer.state_dict(), checkpoint_id=tmp_path / "ours")
+    load(back, tmp_path / "ours")
+    assert_same(back.state_dict(), plain.state_dict())
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*layer_norm_"):
+        load(te.LayerNormLinear(8, 8), tmp_path / "plain")
+
+
+@pytest.mark.versions
+def test_set_model_state_dict_takes_a_full_torch_checkpoint():
+    plain, layer = torch.nn.Linear(8, 8), te.Linear(8, 8, device="cpu")
+    options = dsd.StateDictOptions(full_state_dict=True)
+    dsd.set_model_state_dict(layer, plain.state_dict(), options=options)
+    assert torch.equal(layer.weight, plain.weight)
+
+
+@pytest.mark.parametrize("change", ["load", "reset"])
+def test_new_weights_start_without_the_old_scales(change):
+    used, fresh = (te.Linear(32, 32, device="cpu") for _ in range(2))
+    train(used, used, "delayed", (4, 32), [50, 51])
+    before = used.get_extra_state()
+    used.load_state_dict({}, strict=False)
+    assert torch.equal(used.get_extra_state(), before)
+    if change == "load":
+        used.load_state_dict(fresh.state_dict())
+    else:
+        used.reset_parameters()
+        fresh.load_state_dict(dict(used.named_parameters()))
+    assert_same(*(train(m, m, "delayed", (4, 32)) for m in (used, fresh)))
+
+
+def stored_in_fp8():
+    with te.quantized_model_init():
+        return te.LayerNormMLP(32, 16)
+
+
+MODULES = {
+    "layer": lambda: small_layer(None, qk_norm_type="RMSNorm", init_method=lambda w: w.normal_()),
+    "delayed gradient": lambda: te.Linear(32, 16, delay_wgrad_compute=True),
+    "pieces": lambda: te.LayerNormLinear(32, 16, parameters_split=("a", "b")),
+    "experts": lambda: te.GroupedLinear(2, 32, 16),
+    "quantized": stored_in_fp8,
+    "ops": lambda: ops.Sequential(
+        ops.RMSNorm(32), ops.BasicLinear(32, 8), ops.Bias(8), ops.GEGLU()
+    ),
+}
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "block"])
+@pytest.mark.parametrize("kind", MODULES)
+def test_a_module_can_be_copied_in_the_middle_of_a_step(device, kind, recipe):
+    module, x = MODULES[kind]().to(device), torch.randn(4, 2, 32, device=device)
+
+    def call(module, first):
+        options = {} if kind == "ops" else {"is_first_microbatch": first}
+        with region(recipe):
+            return module(x, *[[5, 3]] * (kind == "experts"), **options)
+
+    call(module, True).sum().backward()
+    in_flight = call(module, False)
+    copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
+    for other in copies:
+        assert_same(other.state_dict(), module.state_dict())
+    expected = call(module, True)
+    for other in copies:
+        assert_same(call(other, False), expected)
+    in_flight.sum().backward()
+
+
+def test_a_pickle_says_when_it_lacks_an_initializer():
+    layer = te.Linear(4, 4, init_method=lambda w: w.fill_(2))
+    other = copy.deepcopy(layer)
+    other.weight.data.zero_()
+    other.reset_parameters()
+    assert (other.weight == 2).all()
+    with pytest.raises(RuntimeError, match="pickled without its init_method"):
+        pickle.loads(pickle.dumps(layer)).reset_parameters()

@@ -63,13 +63,11 @@ class Pair:
         return cut(name, whole, like, self.group.rank(), self.gated)
 
     def gradients(self):
-        """Each name, the shard's gradient as a trainer would sum it, and the whole's part."""
+        """Each name, the shard's gradient, and the whole's part."""
         for name, parameter in self.shard.named_parameters():
             if (grad := parameter.grad) is None:
                 assert self.whole.get_parameter(name).grad is None, name
                 continue
-            if getattr(parameter, "sequence_parallel", False):
-                grad = self.ranks.summed(grad, self.group)
             yield name, grad, self.own(name, self.whole.get_parameter(name).grad, grad)
 
     def step(self, x, dims, recipe, tolerance, call=lambda module, x: module(x), needs_grad=True):

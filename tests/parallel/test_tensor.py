@@ -119,7 +119,7 @@ def test_compiled_layer(two, recipe):
         pair.step(uneven((4, 8, 64), dtype, "cpu"), (0, 0), recipe, tolerance)
 
 
-def test_weights_held_in_fp8(two):
+def test_weights_stored_in_fp8(two):
     with te.quantized_model_init(recipe=RECIPES["block"]):
         build = partial(te.LayerNormMLP, 128, 256, device="cpu")
         pair = Pair(two, build, set_parallel_mode=True, sequence_parallel=True)
@@ -209,7 +209,8 @@ def test_amax_takes_one_collective_a_step(two):
             with region("delayed"):
                 y = layers[1](layers[0](torch.randn(4, 2, 64) * (1 + step + two.rank)))
             (y.sum() * (1 + two.rank)).backward()
-        assert all_reduce.call_count == 1
+        maxima = [c for c in all_reduce.call_args_list if dist.ReduceOp.SUM not in c.args[1:2]]
+        assert len(maxima) == 1
     for part in ("scaling_fwd", "scaling_bwd"):
         scale = layers[0].layernorm_mlp.fp8_meta[part].scale
         assert torch.equal(two.summed(scale), 2 * scale) and scale[0] != 1
@@ -226,8 +227,7 @@ def test_attributes_and_a_late_group(two):
         True,
     )
     assert (mlp.fc1_weight.partition_dim, mlp.fc2_weight.partition_dim) == (0, 1)
-    summed = {name for name, p in mlp.named_parameters() if getattr(p, "sequence_parallel", False)}
-    assert summed == {"layer_norm_weight", "layer_norm_bias", "fc2_bias"}
+    assert not any(getattr(p, "sequence_parallel", False) for p in mlp.parameters())
     with pytest.raises(RuntimeError, match="set_tensor_parallel_group"):
         layer(torch.randn(4, 2, 32))
     layer.set_tensor_parallel_group(two.group)

@@ -1,8 +1,10 @@
-"""Weights held in FP8, against float64 products of the values that they stand for."""
+"""Weights stored in FP8, against float64 products of the values that they stand for."""
 
 import copy
 import io
 import pickle
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -22,16 +24,21 @@ RECIPES = {
 }
 
 
-def held(device="cpu", recipe="current", shape=(40, 24), **options):
+def quantized(device="cpu", recipe="current", shape=(40, 24), **options):
     with te.quantized_model_init(recipe=RECIPES[recipe]):
         return te.Linear(*shape, device=device, **options)
+
+
+def is_one_byte(weight):
+    inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+    return sum(t.nbytes for t in inner) == weight._fp8.numel() + 4
 
 
 def under(recipe):
     return te.autocast(enabled=RECIPES[recipe] is not None, recipe=RECIPES[recipe])
 
 
-def test_only_gemm_weights_are_held_in_one_byte(device):
+def test_only_gemm_weights_are_stored_in_one_byte(device):
     def build():
         torch.manual_seed(0)
         return te.TransformerLayer(
@@ -47,8 +54,8 @@ def test_only_gemm_weights_are_held_in_one_byte(device):
         assert isinstance(ours, te.QuantizedTensor) == (ours.dim() == 2)
         assert isinstance(ours, torch.nn.Parameter) and ours.dtype == torch.bfloat16
         if ours.dim() == 2:
-            inner = [t for t in vars(ours).values() if isinstance(t, torch.Tensor)]
-            assert sum(t.nbytes for t in inner) == ours.numel() + 4 and ours.tensor_model_parallel
+            assert is_one_byte(ours) and ours._fp8.nbytes == ours.numel()
+            assert ours.tensor_model_parallel
             assert error(ours.dequantize(dtype=torch.float32), qdq(theirs)) < 1e-6
 
 
@@ -57,7 +64,7 @@ def test_only_gemm_weights_are_held_in_one_byte(device):
 def test_forward_and_backward(device, stored, recipe):
     if device.type == "cuda" and stored not in (recipe, "current"):
         pytest.skip("decodes the weight, as other pairs do")
-    layer = held(device, stored, (200, 136))
+    layer = quantized(device, stored, (200, 136))
     # Blocks of unlike size, and inputs that every FP8 format holds exactly, isolate the weight.
     layer.weight.data = layer.weight.dequantize() * torch.linspace(1, 9, 200, device=device)
     x, grad = (torch.randint(-1, 2, (9, n), device=device).float() for n in (200, 136))
@@ -75,7 +82,7 @@ def test_forward_and_backward(device, stored, recipe):
 
 @pytest.mark.parametrize("input_grad", [False, True])
 def test_a_transposed_copy_exists_only_for_an_input_gradient(input_grad):
-    layer, shapes = held(shape=(48, 32)), []
+    layer, shapes = quantized(shape=(48, 32)), []
     hooks = torch.autograd.graph.saved_tensors_hooks(
         lambda t: shapes.append(t.shape) or t, lambda t: t
     )
@@ -85,7 +92,7 @@ def test_a_transposed_copy_exists_only_for_an_input_gradient(input_grad):
 
 
 def test_main_grad_and_autocast():
-    layer, x = held(fuse_wgrad_accumulation=True), torch.randint(-1, 2, (5, 40)).float()
+    layer, x = quantized(fuse_wgrad_accumulation=True), torch.randint(-1, 2, (5, 40)).float()
     layer.weight.main_grad = torch.zeros(24, 40)
     for recipe in ("current", "off"):
         with torch.autocast("cpu"), under(recipe):
@@ -111,7 +118,7 @@ UPDATES = {
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("update", UPDATES)
 def test_a_change_in_place_is_quantized_again(update, mode):
-    weight, other = held().weight, torch.randn(24, 40)
+    weight, other = quantized().weight, torch.randn(24, 40)
     expected, address = weight.detach().dequantize(), weight._fp8.data_ptr()
     with mode():
         UPDATES[update](weight, other)
@@ -119,28 +126,115 @@ def test_a_change_in_place_is_quantized_again(update, mode):
     assert error(weight.dequantize(), qdq(expected)) < 1e-6 and weight._fp8.data_ptr() == address
 
 
-@pytest.mark.parametrize("kind", [{}, {"foreach": True}, {"fused": True}], ids=str)
-def test_an_optimizer_step(device, kind):
-    layer = held(device)
-    plain = torch.nn.Parameter(layer.weight.detach().dequantize())
-    layer.weight.grad = plain.grad = torch.randn_like(plain)
-    for parameter in (layer.weight, plain):
-        optimizer = torch.optim.Adam([parameter], 0.02, **kind)
-        optimizer.step()
-        assert type(optimizer.state[parameter]["exp_avg"]) is torch.Tensor
-    assert error(layer.weight.dequantize(), qdq(plain)) < 1e-6
+def by_hand(update):
+    return lambda weights: SimpleNamespace(step=torch.no_grad()(lambda: update(weights[0])))
+
+
+OPTIMIZERS = {
+    "loop": partial(torch.optim.AdamW, lr=1e-4, foreach=False),
+    "foreach": partial(torch.optim.AdamW, lr=1e-4, foreach=True),
+    "fused": partial(torch.optim.AdamW, lr=1e-4, fused=True),
+    "sgd": partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=0.1),
+    "adafactor": torch.optim.Adafactor,
+    "data": by_hand(lambda w: w.data.sub_(w.grad, alpha=1e-4)),
+    "assign": by_hand(lambda w: setattr(w, "data", w.data - 1e-4 * w.grad)),
+    "copy": by_hand(lambda w: w.copy_(w.float() - 1e-4 * w.grad)),
+    "rows": by_hand(lambda w: w[3:].sub_(1e-4 * w.grad[3:])),
+}
+
+
+def descend(weights, build, steps=4):
+    optimizers = [build([weight]) for weight in weights]
+    for _ in range(steps):
+        grad = torch.randn_like(weights[0])
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = grad.clone()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_no_update_is_lost(device, kind, dtype):
+    layer = quantized(device, params_dtype=dtype)
+    first = layer.weight.detach().dequantize()
+    reference, address = torch.nn.Parameter(first.clone()), layer.weight._fp8.data_ptr()
+    descend([reference, layer.weight], OPTIMIZERS[kind])
+    assert torch.equal(layer.state_dict()["weight"], reference) and not reference.equal(first)
+    assert error(layer.weight.dequantize(dtype=torch.float32), qdq(reference)) < 1e-6
+    assert layer.weight._fp8.data_ptr() == address
+
+
+@pytest.mark.slow
+def test_a_compiled_update_is_not_lost():
+    torch.compiler.reset()
+    weight = quantized().weight
+    reference = torch.nn.Parameter(weight.detach().dequantize())
+    update = torch.compile(lambda w: w.sub_(w.grad, alpha=1e-4), backend="aot_eager")
+    descend([reference, weight], by_hand(update))
+    assert error(weight, reference) < 1e-6 and error(weight.dequantize(), qdq(reference)) < 1e-6
+
+
+def loaded(layer, device="cpu", **options):
+    new = quantized(device)
+    new.load_state_dict(
+        safetensors.torch.load(safetensors.torch.save(layer.state_dict())), **options
+    )
+    return new
+
+
+CARRIERS = {
+    "checkpoint": loaded,
+    "assign": partial(loaded, device="meta", assign=True),
+    "pickle": lambda layer: pickle.loads(pickle.dumps(layer)),
+    "deepcopy": copy.deepcopy,
+    "to": lambda layer: copy.deepcopy(layer).double().float(),
+}
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_the_master_copy_is_carried(device, carrier):
+    layer = quantized()
+    descend([layer.weight], OPTIMIZERS["loop"])
+    other = CARRIERS[carrier](layer).to(device)
+    descend([other.weight, layer.to(device).weight], OPTIMIZERS["data"])
+    assert torch.equal(other.weight, layer.weight) and not is_one_byte(other.weight)
+    assert torch.equal(other.weight.dequantize(), layer.weight.dequantize())
+
+
+def test_weights_that_do_not_train_stay_one_byte():
+    trained, frozen, served = quantized(), quantized().requires_grad_(False), quantized()
+    descend([trained.weight], OPTIMIZERS["loop"])
+    frozen.load_state_dict(trained.state_dict())
+    frozen.weight.data.add_(0.01)
+    torch.nn.init.kaiming_uniform_(served.weight)
+    served.load_state_dict(torch.nn.Linear(40, 24).state_dict())
+    with torch.inference_mode():
+        served.weight.mul_(2)
+    assert is_one_byte(frozen.weight) and is_one_byte(served.weight)
+
+
+def test_a_trainer_with_its_own_master_weights_pays_for_no_other():
+    layer = quantized()
+    master = layer.weight.detach().double()
+    for _ in range(3):
+        layer(torch.randn(4, 40)).sum().backward()
+        master -= 1e-3 * layer.weight.grad
+        layer.weight.data.copy_(master)
+        assert error(layer.weight, qdq(master.float())) < 1e-6
+        layer.zero_grad()
+    assert is_one_byte(layer.weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("recipe", ["current", "tiles"])
 def test_checkpoints_are_ordinary(recipe, dtype):
-    source, file = held(recipe=recipe, params_dtype=dtype), io.BytesIO()
+    source, file = quantized(recipe=recipe, params_dtype=dtype), io.BytesIO()
     torch.save(source.state_dict(), file)
     file.seek(0)
     stored = safetensors.torch.save(source.state_dict())
     for state in (torch.load(file, weights_only=True), safetensors.torch.load(stored)):
         for target in (
-            held(recipe=recipe, params_dtype=dtype),
+            quantized(recipe=recipe, params_dtype=dtype),
             te.Linear(40, 24, params_dtype=dtype),
         ):
             target.load_state_dict(state)
@@ -149,7 +243,7 @@ def test_checkpoints_are_ordinary(recipe, dtype):
 
 @pytest.mark.parametrize("way", ["copy", "assign", "to_empty"])
 def test_loads_a_plain_checkpoint(way):
-    source, layer = torch.nn.Linear(40, 24), held("cpu" if way == "copy" else "meta")
+    source, layer = torch.nn.Linear(40, 24), quantized("cpu" if way == "copy" else "meta")
     if way == "to_empty":
         layer.to_empty(device="cpu")
     layer.load_state_dict(source.state_dict(), assign=way == "assign")
@@ -166,31 +260,32 @@ def test_first_values_and_reset():
     layer.reset_parameters()
     weight = layer.weight
     layer.reset_parameters()
-    twin = copy.deepcopy(layer.cpu().half())
+    other = copy.deepcopy(layer.cpu().half())
     assert layer.weight is weight and torch.equal(weight.get_high_precision_init_val(), first)
     assert error(weight.dequantize(dtype=torch.float32), qdq(first)) < 1e-6
     weight.clear_high_precision_init_val()
     assert weight.get_high_precision_init_val() is None
-    assert torch.equal(twin.weight.get_high_precision_init_val(), first)
-    assert not hasattr(held().weight, "get_high_precision_init_val")
+    assert torch.equal(other.weight.get_high_precision_init_val(), first)
+    assert not hasattr(quantized().weight, "get_high_precision_init_val")
 
 
 def test_moves_and_copies(device):
-    layer = held()
+    layer = quantized()
     values = layer.weight.detach().dequantize()
     assert layer.share_memory().weight.tolist() == values.tolist()
     assert type(layer.weight.bfloat16()) is torch.Tensor
-    twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
-    twins += [copy.deepcopy(layer).to(device), copy.deepcopy(layer).to(device, torch.half).float()]
+    copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    copies += [copy.deepcopy(layer).to(device), copy.deepcopy(layer).to(device, torch.half).float()]
     torch.nn.init.zeros_(layer.weight)
-    for twin in twins:
-        assert torch.equal(twin.weight.dequantize().cpu(), values)
-        assert twin.weight.requires_grad and twin.weight.partition_dim == 0
-        x = torch.randn(3, 40, device=twin.weight.device)
-        assert error(twin(x), x.cpu().double() @ values.double().T) < 1e-6
-    assert twins[-1].weight.device == twins[-2].weight.device == device
+    for other in copies:
+        assert torch.equal(other.weight.dequantize().cpu(), values)
+        assert other.weight.requires_grad and other.weight.partition_dim == 0
+        x = torch.randn(3, 40, device=other.weight.device)
+        assert error(other(x), x.cpu().double() @ values.double().T) < 1e-6
+    assert copies[-1].weight.device == copies[-2].weight.device == device
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["off", "delayed", "tiles"])
 def test_compiles_to_one_graph(device, recipe):
     torch.compiler.reset()
@@ -219,4 +314,4 @@ def test_bad_input():
     with pytest.raises(TypeError, match="by keyword"), te.quantized_model_init(DelayedScaling()):
         pass
     with pytest.raises(ValueError, match=r"data is \[3\]"):
-        held().weight.data = torch.ones(3)
+        quantized().weight.data = torch.ones(3)

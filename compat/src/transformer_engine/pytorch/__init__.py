@@ -5,6 +5,7 @@ import torch
 import lamina.pytorch
 from lamina.pytorch import *
 from transformer_engine.pytorch import (
+    _megatron,
     attention,
     cross_entropy,
     distributed,

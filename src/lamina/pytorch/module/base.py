@@ -1,13 +1,29 @@
-"""What every module shares: the ``_extra_state`` key of Transformer Engine's checkpoints."""
+"""What every module shares: Transformer Engine's ``_extra_state`` key, and a way to be copied."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from lamina.pytorch.module.distributed_checkpoint import extend_planners
 
 # Transformer Engine's users know these three as ``module.base.initialize_ub`` and so on.
 __all__ = ["UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
+
+
+class _GroupName(NamedTuple):
+    """A copy or a pickle of this is the process group itself, which cannot be copied."""
+
+    name: str
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _find_group, (self.name,)
+
+
+def _find_group(name: str) -> Any:
+    groups = dist.distributed_c10d._world.pg_names
+    return next((group for group, known in groups.items() if known == name), None)
 
 
 class BaseModule(torch.nn.Module):
@@ -19,6 +35,21 @@ class BaseModule(torch.nn.Module):
 
     def set_extra_state(self, state: Any) -> None:
         """Restore what :meth:`get_extra_state` gave."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: _GroupName(value.group_name) if isinstance(value, dist.ProcessGroup) else value
+            for name, value in super().__getstate__().items()
+        }
+
+    def __copy__(self) -> Any:
+        copy = object.__new__(type(self))
+        vars(copy).update(super().__getstate__())
+        return copy
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        extend_planners()
+        super()._save_to_state_dict(*args)
 
     def _load_from_state_dict(
         self,

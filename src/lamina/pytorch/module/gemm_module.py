@@ -6,15 +6,24 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from lamina.common.errors import check_choice, check_range, refuse_unbuilt
 from lamina.common.prologue import NORMALIZATIONS, Norm
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.comm.operators import gather_rows, sum_gradient
 from lamina.pytorch.linear.call import LinearState, Result, linear
 from lamina.pytorch.linear.plan import NO_ACTIVATION, Gemm, LinearOptions
 from lamina.pytorch.module import quantized_weights
-from lamina.pytorch.module.parameters import Initializer, ParameterModule, default_weight
+from lamina.pytorch.module.parameters import (
+    Initializer,
+    InitOnly,
+    ParameterModule,
+    default_weight,
+    fill,
+)
+from lamina.pytorch.module.shard_init import ShardDraw
 from lamina.pytorch.module.tensor_parallel import TensorParallel
 from lamina.pytorch.quantization.delayed import extra_state
 from lamina.pytorch.quantization.delayed.state import SLOTS
@@ -25,8 +34,6 @@ from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.inputs import check_input
 
 _NORM_NAMES = ("layer_norm_weight", "layer_norm_bias")
-_SUMMED = {"sequence_parallel": False}
-"""The mark by which a trainer would add up the ranks' gradients, which the module does itself."""
 
 
 class GemmModule(ParameterModule):
@@ -35,6 +42,9 @@ class GemmModule(ParameterModule):
     layer_norm_weight: torch.Tensor
     layer_norm_bias: torch.Tensor | None
     _cached_options: LinearOptions | None
+    _trainer_sums = False
+    """Whether to mark replicated parameters ``sequence_parallel``, which leaves the sum of the
+    ranks' gradients to the trainer."""
 
     def __init__(
         self,
@@ -52,11 +62,16 @@ class GemmModule(ParameterModule):
         rng_tracker_name: str | None = None,
         name: str | None,
     ) -> None:
-        super().__init__(params_dtype, device, get_rng_state_tracker, rng_tracker_name)
+        super().__init__(params_dtype, device)
+        self.get_rng_state_tracker = get_rng_state_tracker and InitOnly(get_rng_state_tracker)
+        self.rng_tracker_name = rng_tracker_name
+        self._early_draws: dict[str, ShardDraw] = {}
+        """The shards that were initialised before the group came."""
         if parallel.overlaps:  # the operands would wait in buffers that the next layer overwrites
             refuse_unbuilt(**{"delay_wgrad_compute with ub_* overlap": delay_wgrad_compute})
         self._linear_state, self._weight_storage = LinearState(gemms), WEIGHT_STORAGE.get()
         self._parallel, self._gathers_norm = parallel, False
+        self._replica_marks = {"sequence_parallel": parallel.sequence and self._trainer_sums}
         self.tp_size, self.sequence_parallel = parallel.size, parallel.sequence
         self.set_tensor_parallel_group(tp_group)
         self.name, self.use_bias, self.return_bias = name, bias, return_bias
@@ -80,6 +95,16 @@ class GemmModule(ParameterModule):
         """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
         self._parallel.join(tp_group)
         self.tp_group = tp_group
+        while tp_group is not None and self._early_draws:
+            name, draw = self._early_draws.popitem()
+            if draw.rank != self._parallel.rank:
+                draw.redo(getattr(self, name), self._parallel.rank)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        group, saved = self.tp_group, self._parallel.group
+        if saved is not None and (group is None or Group.of("tp_group", group) != saved):
+            self.set_tensor_parallel_group(None)  # another process has loaded the pickle
 
     def backward_dw(self) -> None:
         """With ``delay_wgrad_compute``, give the weights the gradients of the oldest backward pass
@@ -114,15 +139,34 @@ class GemmModule(ParameterModule):
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialise the parameters; those on the meta device get memory on the default device."""
-        if self._weight_storage is None or defer_init:
-            return super().reset_parameters(defer_init)
+        if defer_init:
+            return
+        self._linear_state.scales.reset()
         with quantized_weights.in_high_precision(self, self._weight_storage):
             super().reset_parameters()
 
+    def _initialize(self, name: str, parameter: torch.Tensor, initialize: Initializer) -> None:
+        """Shards draw from a stream of the rank's own, and replicas from the default generator."""
+        parallel, get_tracker = self._parallel, self.get_rng_state_tracker
+        if name not in self.weight_names or (parallel.size > 1 and not parallel.sharded):
+            return fill(parameter, initialize)
+        if get_tracker is not None:
+            with get_tracker().fork(*filter(None, [self.rng_tracker_name])):
+                return fill(parameter, initialize)
+        if parallel.sharded:
+            initialize = ShardDraw.new(parameter, initialize, parallel.rank)
+            if parallel.group is None:
+                self._early_draws[name] = initialize
+        fill(parameter, initialize)
+
     def get_extra_state(self) -> torch.Tensor:
-        """The delayed scales and their history; no bytes if there are none."""
-        snapshot = self._linear_state.scales.snapshot()
-        return super().get_extra_state() if snapshot is None else extra_state.encode(snapshot)
+        """The delayed scales and their history, and what the weights are; often no bytes."""
+        parallel = self._parallel
+        weights = extra_state.Weights(quantized_weights.has_masters(self))
+        if parallel.sharded and self.tp_group is not None:
+            peer = dist.get_global_rank(self.tp_group, (parallel.rank + 1) % parallel.size)
+            weights = weights._replace(rank=parallel.rank, ranks=parallel.size, peer=peer)
+        return extra_state.encode(self._linear_state.scales.snapshot(), weights)
 
     def set_extra_state(self, state: Any) -> None:
         """Restore what :meth:`get_extra_state` gave."""
@@ -139,18 +183,23 @@ class GemmModule(ParameterModule):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Checkpoints hold ordinary tensors, from which a load finds the same values again."""
+        """Checkpoints hold ordinary tensors, from which a load finds the same bytes again."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars:
             for name, weight in quantized_weights.quantized_parameters(self).items():
-                destination[prefix + name] = weight.detach().dequantize()
+                destination[prefix + name] = weight._exact()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         name, slots = prefix + "_extra_state", SLOTS * self._linear_state.scales.gemms
-        extra_state.check(state_dict.get(name), slots, name)  # before any change
+        has_scales = extra_state.check(state_dict.get(name), slots, name)  # before any change
         super()._load_from_state_dict(state_dict, prefix, *rest)
+        loaded = {n: state_dict[prefix + n] for n in self.weight_names if prefix + n in state_dict}
+        if loaded and not has_scales:
+            self._linear_state.scales.reset()
         if self._weight_storage is not None:  # assign=True leaves the checkpoint's tensors in place
             quantized_weights.quantize_weights(self, self._weight_storage, {})
+            if (weights := extra_state.weights_of(state_dict.get(name))) and weights.masters:
+                quantized_weights.restore_masters(self, loaded)
 
     def _add_input_norm(
         self, features: int, normalization: str, eps: float, zero_centered_gamma: bool
@@ -159,8 +208,8 @@ class GemmModule(ParameterModule):
         check_range("eps", eps, 0)
         self.normalization, self.eps = normalization, float(eps)
         self.zero_centered_gamma = bool(zero_centered_gamma)
-        has_beta = normalization == "LayerNorm"
-        self._add_norm("layer_norm_", (features,), has_beta, zero_centered_gamma, **_SUMMED)
+        has_beta, marks = normalization == "LayerNorm", self._replica_marks
+        self._add_norm("layer_norm_", (features,), has_beta, zero_centered_gamma, **marks)
         self._replicated += _NORM_NAMES
         if not has_beta:
             self.layer_norm_bias = None
@@ -185,11 +234,11 @@ class GemmModule(ParameterModule):
             )
         sharded = {"tensor_model_parallel": True, "partition_dim": 0, "partition_stride": 1}
         weight_marks = {**sharded, "partition_dim": int(mode == "row")}
-        bias_marks: Any = {"column": sharded, "row": _SUMMED}.get(mode or "", {})
+        bias_marks: Any = {"column": sharded, "row": self._replica_marks}.get(mode or "", {})
         rows = tuple(count for _, count in pieces)
         weights, biases = ([f"{p}{kind}{suffix}" for p, _ in pieces] for kind in ("weight", "bias"))
         for name, count in zip(weights, rows, strict=True):
-            initialize = init_method or default_weight
+            initialize = default_weight if init_method is None else InitOnly(init_method)
             self._add_parameter(name, (count, in_features), initialize, **weight_marks)
         for name, count in zip(biases, rows, strict=True):
             if self.use_bias:
@@ -202,7 +251,7 @@ class GemmModule(ParameterModule):
         self._gemms.append((Gemm(in_features, rows), (*weights, *biases)))
         if mode == "row" or not self._parallel.active:
             self._replicated += biases
-        if not (self._parallel.active or self.fuse_wgrad_accumulation):
+        if not self._parallel.active:
             self._replicated += weights
 
     def _options(self, first: int = 0, count: int = 2) -> LinearOptions:
@@ -239,6 +288,8 @@ class GemmModule(ParameterModule):
         if parallel.active:
             parallel.check(inp, active_key(state.scales))
         if parallel.sequence and parallel.group is not None:
+            if options.main_grad and not parallel.active:
+                self._check_trainer_sums()
             parameters = [
                 sum_gradient(value, parallel.group) if name in self._replicated else value
                 for name, value in zip(options.names, parameters, strict=True)
@@ -247,6 +298,15 @@ class GemmModule(ParameterModule):
         if result.normed is not None and self._gathers_norm:
             return result._replace(normed=gather_rows(result.normed, parallel.group))
         return result
+
+    def _check_trainer_sums(self) -> None:
+        for weight in self._fetch(self.weight_names):
+            if weight.requires_grad and not getattr(weight, "sequence_parallel", False):
+                raise ValueError(
+                    "under sequence_parallel a weight that is not sharded gets only this rank's "
+                    "part of main_grad; sum it over tp_group and set weight.sequence_parallel = "
+                    "True, or leave out fuse_wgrad_accumulation"
+                )
 
     def _refuse_quantized_io(self, fp8_output: bool, fp8_grad: bool) -> None:
         if traits(active_key(self._linear_state.scales))[0]:

@@ -1,7 +1,7 @@
 """Making a module's parameters, at once or later from the meta device."""
 
+import pickle
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -19,24 +19,42 @@ def default_weight(weight: torch.Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
+class InitOnly:
+    """A user's function that only ``reset_parameters`` calls. If it is a lambda or the like, a
+    pickle leaves it out rather than fail."""
+
+    def __init__(self, function: Callable[..., Any] | None) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> Any:
+        if self.function is None:
+            raise RuntimeError(
+                "this module was pickled without its init_method or get_rng_state_tracker; "
+                "reset_parameters needs them to be functions that pickle can name"
+            )
+        return self.function(*args)
+
+    def __deepcopy__(self, memo: Any) -> "InitOnly":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self.function)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return InitOnly, (None,)
+        return InitOnly, (self.function,)
+
+
 class ParameterModule(BaseModule):
     """A module that remembers how each of its parameters is initialised, and marked."""
 
     _under_fsdp = False
 
-    def __init__(
-        self,
-        dtype: torch.dtype | None,
-        device: DeviceLike,
-        get_rng_state_tracker: Callable[[], Any] | None = None,
-        rng_tracker_name: str | None = None,
-    ) -> None:
+    def __init__(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
         super().__init__()
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"params_dtype is {dtype!r}; it must be one of {FLOATS}")
         self.params_dtype = dtype or torch.get_default_dtype()
-        self.get_rng_state_tracker = get_rng_state_tracker
-        self.rng_tracker_name = rng_tracker_name
         self._first_device = resolve(device)
         self._initializers: dict[str, tuple[Initializer, dict[str, Any]]] = {}
 
@@ -51,8 +69,11 @@ class ParameterModule(BaseModule):
                 parameter = nn.Parameter(data, parameter.requires_grad)
                 setattr(self, name, parameter)
             vars(parameter).update(attributes)
-            with torch.no_grad(), self._random_stream():
-                _fill(parameter, initialize)
+            with torch.no_grad():
+                self._initialize(name, parameter, initialize)
+
+    def _initialize(self, name: str, parameter: torch.Tensor, initialize: Initializer) -> None:
+        fill(parameter, initialize)
 
     def _add_parameter(
         self, name: str, shape: tuple[int, ...], initialize: Initializer, **attributes: Any
@@ -121,14 +142,8 @@ class ParameterModule(BaseModule):
     def _finish(self) -> None:
         self.reset_parameters(defer_init=self._first_device.type == "meta")
 
-    def _random_stream(self) -> AbstractContextManager[Any]:
-        if self.get_rng_state_tracker is None:
-            return nullcontext()
-        names = () if self.rng_tracker_name is None else (self.rng_tracker_name,)
-        return self.get_rng_state_tracker().fork(*names)
 
-
-def _fill(parameter: Any, initialize: Initializer) -> None:
+def fill(parameter: Any, initialize: Initializer) -> None:
     """A shard of FSDP2's is cut from the whole, so any initializer gives one device's values."""
     if not hasattr(parameter, "device_mesh"):
         initialize(parameter)

@@ -27,10 +27,25 @@ def quantized_parameters(module: nn.Module) -> dict[str, Any]:
     return {n: p for n, p in module._parameters.items() if isinstance(p, QuantizedTensor)}
 
 
+def has_masters(module: nn.Module) -> bool:
+    """Whether any of the module's own parameters has a master copy."""
+    return any(weight._master is not None for weight in quantized_parameters(module).values())
+
+
+def restore_masters(module: nn.Module, values: dict[str, Any]) -> None:
+    """Make the ``values`` that were just loaded the master copies of the weights that train."""
+    for name, weight in quantized_parameters(module).items():
+        if weight.requires_grad and getattr(values.get(name), "shape", None) == weight.shape:
+            weight._take_master()
+            weight.detach().copy_(values[name].detach())
+
+
 def quantize_weights(
     module: Any, storage: WeightStorage, earlier: dict[str, Any], first_values: bool = False
 ) -> None:
     """Quantize each plain weight; into its ``earlier`` parameter, which optimizers may hold."""
+    if module._is_fsdp_managed_module:  # FSDP2 owns the parameters, and keeps them plain
+        return
     for name in module.weight_names:
         plain = getattr(module, name)
         if plain.is_meta or isinstance(plain, QuantizedTensor):
@@ -50,13 +65,18 @@ def quantize_weights(
 
 
 @contextmanager
-def in_high_precision(module: nn.Module, storage: WeightStorage) -> Iterator[None]:
+def in_high_precision(module: nn.Module, storage: WeightStorage | None) -> Iterator[None]:
     """Inside the block the weights are plain and blank, for their initializers to fill."""
     earlier = quantized_parameters(module)
     for name, weight in earlier.items():
         setattr(module, name, nn.Parameter(torch.empty_like(weight)))
-    yield
-    quantize_weights(module, storage, earlier, first_values=True)
+    try:
+        yield
+    except BaseException:
+        module._parameters.update(earlier)
+        raise
+    if storage is not None:
+        quantize_weights(module, storage, earlier, first_values=True)
 
 
 def apply_to(module: nn.Module, apply: Callable[..., Any], fn: Callable[..., Any]) -> None:
@@ -67,8 +87,7 @@ def apply_to(module: nn.Module, apply: Callable[..., Any], fn: Callable[..., Any
         result = fn(tensor)
         if isinstance(tensor, QuantizedTensor) and not isinstance(result, QuantizedTensor):
             move = torch.zeros_like if tensor.is_meta else Tensor.to
-            fp8, scale = (move(t, device=result.device) for t in (tensor._fp8, tensor._scale))
-            return tensor._with(fp8, scale, result.dtype)
+            return tensor._map(lambda inner: move(inner, device=result.device), result.dtype)
         return result
 
     attributes = {name: dict(vars(w)) for name, w in quantized_parameters(module).items()}

@@ -52,12 +52,25 @@ class TensorParallel:
             if mode and size > 1
         ]
         self.active, self._has_mode = bool(self._stages), any(mode for mode, _ in stages)
+        """Whether the module communicates, and whether it has shards if ``size`` exceeds 1."""
         self.overlaps = any(acting for _, _, acting in self._stages)
         self.gathers = self.sequence and stages[0][0] == "column"
         self._scatters = self.sequence and stages[-1][0] == "row"
         self.group: Any = None
         self.splits = ""
         """For the plan."""
+
+    @property
+    def sharded(self) -> bool:
+        """Whether each rank has its own part of the weights."""
+        return self._has_mode and self.size > 1
+
+    @property
+    def rank(self) -> int:
+        """This shard's place. Until the group comes, it is taken to be of consecutive ranks."""
+        if self.group is not None:
+            return self.group.rank
+        return dist.get_rank() % self.size if dist.is_initialized() else 0
 
     def _acting(self, mode: str, name: str | None, flags: Mapping[str, bool]) -> list[str]:
         acting = [flag for flag in _FLAGS[mode] if self.sequence and flags[flag]]
@@ -70,6 +83,7 @@ class TensorParallel:
 
     def features(self, mode: str | None, inputs: int, outputs: int) -> tuple[int, int]:
         """One rank's input and output features."""
+        self._has_mode |= bool(mode)
         if mode == "row":
             return share("in_features", inputs, self.size), outputs
         return inputs, share("out_features", outputs, self.size) if mode else outputs

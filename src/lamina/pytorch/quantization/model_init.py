@@ -1,4 +1,4 @@
-"""``quantized_model_init``: modules whose weights exist only in FP8."""
+"""``quantized_model_init``: modules whose weights are stored in FP8."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def quantized_model_init(
     recipe: Recipe | None = None,
     preserve_high_precision_init_val: bool = False,
 ) -> Iterator[None]:
-    """Modules built inside the block hold their GEMM weights as :class:`QuantizedTensor`.
+    """Modules built inside the block store their GEMM weights as :class:`QuantizedTensor`.
 
     ``recipe`` chooses between one scale a weight and block scales. With
     ``preserve_high_precision_init_val`` each weight keeps a CPU copy of its first values, behind

@@ -1,4 +1,4 @@
-"""``QuantizedTensor``: a weight that exists only in FP8, and looks like any other from outside."""
+"""``QuantizedTensor``: a weight that is stored in FP8, and looks like any other from outside."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lamina.common.formats import QuantFormat, Usage
 from lamina.pytorch.quantization.cast import cast
+from lamina.pytorch.quantization.master import Master
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPES
@@ -17,6 +18,7 @@ from lamina.pytorch.runtime.operator import is_traced
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _COLLECTIVES = ("c10d::broadcast_", "c10d::allreduce_")
+_OVERWRITES = ("copy_", "_foreach_copy_", "fill_", "zero_", "normal_", "uniform_")
 
 
 class _Encoded(Tensor):
@@ -36,14 +38,15 @@ class _Encoded(Tensor):
 
     def share_memory_(self) -> Any:
         """Share the weight's bytes; this tensor's own storage has no memory behind it."""
-        self._weight._fp8.share_memory_()
-        self._weight._scale.share_memory_()
+        for name in self._weight.__tensor_flatten__()[0]:
+            getattr(self._weight, name).share_memory_()
         return self
 
     def _decoded(self) -> Tensor:
-        return self._select(_decode(self._weight, self._weight.dtype))
+        return self._select(_values(self._weight))
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive under inference_mode
@@ -58,27 +61,42 @@ class _Encoded(Tensor):
 
 
 class QuantizedTensor(_Encoded):
-    """A matrix held in one byte an element, as :func:`~lamina.pytorch.quantized_model_init` makes.
+    """A matrix in one byte an element, as :func:`~lamina.pytorch.quantized_model_init` makes.
 
     It reports a high-precision ``dtype``, and any operator takes it. A change in place, to it or to
     a view of it, is quantized into the same memory. ``detach``, ``clone`` and a move to another
     device keep the form; every other result, a change of dtype included, is an ordinary tensor.
+
+    When a weight that requires a gradient is first updated, it takes on a master copy in ``dtype``,
+    so that small updates add up. From then on operators see that copy, and Lamina's layers and
+    :meth:`dequantize` see its rounding to FP8.
     """
 
     _fp8: Tensor
     _scale: Tensor
     _format: QuantFormat
+    _shared: Master
 
     def __new__(
-        cls, fp8: Tensor, scale: Tensor, fmt: QuantFormat, shape: Any, dtype: torch.dtype
+        cls,
+        fp8: Tensor,
+        scale: Tensor,
+        fmt: QuantFormat,
+        shape: Any,
+        dtype: torch.dtype,
+        master: Master | None = None,
     ) -> "QuantizedTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=fp8.device)
-        self._fp8, self._scale, self._format = fp8, scale, fmt
+        self._fp8, self._scale, self._format, self._shared = fp8, scale, fmt, master or Master()
         return self
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        """The values as an ordinary tensor, through which a gradient reaches this one."""
+        """The FP8 values as an ordinary tensor, through which a gradient reaches this one."""
         return _Dequantize.apply(self, dtype or self.dtype)
+
+    def _exact(self) -> Tensor:
+        """An ordinary copy of all that is known of the values."""
+        return _decode(self, self.dtype) if self._master is None else self._master.clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shape, fmt = list(self.shape), self._format
@@ -106,8 +124,23 @@ class QuantizedTensor(_Encoded):
     def _operand(self) -> Operand:
         return Operand(self._fp8, self._scale, self._format.block)
 
-    def _with(self, fp8: Tensor, scale: Tensor, dtype: torch.dtype | None = None) -> Any:
-        return QuantizedTensor(fp8, scale, self._format, self.shape, dtype or self.dtype)
+    @property
+    def _master(self) -> Tensor | None:
+        return self._shared.values
+
+    def _take_master(self) -> None:
+        if self._master is not None:
+            return
+        if is_traced(self._fp8):  # the compiler then runs the update eagerly
+            raise NotImplementedError("compiled code cannot give a QuantizedTensor a master copy")
+        with torch.inference_mode(False):
+            self._shared.values = _decode(self, self.dtype)
+
+    def _map(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Any:
+        """A weight of its own, with ``move`` applied to each tensor inside this one."""
+        master = Master(None if self._master is None else move(self._master).to(dtype))
+        fp8, scale = move(self._fp8), move(self._scale)
+        return QuantizedTensor(fp8, scale, self._format, self.shape, dtype, master)
 
     def __getstate__(self) -> dict[str, Any]:
         """The ``pickle`` module cannot read FP8 tensors back, so they travel as bytes."""
@@ -117,13 +150,13 @@ class QuantizedTensor(_Encoded):
         vars(self).update(state, _fp8=state["_fp8"].view(DTYPES[state["_format"].dtype]))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["_fp8", "_scale"], (tuple(self._format), self.dtype)
+        names = ["_fp8", "_scale"] if self._master is None else ["_fp8", "_scale", "_master"]
+        return names, (tuple(self._format), self.dtype, len(names))
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, meta: Any, shape: Any, strides: Any) -> "QuantizedTensor":
-        return QuantizedTensor(
-            inner["_fp8"], inner["_scale"], QuantFormat(*meta[0]), shape, meta[1]
-        )
+        fmt, master = QuantFormat(*meta[0]), Master(inner.get("_master"))
+        return QuantizedTensor(inner["_fp8"], inner["_scale"], fmt, shape, meta[1], master)
 
 
 class _View(_Encoded):
@@ -156,6 +189,11 @@ def _decode(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     return values[: weight.shape[0], : weight.shape[1]].clone(memory_format=torch.contiguous_format)
 
 
+def _values(weight: QuantizedTensor) -> Tensor:
+    """What operators run on: the master copy itself, or else a decoded one."""
+    return _decode(weight, weight.dtype) if weight._master is None else weight._master
+
+
 class _Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
@@ -170,37 +208,48 @@ class _Dequantize(torch.autograd.Function):
 
 def _keep_encoded(func: Any, weight: QuantizedTensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """The result of an operator that need not decode ``weight``; ``None`` for any other."""
-    fp8, scale = weight._fp8, weight._scale
+    fp8, scale, dtype = weight._fp8, weight._scale, weight.dtype
     if func in (aten.detach.default, aten.alias.default):
+        weight._shared.observe(weight)
         with torch.inference_mode(weight.is_inference()):
-            return weight._with(fp8, scale)
+            return QuantizedTensor(fp8, scale, weight._format, weight.shape, dtype, weight._shared)
     if func is aten.clone.default:
-        return weight._with(fp8.clone(), scale.clone())
+        return weight._map(Tensor.clone, dtype)
     if func is aten._to_copy.default and kwargs.get("dtype") in (None, weight.dtype):
         device = kwargs.get("device") or weight.device
-        return weight._with(fp8.to(device, copy=True), scale.to(device, copy=True))
+        return weight._map(lambda inner: inner.to(device, copy=True), dtype)
     if func is aten.copy_.default:
-        _store(weight, args[0])
+        _copy(weight, args[0])
         return weight
     if func in (aten.empty_like.default, aten.zeros_like.default):
         return func(scale.new_empty(weight.shape, dtype=weight.dtype), **kwargs)
     return None
 
 
-def _store(weight: QuantizedTensor, source: Any) -> None:
-    """Write into the memory that is there, whose address a CUDA graph may hold."""
+def _copy(weight: QuantizedTensor, source: Any) -> None:
+    if weight._shared.observe(weight).is_needed(overwrites=True):
+        weight._take_master()
     alike = isinstance(source, QuantizedTensor) and source._format == weight._format
-    if not (alike and source.shape == weight.shape):
-        if isinstance(source, _Encoded):
-            source = source._decoded()
-        values = source.to(weight.device, weight.dtype).expand(weight.shape)
-        source = quantize(values, weight._format)
+    if alike and source.shape == weight.shape and weight._master is None:
+        return _store(weight, source)
+    if isinstance(source, _Encoded):
+        source = source._decoded()
+    values = source.to(weight.device, weight.dtype).expand(weight.shape)
+    if weight._master is not None:
+        weight._master.copy_(values)
+    _store(weight, quantize(values, weight._format))
+
+
+def _store(weight: QuantizedTensor, source: QuantizedTensor) -> None:
+    """Write into the memory that is there, whose address a CUDA graph may hold."""
+    weight._shared.note_write()
     weight._fp8.copy_(source._fp8)
     weight._scale.copy_(source._scale)
 
 
 def _views(source: _Encoded, view: Callable[[Tensor], Any]) -> Any:
     weight = source._weight
+    weight._shared.observe(weight)
 
     def select(whole: Tensor) -> Any:
         return view(source._select(whole))
@@ -216,19 +265,19 @@ def _views(source: _Encoded, view: Callable[[Tensor], Any]) -> Any:
 
 
 def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
-    """Run ``func`` on decoded copies, and quantize again those that it wrote to."""
+    """Run ``func`` on master or decoded copies, and quantize again those that it wrote to."""
     wholes: dict[int, Tensor] = {}
     originals: dict[int, Tensor] = {}
 
     def decoded(tensor: _Encoded) -> Tensor:
         weight = tensor._weight
         if id(weight._fp8) not in wholes:
-            wholes[id(weight._fp8)] = _decode(weight, weight.dtype)
+            weight._shared.observe(weight).note_read()
+            wholes[id(weight._fp8)] = _values(weight)
         part = tensor._select(wholes[id(weight._fp8)])
         originals[id(part)] = tensor
         return part
 
-    plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
     written = [
         tensor._weight for tensor in _written(func, args, kwargs) if isinstance(tensor, _Encoded)
     ]
@@ -238,11 +287,15 @@ def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
             f"{func.name()} cannot write to a QuantizedTensor; "
             "receive into an ordinary tensor, and then call copy_"
         )
+    for weight in written:
+        if weight._shared.observe(weight).is_needed(communicates or func._opname in _OVERWRITES):
+            weight._take_master()
+    plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     if communicates and result[-1] is not None:
         result[-1].wait()
     for weight in written:
-        _store(weight, wholes[id(weight._fp8)])
+        _store(weight, quantize(wholes[id(weight._fp8)], weight._format))
     return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
 
 

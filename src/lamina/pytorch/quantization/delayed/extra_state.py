@@ -1,7 +1,6 @@
-"""Delayed scales as the bytes of an ``_extra_state`` entry. Nothing here unpickles.
+"""The bytes of an ``_extra_state`` entry, as docs/checkpoints.md lays them out. Nothing unpickles.
 
-Version 1 is little-endian: b"LMNA"; the version, the slots and the history's length as uint32; then
-the gradient format's maximum, the scales and the history, row by row, as float32.
+A record about the weights comes first, and one of delayed scales second. Either may be absent.
 """
 
 import io
@@ -15,7 +14,8 @@ import torch
 from lamina.common.formats import FP8_MAX
 
 _HEADER = struct.Struct("<4sIIIf")
-_MAGIC, _VERSION = b"LMNA", 1
+_WEIGHTS = struct.Struct("<8s4I")
+_MAGIC, _VERSION, _WEIGHTS_1 = b"LMNA", 1, b"LMNW\1\0\0\0"
 _PICKLE = b"\x80"
 _PICKLED_HISTORY = object()
 
@@ -28,17 +28,44 @@ class Snapshot(NamedTuple):
     gradient_max: float
 
 
-def encode(snapshot: Snapshot) -> torch.Tensor:
-    """A 1-D CPU tensor of bytes."""
-    scales, history, gradient_max = snapshot
-    values = torch.cat([scales[None], history]).cpu().numpy().astype("<f4")
-    header = _HEADER.pack(_MAGIC, _VERSION, len(scales), len(history), gradient_max)
-    return torch.frombuffer(bytearray(header + values.tobytes()), dtype=torch.uint8).clone()
+class Weights(NamedTuple):
+    """What the values of a module's weights do not say about them."""
+
+    masters: int = 0
+    """1 if they are the master copies of quantized weights."""
+    rank: int = 0
+    ranks: int = 1
+    """Which tensor-parallel shard they are, and of how many."""
+    peer: int = 0
+    """The global rank that has the next shard."""
 
 
-def check(entry: object, slots: int, name: str) -> None:
-    """Raise if :func:`decode` would."""
-    _parse(entry, slots, name)
+_PLAIN = Weights()
+
+
+def encode(snapshot: Snapshot | None, weights: Weights = _PLAIN) -> torch.Tensor:
+    """A 1-D CPU tensor of bytes, which is empty if there is nothing to say."""
+    data = b"" if weights == _PLAIN else _WEIGHTS.pack(_WEIGHTS_1, *weights)
+    if snapshot is not None:
+        scales, history, gradient_max = snapshot
+        data += _HEADER.pack(_MAGIC, _VERSION, len(scales), len(history), gradient_max)
+        data += torch.cat([scales[None], history]).cpu().numpy().astype("<f4").tobytes()
+    return torch.tensor(np.frombuffer(data, np.uint8), device="cpu")
+
+
+def weights_of(entry: object) -> Weights | None:
+    """What ``entry`` says about the weights; ``None`` if :func:`encode` cannot have made it."""
+    if type(entry) is not torch.Tensor or entry.dtype != torch.uint8 or entry.dim() != 1:
+        return None
+    head = bytes(entry[: _WEIGHTS.size].tolist())
+    if len(head) == _WEIGHTS.size and head.startswith(_WEIGHTS_1):
+        return Weights(*_WEIGHTS.unpack(head)[1:])
+    return _PLAIN if not head or head.startswith(_MAGIC) else None
+
+
+def check(entry: object, slots: int, name: str) -> bool:
+    """Whether :func:`decode` would find scales. Raises if it would."""
+    return isinstance(_parse(entry, slots, name), Snapshot)
 
 
 def decode(entry: object, slots: int) -> Snapshot | None:
@@ -56,6 +83,8 @@ def decode(entry: object, slots: int) -> Snapshot | None:
 def _parse(entry: object, slots: int, name: str) -> object:
     if entry is None or (isinstance(entry, torch.Tensor) and entry.numel() == 0):
         return None
+    if type(entry).__name__ == "_EXTRA_STATE":  # set_model_state_dict's stand-in for a missing key
+        return None
     if isinstance(entry, io.BytesIO):
         return _PICKLED_HISTORY
     if not isinstance(entry, torch.Tensor) or entry.dtype != torch.uint8:
@@ -64,6 +93,10 @@ def _parse(entry: object, slots: int, name: str) -> object:
     data = entry.cpu().numpy().tobytes()
     if data.startswith(_PICKLE):
         return _PICKLED_HISTORY if b"amax_history" in data else None
+    if data.startswith(_WEIGHTS_1) and len(data) >= _WEIGHTS.size:
+        data = data[_WEIGHTS.size :]
+        if not data:
+            return None
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise ValueError(f"{name} is damaged: it is neither Lamina's nor Transformer Engine's")
     _, version, stored_slots, length, gradient_max = _HEADER.unpack_from(data)

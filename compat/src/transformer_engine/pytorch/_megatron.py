@@ -1,0 +1,50 @@
+"""What Megatron-Core's subclasses of the layers count on."""
+
+from typing import Any
+
+import torch
+
+from lamina.pytorch.module.gemm_module import GemmModule
+from lamina.pytorch.quantization.delayed import extra_state
+from lamina.pytorch.quantization.delayed.state import FORWARD_SLOTS, SLOTS
+
+
+def _adapt(cls: Any) -> None:
+    if not cls.__module__.startswith("megatron."):
+        return
+    # It sums the marked gradients itself, and lends these parameters to code that would not.
+    cls._trainer_sums = True
+    if hasattr(cls, "_split_extra_state"):  # its own versions unpickle
+        cls._split_extra_state, cls._load_from_state_dict = _split_experts, _load_experts
+
+
+def _slots(experts: int) -> torch.Tensor:
+    """``[experts, SLOTS]``: where each expert's scales lie among the module's."""
+    parts = torch.arange(SLOTS * experts).tensor_split([FORWARD_SLOTS * experts])
+    return torch.cat([part.view(experts, -1) for part in parts], 1)
+
+
+def _split_experts(self: Any, entry: torch.Tensor) -> list[torch.Tensor]:
+    """An entry for each expert, so that a checkpoint loads with any split of the experts."""
+    if (whole := extra_state.decode(entry, SLOTS * self.num_gemms)) is None:
+        return [extra_state.encode(None)] * self.num_gemms
+    return [
+        extra_state.encode(whole._replace(scales=whole.scales[own], history=whole.history[:, own]))
+        for own in _slots(self.num_gemms)
+    ]
+
+
+def _load_experts(self: Any, state_dict: Any, prefix: str, *rest: Any) -> None:
+    key = prefix + "_extra_state"
+    others = [f"{key}{expert}" for expert in range(1, self.num_gemms)]
+    if others and all(name in state_dict for name in (key, *others)):
+        parts: Any = [extra_state.decode(state_dict.pop(name), SLOTS) for name in (key, *others)]
+        if None not in parts:
+            order = _slots(self.num_gemms).flatten().argsort()
+            scales = torch.cat([part.scales for part in parts])[order]
+            history = torch.cat([part.history for part in parts], 1)[:, order]
+            state_dict[key] = extra_state.encode(parts[0]._replace(scales=scales, history=history))
+    GemmModule._load_from_state_dict(self, state_dict, prefix, *rest)
+
+
+GemmModule.__init_subclass__ = classmethod(_adapt)  # type: ignore[assignment, method-assign]

@@ -1,0 +1,46 @@
+"""When a quantized weight needs a master copy, in which updates below FP8's spacing add up."""
+
+from itertools import count
+from typing import Self
+
+import torch
+from torch import Tensor
+
+_GRADIENT_NUMBERS = count()
+
+
+class Master:
+    """The copy, which a weight shares with aliases such as ``weight.data``, and what decides it."""
+
+    def __init__(self, values: Tensor | None = None) -> None:
+        self.values, self._trains = values, False
+        self._gradient: tuple[int, int] | None = None
+        """Names the weight's gradient as it now stands, and so the step."""
+        self._read_with: tuple[int, int] | None = None
+
+    def observe(self, alias: Tensor) -> Self:
+        """Learn whether the weight trains, if ``alias`` is the parameter itself."""
+        if isinstance(alias, torch.nn.Parameter) or (alias.requires_grad and alias.is_leaf):
+            self._trains, self._gradient = alias.requires_grad, None
+            if (grad := alias.grad) is not None and not grad.is_inference():
+                number = vars(grad).setdefault("_lamina_number", next(_GRADIENT_NUMBERS))
+                self._gradient = number, grad._version
+        return self
+
+    def note_read(self) -> None:
+        """An operator has read the weight."""
+        self._read_with = self._gradient
+
+    def note_write(self) -> None:
+        """The weight has new values."""
+        self._read_with = None
+
+    def is_needed(self, overwrites: bool) -> bool:
+        """Whether a change in place is an update of a weight that trains.
+
+        One that ``overwrites`` is an update only after a read with the same gradient, as in
+        ``w.copy_(w - lr * w.grad)``. Otherwise its values are kept elsewhere, or are first values.
+        """
+        if self._gradient is None:
+            return self._trains and not (overwrites or torch.is_inference_mode_enabled())
+        return self._trains and (not overwrites or self._read_with == self._gradient)
