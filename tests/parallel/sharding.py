@@ -4,6 +4,8 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
+from lamina.pytorch.quantization.delayed.extra_state import Snapshot, encode
+from lamina.pytorch.quantization.delayed.state import SLOTS
 from tests.support.measure import error
 from tests.support.oracle import randomize
 
@@ -56,6 +58,9 @@ class Pair:
         self.whole = randomize(build())
         self.shard = build(tp_group=self.group, **parallel)
         with torch.no_grad():
+            for matrix in (p for p in self.whole.parameters() if p.dim() == 2):
+                bound = matrix.std().item()  # so that each shard has the whole weight's amax
+                matrix.clamp_(-bound, bound)
             for name, parameter in self.shard.named_parameters():
                 parameter.copy_(self.own(name, self.whole.get_parameter(name), parameter))
 
@@ -68,6 +73,8 @@ class Pair:
             if (grad := parameter.grad) is None:
                 assert self.whole.get_parameter(name).grad is None, name
                 continue
+            if getattr(parameter, "sequence_parallel", False):
+                grad = self.ranks.summed(grad, self.group)
             yield name, grad, self.own(name, self.whole.get_parameter(name).grad, grad)
 
     def step(self, x, dims, recipe, tolerance, call=lambda module, x: module(x), needs_grad=True):
@@ -77,6 +84,8 @@ class Pair:
             size, rank = self.group.size(), self.group.rank()
             return tensor if dim is None else tensor.tensor_split(size, dim)[rank]
 
+        if recipe == "delayed":
+            start_scales(self.whole, self.shard)
         x = x.detach().requires_grad_(needs_grad)
         part = own(x, dims[0]).detach().requires_grad_(needs_grad)
         with region(recipe):
@@ -92,6 +101,14 @@ class Pair:
                 assert_close(ours, theirs, tolerance, name)
         self.whole.zero_grad()
         self.shard.zero_grad()
+
+
+def start_scales(*models):
+    """Without a history, each shard of a tensor would be scaled by its own amax."""
+    for module in (part for model in models for part in model.modules()):
+        if hasattr(module, "fp8_meta") and not (meta := module.fp8_meta)["fp8_checkpoint"]:
+            scales = torch.full([SLOTS * meta["num_gemms"]], 2.0)
+            module.set_extra_state(encode(Snapshot(scales, torch.zeros(1, len(scales)), 57344.0)))
 
 
 def uneven(shape, dtype, device):

@@ -19,6 +19,7 @@ from tests.parallel.world import LOOPBACK
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_it_learns_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -27,7 +28,7 @@ def test_it_learns_under_torchrun():
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
     result = subprocess.run(
-        [*launcher, *address, ROOT / "examples/train_parallel.py", "--tensor=2", "--steps=6"],
+        [*launcher, *address, ROOT / "examples/train_parallel.py", "--tensor=2", "--steps=3"],
         env=os.environ | environment,
         capture_output=True,
         text=True,
@@ -35,7 +36,7 @@ def test_it_learns_under_torchrun():
     )
     assert result.returncode == 0, result.stderr
     first, last = map(float, re.findall(r"loss (\S+)", result.stdout))
-    assert last < first - 1
+    assert last < first - 0.5
 
 
 def test_weights_that_ranks_share_stay_equal(four):

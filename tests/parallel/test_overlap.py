@@ -47,7 +47,7 @@ def test_schedules_cover_every_row_and_pair_up(schedule):
 @pytest.mark.parametrize("heights", [(256,) * 8, (200, 128, 72)])
 def test_a_gemm_in_chunks(device, heights, dtype):
     x, weight = (torch.randn(rows, 256, device=device).to(dtype) for rows in (sum(heights), 512))
-    scale = () if dtype is torch.bfloat16 else (torch.ones(1, device=device), "current")
+    scale = () if dtype is torch.bfloat16 else (torch.ones(1, device=device),)
     bias, out = (torch.randn(n, 512, device=device).bfloat16() for n in (1, len(x)))
     operands = Operand(x, *scale), Operand(weight, *scale)
     multiply = chunked_matmul(*operands, heights, 512, out.dtype, bias[0], True)

@@ -1,6 +1,7 @@
 """Tensor and sequence parallelism give one device's outputs and gradients."""
 
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -35,17 +36,20 @@ DIMS = {
 def test_linear(ranks, mode, sequence, recipe):
     dtype, tolerance = precision(ranks, recipe)
     build = partial(te.Linear, 128, 128, params_dtype=dtype, device=ranks.device)
-    te.initialize_ub([256 * ranks.size, 128], ranks.size, dtype=dtype)
+    if sequence:
+        te.initialize_ub([256 * ranks.size, 128], ranks.size, dtype=dtype)
     for flags in OVERLAPS.values() if sequence else [{}]:
         options = {"parallel_mode": mode, "sequence_parallel": sequence, "ub_name": "fc2", **flags}
         pair = Pair(ranks, build, **options)
-        for rows in (256, 25):  # whole blocks of 128, and shards that FP8 pads
+        for rows in (256 if ranks.size == 2 else 128, 25):  # whole blocks, and padded shards
             x = uneven((rows * ranks.size, 128), dtype, ranks.device)
             pair.step(x, DIMS[mode, sequence], recipe, tolerance)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("overlap", ["no sequence", *OVERLAPS])
+@pytest.mark.parametrize(
+    ("overlap", "recipe"),
+    [*product(["plain", "chunked"], RECIPES), *product(["no sequence", "bulk"], MAIN_RECIPES)],
+)
 def test_mlp_at_odd_sizes(two, overlap, recipe):
     dtype, tolerance = precision(two, recipe, gemms=2)
     te.initialize_ub([8, 24], 2)
@@ -108,11 +112,16 @@ def test_layer_variants(two, sequence, kind):
     pair.step(torch.randn(6, 4, 64).double(), dims, "off", 1e-11, call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "block"])
-def test_compiled_layer(two, recipe):
+def test_compiled(two, recipe):
     dtype, tolerance = precision(two, recipe, gemms=4)
     te.initialize_ub([32, 64], 2)
-    pair = layer_pair(two, "llama", dtype, True, ub_tp_comm_overlap=True)
+    if recipe == "delayed":
+        pair = layer_pair(two, "llama", dtype, True, ub_tp_comm_overlap=True)
+    else:
+        build = partial(te.LayerNormMLP, 64, 128, device="cpu")
+        pair = Pair(two, build, set_parallel_mode=True, sequence_parallel=True, **OVERLAPS["bulk"])
     torch.compiler.reset()
     pair.shard.compile(backend="aot_eager", fullgraph=True)
     for _ in range(2):

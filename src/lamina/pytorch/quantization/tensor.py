@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lamina.common.formats import QuantFormat, Usage
@@ -129,12 +130,9 @@ class QuantizedTensor(_Encoded):
         return self._shared.values
 
     def _take_master(self) -> None:
-        if self._master is not None:
-            return
-        if is_traced(self._fp8):  # the compiler then runs the update eagerly
-            raise NotImplementedError("compiled code cannot give a QuantizedTensor a master copy")
-        with torch.inference_mode(False):
-            self._shared.values = _decode(self, self.dtype)
+        if self._master is None:
+            with torch.inference_mode(False):
+                self._shared.values = _decode(self, self.dtype)
 
     def _map(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Any:
         """A weight of its own, with ``move`` applied to each tensor inside this one."""
@@ -226,9 +224,15 @@ def _keep_encoded(func: Any, weight: QuantizedTensor, *args: Any, **kwargs: Any)
     return None
 
 
-def _copy(weight: QuantizedTensor, source: Any) -> None:
-    if weight._shared.observe(weight).is_needed(overwrites=True):
+def _prepare_write(weight: QuantizedTensor, overwrites: bool) -> None:
+    if is_fake(weight._fp8):  # the compiler takes this error as its cue to run the operator eagerly
+        raise NotImplementedError("a compiled graph cannot change a QuantizedTensor in place")
+    if weight._shared.observe(weight).is_needed(overwrites):
         weight._take_master()
+
+
+def _copy(weight: QuantizedTensor, source: Any) -> None:
+    _prepare_write(weight, overwrites=True)
     alike = isinstance(source, QuantizedTensor) and source._format == weight._format
     if alike and source.shape == weight.shape and weight._master is None:
         return _store(weight, source)
@@ -288,8 +292,7 @@ def _run_decoded(func: Any, args: Any, kwargs: Any) -> Any:
             "receive into an ordinary tensor, and then call copy_"
         )
     for weight in written:
-        if weight._shared.observe(weight).is_needed(communicates or func._opname in _OVERWRITES):
-            weight._take_master()
+        _prepare_write(weight, communicates or func._opname in _OVERWRITES)
     plain_args, plain_kwargs = tree_map_only(_Encoded, decoded, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     if communicates and result[-1] is not None:
