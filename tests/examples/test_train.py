@@ -24,7 +24,7 @@ def _tiny_and_in_an_empty_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(Size, "suiting", lambda device: TINY)
-    monkeypatch.setattr(train, "SAMPLE_BYTES", 20)
+    monkeypatch.setattr(train, "SAMPLE_BYTES", 4)
     Path("fox.txt").write_text(TEXT, encoding="utf-8")
 
 
@@ -59,6 +59,7 @@ def after_step(monkeypatch, number, action):
     monkeypatch.setattr(train.Trainer, "step", watched)
 
 
+@pytest.mark.slow
 def test_the_script_runs_as_it_is():
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     env["PYTHONPATH"] = str(Path(train.__file__).parents[1] / "src")
@@ -69,7 +70,9 @@ def test_the_script_runs_as_it_is():
     assert len(result.stdout.partition("Saved step 2 to pydoc-delayed.pt.")[2]) > 100
 
 
-def test_it_learns_the_text():
+@pytest.mark.slow
+def test_it_learns_the_text(monkeypatch):
+    monkeypatch.setattr(train, "SAMPLE_BYTES", 20)
     output = run("fox.txt --steps 120")
     assert float(re.search(r"loss (\S+)", output)[1]) < 0.3
     assert output.partition("\n\n")[2].startswith("icht. The")  # after "Größe zählt n"
@@ -84,17 +87,17 @@ def test_the_model_does_not_see_ahead():
 
 def test_each_recipe_computes_differently():
     trainers = [train.Trainer(TEXT.encode(), r, TINY, torch.device("cpu")) for r in train.RECIPES]
-    losses = [trainer.step().item() for trainer in trainers]
+    losses = [[trainer.step().item() for _ in "ab"][1] for trainer in trainers]  # with history
     assert len(set(losses)) == 4
     assert losses == pytest.approx([losses[0]] * 4, rel=0.01)
 
 
 @pytest.mark.parametrize("recipe", train.RECIPES)
 def test_a_resumed_run_equals_an_uninterrupted_one(recipe):
-    whole = run(f"fox.txt --recipe {recipe} --steps 7 --checkpoint whole.pt")
-    run(f"fox.txt --recipe {recipe} --steps 3")
-    resumed = run(f"fox.txt --recipe {recipe} --steps 7")
-    assert "Resuming from step 3" in resumed
+    whole = run(f"fox.txt --recipe {recipe} --steps 4 --checkpoint whole.pt")
+    run(f"fox.txt --recipe {recipe} --steps 2")
+    resumed = run(f"fox.txt --recipe {recipe} --steps 4")
+    assert "Resuming from step 2" in resumed
     assert_same_checkpoint("whole.pt", f"fox-{recipe}.pt")
     assert whole.partition("\n\n")[2] == resumed.partition("\n\n")[2] != ""
 

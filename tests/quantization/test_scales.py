@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8CurrentScaling, Format
+from lamina.pytorch.quantization.delayed.state import ScaleState
+from lamina.pytorch.quantization.recompute import active_key
+from lamina.pytorch.runtime.autocast_state import SETTINGS
 from tests.support.measure import error, qdq
 from tests.support.oracle import FP8, randomize
 from tests.support.training import assert_same, region, train
@@ -329,3 +332,11 @@ def test_a_module_may_take_each_step_on_a_new_thread(device):
         with ThreadPoolExecutor(1) as pool:
             actual += pool.submit(train, other, other, "delayed", (9, 32), [step]).result()
     assert_same(actual, train(layer, layer, "delayed", (9, 32)))
+
+
+def test_a_call_in_which_nothing_requires_a_gradient_gets_current_scaling():
+    state, x = ScaleState(1), torch.ones(1)
+    with te.autocast(recipe=DelayedScaling(fp8_format=Format.E4M3)):
+        keys = [active_key(state, (None, t)) for t in (x, x.clone().requires_grad_())]
+    frozen, training = (SETTINGS[key].precision for key in keys)
+    assert training.rule is not None and frozen == training._replace(rule=None)

@@ -6,6 +6,7 @@ guards on the string, and hands it to the operators that look the settings up.
 
 import threading
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -33,15 +34,16 @@ _FIELDS: dict[type, tuple[str, ...]] = {}
 
 def settings_key(recipe: Any, enabled: bool, group: Any) -> str:
     """The key of a region with this recipe; with ``enabled`` off, of one that calibrates."""
-    names = _field_names(type(recipe))
+    cls, names = type(recipe), _field_names(type(recipe))
     if getattr(recipe, "scaling_factor_compute_algo", None) is not None:
         names = tuple(vars(recipe))  # that function is handed the recipe, a subclass's extras too
-    values = [getattr(recipe, name) for name in names]
-    if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
+    if not torch.compiler.is_compiling():
+        return _intern(cls, enabled, group, names, *attrgetter(*names)(recipe))
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-        values = [guard_scalar(v) if type(v) in (int, float) else v for v in values]
-    return _intern(type(recipe), enabled, group, names, *values)
+    values = [getattr(recipe, name) for name in names]
+    values = [guard_scalar(v) if type(v) in (int, float) else v for v in values]
+    return _intern(cls, enabled, group, names, *values)
 
 
 @torch.compiler.assume_constant_result
@@ -53,8 +55,11 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 @torch.compiler.assume_constant_result
 def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values: Any) -> str:
-    identity = (cls, enabled, group, names, *[v if v.__hash__ else repr(v) for v in values])
-    if (key := _KEYS.get(identity)) is None:
+    try:
+        return _KEYS[cls, enabled, group, names, values]
+    except (KeyError, TypeError):
+        identity = cls, enabled, group, names, tuple(v if v.__hash__ else repr(v) for v in values)
+    if identity not in _KEYS:
         recipe = object.__new__(cls)
         vars(recipe).update(zip(names, values, strict=True))
         precision, key = precision_of(recipe, enabled), ""
@@ -68,7 +73,7 @@ def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values
             current = Float8CurrentScaling(use_power_2_scales=False, fp8_format=recipe.fp8_format)
             EVALUATION_KEYS[key] = settings_key(current, True, group)
         _KEYS[identity] = key
-    return key
+    return _KEYS[identity]
 
 
 @torch.compiler.assume_constant_result

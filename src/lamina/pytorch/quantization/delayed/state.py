@@ -16,7 +16,7 @@ from lamina.pytorch.runtime.handle import Handled
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
 """The delayed scales of each GEMM. All GEMMs' forward slots come first."""
 SLOTS = FORWARD_SLOTS + BACKWARD_SLOTS
-_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
 class ScaleState(Handled):
