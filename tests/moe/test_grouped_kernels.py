@@ -31,10 +31,10 @@ def experts(place, count=4, shape=(144, 272), dtype=torch.bfloat16, **options):
 
 def one_by_one(module):
     """A copy that gives each expert to the dense path."""
-    twin = copy.deepcopy(module)
-    del twin._one_by_one
-    twin._together = twin._one_by_one
-    return twin
+    reference = copy.deepcopy(module)
+    del reference._one_by_one
+    reference._together = reference._one_by_one
+    return reference
 
 
 def data(module, splits, dtype=torch.bfloat16):
@@ -113,12 +113,14 @@ RECIPES = {name: make() for name, make in oracle.RECIPES.items()} | {
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_equals_the_dense_path_over_steps(place, recipe):
     module = experts(place)
-    twin = one_by_one(module)
+    reference = one_by_one(module)
     for splits, first in ((SPLITS, None), ([0, 130, 7, 0], True), (SPLITS, False)):
         arguments = RECIPES[recipe], *data(module, splits), splits
-        found, expected = (step(m, *arguments, is_first_microbatch=first) for m in (module, twin))
+        found, expected = (
+            step(m, *arguments, is_first_microbatch=first) for m in (module, reference)
+        )
         assert_close(found, expected)
-    assert torch.equal(module.get_extra_state(), twin.get_extra_state())
+    assert torch.equal(module.get_extra_state(), reference.get_extra_state())
 
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
@@ -152,7 +154,7 @@ def test_other_ways_to_train(place, recipe, kind):
         weight.requires_grad_(kind != "frozen")
     if kind == "fixed input":
         x = x.detach()
-    twin = one_by_one(module)
+    reference = one_by_one(module)
     if kind == "views":
         x, grad = x.detach().t().contiguous().t().requires_grad_(), grad[:1].expand_as(grad)
         module.weight1.data = module.weight1.data.t().contiguous().t()
@@ -160,7 +162,7 @@ def test_other_ways_to_train(place, recipe, kind):
         module.weight2.data = shifted[1:].view_as(module.weight2)
     with torch.autocast(place.type, torch.bfloat16, dtype is torch.float32):
         for _ in range(2):
-            assert_close(*(step(m, RECIPES[recipe], x, grad, SPLITS) for m in (module, twin)))
+            assert_close(*(step(m, RECIPES[recipe], x, grad, SPLITS) for m in (module, reference)))
 
 
 @pytest.mark.parametrize("recipe", ["off", "current", "block"])
@@ -178,12 +180,14 @@ def test_a_nan_stays_with_its_expert(place, recipe):
 @pytest.mark.parametrize("recipe", ["off", "delayed", "block"])
 def test_compiled_equals_eager(place, recipe):
     module = experts(place)
-    twin = copy.deepcopy(module)
-    twin.compile(backend="inductor" if place.type == "cuda" else "aot_eager", fullgraph=True)
+    reference = copy.deepcopy(module)
+    reference.compile(backend="inductor" if place.type == "cuda" else "aot_eager", fullgraph=True)
     torch.compiler.reset()
     for splits in (SPLITS, [7, 0, 20, 1], [9, 0, 300, 1]):
         arguments = RECIPES[recipe], *data(module, splits), splits
-        found, expected = (step(m, *arguments, is_first_microbatch=True) for m in (twin, module))
+        found, expected = (
+            step(m, *arguments, is_first_microbatch=True) for m in (reference, module)
+        )
         assert all(map(torch.equal, found, expected))
 
 
@@ -191,11 +195,11 @@ def test_compiled_equals_eager(place, recipe):
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 def test_a_graph_replays_it(recipe):
     module, chosen = experts("cuda"), RECIPES[recipe]
-    twin, (x, _) = copy.deepcopy(module), data(module, SPLITS)
-    te.make_graphed_callables(twin, (x, SPLITS), enabled=chosen is not None, recipe=chosen)
+    reference, (x, _) = copy.deepcopy(module), data(module, SPLITS)
+    te.make_graphed_callables(reference, (x, SPLITS), enabled=chosen is not None, recipe=chosen)
     for _ in range(3):
         arguments = chosen, *data(module, SPLITS), SPLITS
-        assert all(map(torch.equal, step(twin, *arguments), step(module, *arguments)))
+        assert all(map(torch.equal, step(reference, *arguments), step(module, *arguments)))
 
 
 @pytest.mark.hopper

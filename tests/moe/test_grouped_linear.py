@@ -106,9 +106,9 @@ def test_return_bias_autocast_and_sharded_shapes(device):
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 def test_compiled_equals_eager(device, recipe):
-    module, twin = experts(device), experts(device)
-    twin.load_state_dict(module.state_dict())
-    compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
+    module, reference = experts(device), experts(device)
+    reference.load_state_dict(module.state_dict())
+    compiled = torch.compile(reference, backend="aot_eager", fullgraph=True)
     for splits in (SPLITS, [7, 0, 20, 1]):
         x, results = torch.randn(sum(splits), 40, device=device, requires_grad=True), []
         for model in (module, compiled):

@@ -1,5 +1,5 @@
 """Casts and GEMMs that serve all experts of a layer in one launch."""
 
-from lamina.kernels.experts import cast, gemm, tables
+from lamina.kernels.experts import cast, dispatch, gemm, tables
 
-__all__ = ["cast", "gemm", "tables"]
+__all__ = ["cast", "dispatch", "gemm", "tables"]

@@ -15,6 +15,7 @@ from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 def cast_expert_rows(
     x: tl.tensor,
     ends: tl.tensor,
+    sources: tl.tensor,
     scales: tl.tensor,
     measured: tl.tensor,
     amax: tl.tensor,
@@ -46,8 +47,10 @@ def cast_expert_rows(
     first_row, count, first_tile = span(ends, expert)
     tile, end = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), first_tile * 128 + count
     rows, columns = locate(tile, width, ROWS)
-    source = x + (rows + first_row - first_tile * 128) * width + columns
-    values = tl.load(source, (rows < end) & (columns < width)).to(tl.float32)
+    source = rows + first_row - first_tile * 128
+    if sources is not None:
+        source = tl.load(sources + source, rows < end, 0)
+    values = tl.load(x + source * width + columns, (rows < end) & (columns < width)).to(tl.float32)
     if measured is not None:
         measured += expert
         if rowwise is not None:
@@ -107,7 +110,10 @@ def cast_expert_weights(
     expert = tl.program_id(1).to(tl.int64)
     if measured is not None:
         measured += expert
-    x = lowest + tl.load(offsets + expert) * (128 // lowest.dtype.element_ty.primitive_bitwidth)
+    if offsets is None:
+        x = lowest + expert * num_rows * width
+    else:
+        x = lowest + tl.load(offsets + expert) * (128 // lowest.dtype.element_ty.primitive_bitwidth)
     rows, columns = locate(tl.program_id(0), width, ROWS)
     real = (rows < num_rows) & (columns < width)
     values = tl.load(x + rows * width + columns, real).to(THROUGH).to(tl.float32)

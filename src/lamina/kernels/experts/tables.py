@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from lamina.common.formats import BLOCK
-from lamina.kernels.spec import KernelSpec, power_of_two
+from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, power_of_two
 
 CHUNK = 64
 """The numbers that one launch writes."""
@@ -37,6 +37,22 @@ def table_size(experts: int) -> int:
 def ends_of(sizes: Sequence[int]) -> list[int]:
     """The entries of ``ends`` for blocks of so many rows."""
     return list(accumulate([(size + BLOCK - 1) // BLOCK << 32 | size for size in sizes]))
+
+
+@triton.jit
+def write_ends(bounds: tl.tensor, ends: tl.tensor, experts: tl.tensor, SIZE: tl.constexpr) -> None:
+    expert = tl.arange(0, SIZE)
+    end = tl.load(bounds + tl.minimum(expert, experts - 1))
+    start = tl.load(bounds + tl.minimum(expert, experts) - 1, expert > 0, 0)
+    tl.store(ends + expert, (tl.cumsum((end - start + 127) // 128, 0) << 32) | end)
+
+
+@cached_spec
+def ends_spec(experts: int) -> KernelSpec:
+    """``ends``, from the int64 end of each expert's rows."""
+    size = table_size(experts)
+    scalars = {"experts": experts, "SIZE": size}
+    return KernelSpec(write_ends, (1, 1, 1), (Buffer((size,), "int64"),), scalars)
 
 
 @triton.jit

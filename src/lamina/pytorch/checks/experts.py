@@ -1,6 +1,7 @@
 """The grouped kernels against one dense cast and GEMM an expert, and cross entropy's passes."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,10 +12,13 @@ from lamina.common.formats import (
     QuantFormat,
     Usage,
 )
+from lamina.common.prologue import activation_of
 from lamina.pytorch.checks.check import SIDES, Check, Pick, Results
 from lamina.pytorch.loss.softmax import Gradient, Softmax, scaled, softmax_rows
 from lamina.pytorch.matmul import grouped
 from lamina.pytorch.matmul.reference import matmul
+from lamina.pytorch.moe.dispatch import combine, gather, route
+from lamina.pytorch.moe.gate import Gate, weighted_gate
 from lamina.pytorch.quantization.cast import cast
 from lamina.pytorch.quantization.registry import quantizer_for
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
@@ -49,6 +53,35 @@ def _grouped(block: BlockShape | None, device: torch.device) -> tuple[Results, R
     return [y, wgrads, grads.sums], [torch.cat(products), *map(torch.stack, stacks)]
 
 
+def _routing(name: str, interleaved: bool, device: torch.device) -> tuple[Results, Results]:
+    """Dispatch, the gate both ways, the sum, and the casts that read routes and stacks."""
+    dtype, gate = torch.bfloat16, Gate(activation_of(name, {"limit": 1.0}), interleaved)
+    x, grad = torch.randn(70, 1056, device=device), torch.randn(210, 528, device=device).to(dtype)
+    chosen = torch.randint(4, (70, 3), device=device)
+    routes, weights = route(chosen, torch.rand(70, 3, device=device), 3)
+
+    def run(pick: Pick) -> list[Any]:
+        rows = pick(gather)(x, routes.sources, dtype)
+        gated = pick(weighted_gate)(rows, weights, None, gate)[0]
+        grads = pick(weighted_gate)(rows, weights, grad, gate)
+        return [rows, gated, *grads, pick(combine)(rows, routes.places, torch.float32)]
+
+    sizes = [int((chosen == expert).sum()) for expert in range(3)]
+    stack, ours, theirs = x[:48].view(3, 16, -1), run(SIDES[0]), run(SIDES[1])
+    quantizer = quantizer_for(Usage(None, QuantFormat("float8_e4m3fn"), True, True))
+    calls = (
+        (ours, grouped.divide_at(routes.bounds, 210), x, routes.sources, stack),
+        (theirs, grouped.divide(sizes, grad), x[routes.sources], None, stack.unbind()),
+    )
+    for results, blocks, matrix, sources, matrices in calls:
+        rows = grouped.cast_rows(matrix, blocks, quantizer, 0, sources)
+        both = grouped.cast_weights(matrices, dtype, quantizer, 0)
+        used = sum(-(-size // 128) for size in sizes) * 128
+        results += [blocks.ends, rows.operand().data[:used], rows.transposed().data[:, :used]]
+        results += [*both.operand()[:2], both.transposed().data]
+    return ours, theirs
+
+
 def _softmax(softmax: Softmax, dtype: torch.dtype, device: torch.device) -> tuple[Results, Results]:
     """The statistics, the gradient in one call and in two, and a scaled matrix."""
     logits, width = (3 * torch.randn(3, 70016, device=device)).bfloat16(), 70001
@@ -70,6 +103,8 @@ CHECKS = [
     Check("experts in bf16", partial(_grouped, None), 2e-3, (9, 0), (9, 0)),
     Check("experts in FP8", partial(_grouped, PER_TENSOR), 2e-3, (9, 0), (9, 0)),
     Check("experts in blocks of FP8", partial(_grouped, ROW_BLOCKS), 2e-3, (9, 0), (9, 0)),
+    Check("experts' routing", partial(_routing, "swiglu", False), 2e-3, (8, 9)),
+    Check("experts' clamped gate", partial(_routing, "clamped_swiglu", True), 2e-3, (8, 9)),
     Check("cross entropy", partial(_softmax, Softmax(), torch.bfloat16), 2e-3),
     Check("capped cross entropy", partial(_softmax, Softmax(0.1, 0.5, 5.0), torch.bfloat16), 2e-3),
     Check("cross entropy in FP8", partial(_softmax, Softmax(), torch.float8_e5m2), 1e-2, (8, 9)),

@@ -38,15 +38,26 @@ def divide(sizes: Sequence[int], like: Tensor) -> Blocks:
     )
 
 
-def cast_rows(x: Tensor, blocks: Blocks, quantizer: Quantizer, step: int) -> QuantizedStorage:
-    """``x`` in the forms that expert 0's ``quantizer`` asks for. ``step`` separates the slots."""
+def divide_at(bounds: Tensor, rows: int) -> Blocks:
+    """Blocks that end at the int64 ``bounds``, on the device, which are at most ``rows``."""
+    (ends,) = launch(kernels.experts.tables.ends_spec(len(bounds)), bounds)
+    return Blocks(ends, len(bounds), expert_tiles(rows, len(bounds)))
+
+
+def cast_rows(
+    x: Tensor, blocks: Blocks, quantizer: Quantizer, step: int, sources: Tensor | None = None
+) -> QuantizedStorage:
+    """``x`` in the forms that expert 0's ``quantizer`` asks for. ``step`` separates the slots.
+
+    With int64 ``sources``, which is for FP8, the matrix is ``x[sources]``.
+    """
     ends, experts, tiles = blocks
     usage = quantizer.usage._replace(plain=None)
     if usage.format is None and usage.sums is None:
         return QuantizedStorage(x)
     _, rowwise, columnwise, sums = _produce(
         lambda *rest: kernels.experts.cast.rows_spec(tiles, x.shape[1], experts, *rest),
-        (packed(x), ends),
+        (packed(x), ends, sources),
         quantizer.using(plain=None),
         step,
         experts,
@@ -58,7 +69,7 @@ def cast_rows(x: Tensor, blocks: Blocks, quantizer: Quantizer, step: int) -> Qua
 
 
 def cast_weights(
-    weights: Sequence[Tensor], dtype: torch.dtype, quantizer: Quantizer, step: int
+    weights: Matrices, dtype: torch.dtype, quantizer: Quantizer, step: int
 ) -> QuantizedStorage:
     """The same for the weights, rounded to ``dtype`` first. Each form is a stack."""
     shape, experts, weights = tuple(weights[0].shape), len(weights), _packed(weights)
@@ -85,8 +96,7 @@ def multiply_rows(
     ``b`` is an Operand whose data are :data:`Matrices`. With ``transposed``, which is for 16 bits,
     the matrices are taken as they stand.
     """
-    matrices = b.data if isinstance(b.data, Tensor) else _packed(b.data)
-    lowest, offsets = _locate(matrices)
+    lowest, offsets = _locate(_packed(b.data))
     product = _product(a, b, blocks, fast, out)
     spec = kernels.experts.gemm.rows_spec(
         product, out.shape[1], tuple(lowest.shape[-2:]), transposed
@@ -133,8 +143,10 @@ def _table(numbers: list[int], like: Tensor) -> Tensor:
     return table
 
 
-def _packed(matrices: Sequence[Tensor]) -> Sequence[Tensor]:
+def _packed(matrices: Matrices) -> Matrices:
     """Each contiguous and aligned. Nearly always they are, and then no Python loop runs."""
+    if isinstance(matrices, Tensor):
+        return packed(matrices)
     aligned = math.gcd(*map(Tensor.data_ptr, matrices)) % 16 == 0
     if aligned and all(map(Tensor.is_contiguous, matrices)):
         return matrices

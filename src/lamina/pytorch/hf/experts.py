@@ -1,0 +1,117 @@
+"""Lamina's implementation of transformers' ``ExpertsInterface``, on a module's own parameters."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.integrations import moe
+
+from lamina.common.prologue import activation_of
+from lamina.pytorch.moe.dispatch import route
+from lamina.pytorch.moe.gate import Gate, gate_operator
+from lamina.pytorch.moe.routed_linear import Projection, routed_linear, suits_kernels
+from lamina.pytorch.quantization.recompute import may_be_replayed
+from lamina.pytorch.runtime.autocast_state import current_region, in_backward, traits
+from lamina.pytorch.runtime.inputs import FLOATS, autocast_dtype
+from lamina.pytorch.runtime.operator import is_traced
+
+NAME = "lamina"
+_GATES = {
+    "SiLU": "swiglu",
+    "SiLUActivation": "swiglu",
+    "GELUTanh": "geglu",
+    "NewGELUActivation": "geglu",
+    "ReLU": "reglu",
+}
+_LAST_KEYS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+
+
+def register() -> str:
+    """Register the implementation, and return its name for ``set_experts_implementation``."""
+    moe.ExpertsInterface.register(NAME, experts_forward)
+    return NAME
+
+
+def declines(experts: nn.Module) -> str:
+    """Why transformers' own code must run this module; empty if Lamina can."""
+    if not hasattr(experts, "is_transposed"):
+        return "it does not use transformers' ExpertsInterface"
+    return _obstacle(experts, _weights(experts))
+
+
+def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The weighted sum of each token's experts, for ``x [tokens, hidden]``."""
+    up, down = weights = _weights(module)
+    key, forced = _recipe_key(module), autocast_dtype(x)
+    if _obstacle(module, weights) or hasattr(up, "device_mesh"):
+        return moe.grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
+    dtype = up.dtype if forced is None or up.dtype is torch.float64 else forced
+    grouped = all(suits_kernels(w, top_k_index.numel(), dtype, key) for w in weights)
+    native = x.is_cuda and dtype is up.dtype is torch.bfloat16 and not traits(key)[0]
+    if native and not grouped and down.shape[1] % 8 == down.shape[2] % 8 == 0:
+        # PyTorch has a grouped GEMM for GPUs that Lamina's is not written for.
+        return moe.grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
+    recast = is_traced(x) or getattr(module, "_is_fsdp_managed_module", False)
+    first = Projection(key, dtype, x.dtype, True, bool(module.is_transposed), grouped, recast)
+    wide = torch.promote_types(dtype, torch.float32)
+    routes, by_row = route(top_k_index, top_k_weights.to(wide), up.shape[0])
+    bias = getattr(module, f"{_first(module)}_bias").to(dtype) if module.has_bias else None
+    (rows,) = routed_linear(first, x, up, bias, *routes)
+    if gate := _gate(module):
+        (rows,) = gate_operator(gate, rows, by_row)
+    else:
+        live = torch.arange(rows.shape[0], device=x.device) < routes.bounds[-1]
+        activation = module._apply_gate if module.has_gate else module.act_fn
+        rows = (activation(rows.where(live[:, None], 0)) * by_row[:, None]).to(dtype)
+    (y,) = routed_linear(first._replace(from_tokens=False), rows, down, None, *routes)
+    if not module.has_bias:
+        return y
+    # The rows carry their weights already, so the biases take theirs in one small product.
+    shares = top_k_weights.new_zeros(x.shape[0], up.shape[0] + 1)
+    columns = top_k_index.long().where(routes.places >= 0, up.shape[0])
+    shares = shares.scatter_add(1, columns, top_k_weights)[:, :-1]
+    return y + F.linear(shares.to(dtype), module.down_proj_bias.to(dtype).t()).to(y.dtype)
+
+
+def _first(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _weights(module: Any) -> tuple[Any, Any]:
+    return getattr(module, _first(module), None), getattr(module, "down_proj", None)
+
+
+def _obstacle(module: Any, weights: tuple[Any, Any]) -> str:
+    if getattr(module, "has_post_expert_norm", False):
+        return "it has a norm after each expert"
+    if not all(isinstance(w, Tensor) and w.dim() == 3 and w.dtype in FLOATS for w in weights):
+        return "its weights are not 3-D tensors of 16 bits or more"
+    if any(hasattr(w, "__tensor_flatten__") and not hasattr(w, "device_mesh") for w in weights):
+        return "its weights are quantized"
+    return ""
+
+
+def _gate(module: Any) -> Gate | None:
+    """The fused form of the module's activation, if there is one."""
+    function = getattr(module._apply_gate, "__func__", None) if module.has_gate else None
+    if function is moe._default_apply_gate:
+        name = _GATES.get(type(module.act_fn).__name__)
+        return Gate(activation_of(name, None), False) if name else None
+    if getattr(function, "__module__", "") == "transformers.models.gpt_oss.modeling_gpt_oss":
+        numbers = {"limit": module.limit, "alpha": module.alpha}
+        return Gate(activation_of("clamped_swiglu", numbers), True)
+    return None
+
+
+def _recipe_key(module: nn.Module) -> str:
+    """A checkpoint recomputes after the region has closed, and must repeat its settings."""
+    region = current_region()
+    if torch.compiler.is_compiling():
+        return region.key
+    if in_backward():
+        return region.key if region.in_backward else _LAST_KEYS.get(module, "")
+    if may_be_replayed():
+        _LAST_KEYS[module] = region.key
+    return region.key
