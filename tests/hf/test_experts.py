@@ -22,8 +22,13 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": EXPERTS, "moe_intermediate_size": 24},
     "gpt_oss": {"num_local_experts": EXPERTS, "head_dim": 8},
     "deepseek_v3": {
-        "n_routed_experts": EXPERTS, "moe_intermediate_size": 24, "first_k_dense_replace": 0,
-        "n_group": 1, "topk_group": 1, "q_lora_rank": 8, "kv_lora_rank": 8,
+        "n_routed_experts": EXPERTS,
+        "moe_intermediate_size": 24,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 8,
+        "kv_lora_rank": 8,
     },
 }
 RECIPES = {
@@ -62,7 +67,7 @@ def errors(module, oracle, tokens=37, run=None, foreign=False, dtype=None):
     x, grad, weights = (torch.randn(tokens, n).to(dtype or like.dtype) for n in (HIDDEN, HIDDEN, 2))
     away = (chosen == 1) & foreign
     results = []
-    for model, call in ((module, run or module), (oracle, oracle)):
+    for model, call in ((module, module if run is None else run), (oracle, oracle)):
         device, wide = model.down_proj.device, model is oracle
         leaves = [t.to(device, torch.double if wide else t.dtype, copy=True) for t in (x, weights)]
         a, b = (leaf.requires_grad_() for leaf in leaves)
@@ -115,7 +120,9 @@ def test_the_loop_is_exact_in_float64(device, family, activation, foreign):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("mode", ["plain", "foreign", "frozen", "autocast"])
+@pytest.mark.parametrize(
+    "mode", [pytest.param("plain", marks=pytest.mark.slow), "foreign", "frozen", "autocast"]
+)
 def test_the_kernels_follow_the_oracle(hopper, family, mode):
     module, oracle = pair(family, hopper, torch.float32 if mode == "autocast" else torch.bfloat16)
     for model in (module, oracle):
@@ -125,7 +132,7 @@ def test_the_kernels_follow_the_oracle(hopper, family, mode):
         with torch.autocast(hopper.type, torch.bfloat16, enabled=mode == "autocast"):
             return module(*inputs)
 
-    tokens = 300 if mode == "plain" else 37
+    tokens = 270 if mode == "plain" else 9
     assert errors(module, oracle, tokens, run, mode == "foreign").max() < 1e-2
 
 

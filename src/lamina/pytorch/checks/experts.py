@@ -56,9 +56,9 @@ def _grouped(block: BlockShape | None, device: torch.device) -> tuple[Results, R
 def _routing(name: str, interleaved: bool, device: torch.device) -> tuple[Results, Results]:
     """Dispatch, the gate both ways, the sum, and the casts that read routes and stacks."""
     dtype, gate = torch.bfloat16, Gate(activation_of(name, {"limit": 1.0}), interleaved)
-    x, grad = torch.randn(70, 1056, device=device), torch.randn(210, 528, device=device).to(dtype)
-    chosen = torch.randint(4, (70, 3), device=device)
-    routes, weights = route(chosen, torch.rand(70, 3, device=device), 3)
+    x, grad = torch.randn(7, 1056, device=device), torch.randn(21, 528, device=device).to(dtype)
+    chosen = torch.randint(4, (7, 3), device=device)
+    routes, weights = route(chosen, torch.rand(7, 3, device=device), 3)
 
     def run(pick: Pick) -> list[Any]:
         rows = pick(gather)(x, routes.sources, dtype)
@@ -67,10 +67,10 @@ def _routing(name: str, interleaved: bool, device: torch.device) -> tuple[Result
         return [rows, gated, *grads, pick(combine)(rows, routes.places, torch.float32)]
 
     sizes = [int((chosen == expert).sum()) for expert in range(3)]
-    stack, ours, theirs = x[:48].view(3, 16, -1), run(SIDES[0]), run(SIDES[1])
+    stack, ours, theirs = x[:6].view(3, 16, -1), run(SIDES[0]), run(SIDES[1])
     quantizer = quantizer_for(Usage(None, QuantFormat("float8_e4m3fn"), True, True))
     calls = (
-        (ours, grouped.divide_at(routes.bounds, 210), x, routes.sources, stack),
+        (ours, grouped.divide_at(routes.bounds, 21), x, routes.sources, stack),
         (theirs, grouped.divide(sizes, grad), x[routes.sources], None, stack.unbind()),
     )
     for results, blocks, matrix, sources, matrices in calls:

@@ -1,0 +1,173 @@
+"""``lamina bench model``: a whole training step of a Hugging Face model, AdamW included.
+
+The contenders start and compile side by side, each in its own process, and are then timed in turns.
+"""
+
+import argparse
+import json as json_format
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from lamina.bench.model_workloads import CONTENDERS, LAMINA, WORKLOADS
+from lamina.common.errors import check_choice
+
+Row = dict[str, Any]
+PATIENCE = 240
+"""The seconds after which a request counts as hung."""
+_KERNELS_SHOWN = 40
+
+
+class _Worker(NamedTuple):
+    process: Any
+    log: IO[str]
+    tiny: bool
+    seconds: float
+
+    def ask(self, action: str, workload: str) -> Row:
+        """The reply, which has an ``error`` if the contender failed, died or hung."""
+        timer = threading.Timer(PATIENCE, self.process.kill)
+        timer.start()
+        try:
+            request = json_format.dumps([action, workload, self.tiny, self.seconds])
+            with suppress(BrokenPipeError):
+                self.process.stdin.write(f"{request}\n".encode())
+            if line := self.process.stdout.readline():
+                return json_format.loads(line)
+        finally:
+            timer.cancel()
+        status = self.process.wait()
+        self.log.seek(0)
+        last = "".join(self.log.read().strip().splitlines()[-1:])
+        return {"error": f"its process ended with status {status}: {last}"}
+
+
+@contextmanager
+def _started(contender: str, tiny: bool, seconds: float) -> Iterator[_Worker]:
+    command, pipe = [sys.executable, "-m", "lamina.bench.model_worker", contender], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("a+", errors="replace") as log,
+        subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=log) as process,
+    ):
+        try:
+            yield _Worker(process, log, tiny, seconds)
+        finally:
+            process.kill()
+
+
+def measure(
+    workloads: Sequence[str],
+    contenders: Sequence[str] = (),
+    rounds: int = 2,
+    seconds: float = 1.0,
+    profile: Sequence[str] = (),
+    tiny: bool = False,
+) -> list[Row]:
+    """Print each turn as it ends, and return the medians. Without ``contenders``, the usual ones."""
+    for name in workloads:
+        check_choice("a workload", name, WORKLOADS)
+    for name in (*contenders, *profile):
+        check_choice("a contender", name, CONTENDERS)
+    fields = {name: contenders or (*WORKLOADS[name].peers, *LAMINA) for name in workloads}
+    if absent := set(profile).difference(*fields.values()):
+        raise ValueError(f"{', '.join(absent)} cannot be profiled without being a contender")
+    rows: list[Row] = []
+    with ExitStack() as stack:
+        names = dict.fromkeys(name for field in fields.values() for name in field)
+        pool = stack.enter_context(ThreadPoolExecutor(len(names)))
+        workers = {name: stack.enter_context(_started(name, tiny, seconds)) for name in names}
+
+        def warm(name: str) -> None:  # a failure shows again in its turn, unless room was short
+            for workload in (workload for workload in fields if name in fields[workload]):
+                workers[name].ask("warm", workload)
+            print(f"{name} has started", flush=True)
+
+        list(pool.map(warm, workers))
+        for workload, field in fields.items():
+            rows += _compete(workload, {name: workers[name] for name in field}, rounds, profile)
+    return rows
+
+
+def _compete(
+    workload: str, workers: dict[str, _Worker], rounds: int, profile: Sequence[str]
+) -> list[Row]:
+    turns: dict[str, list[Row]] = {name: [] for name in workers}
+    failures: dict[str, str] = {}
+    for number in range(rounds):
+        for name in reversed(workers) if number % 2 else workers:
+            if name in failures:
+                continue
+            turn = workers[name].ask("time", workload)
+            if "error" in turn:
+                failures[name] = turn["error"]
+                line = f"failed: {turn['error']}\n{turn.get('traceback', '')}".strip()
+            else:
+                turns[name].append(turn)
+                line = "{ms:.1f} ms, peak {peak:.1f} GiB, third loss {loss:.4f}".format(**turn)
+            print(f"{workload} {name}: {line}", flush=True)
+    rows = []
+    for name, worker in workers.items():
+        row: Row = {"workload": workload, "contender": name}
+        if name in failures:
+            rows.append({**row, "failed": failures[name]})
+            continue
+        ms, peak = statistics.median(t["ms"] for t in turns[name]), turns[name][0]["peak"]
+        tokens = sum((WORKLOADS[workload].tiny() if worker.tiny else WORKLOADS[workload]).lengths)
+        rows.append(
+            {**row, "ms": ms, "tokens a second": round(1e3 * tokens / ms), "peak GiB": peak}
+        )
+        if name in profile:
+            _print_kernels(f"{workload} {name}", worker.ask("profile", workload))
+    return rows
+
+
+def _print_kernels(title: str, reply: Row) -> None:
+    kernels = reply.get("kernels", [])
+    total = f"{sum(k[0] for k in kernels):.1f} ms in {sum(k[1] for k in kernels)} launches"
+    lines = [f"{ms:8.2f} {count:5} {name[:100]}" for ms, count, name in kernels[:_KERNELS_SHOWN]]
+    print(f"{title}: {reply.get('error', total)}", *lines, sep="\n", flush=True)
+
+
+def run(
+    workloads: Sequence[str],
+    contenders: Sequence[str] = (),
+    rounds: int = 2,
+    seconds: float = 1.0,
+    profile: Sequence[str] = (),
+    json: Path | None = None,
+) -> None:
+    """Time the ``workloads``, and list the kernels of the contenders in ``profile``."""
+    rows = measure(workloads, contenders, rounds, seconds, profile)
+    import_module("lamina.bench.report").publish("A training step, AdamW included", rows, json)
+
+
+def main() -> None:
+    """The same from a command line."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=())
+    parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=())
+    parser.add_argument("--rounds", type=int, default=2, choices=range(1, 100), metavar="N")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a timed turn")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--tiny", action="store_true", help="only try it, even without a GPU")
+    options = vars(parser.parse_args())
+    if options.pop("tiny"):
+        del options["json"]
+        measure(**options, tiny=True)
+    elif not import_module("torch").cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU, and PyTorch sees none; try --tiny")
+    else:
+        run(**options)
+
+
+if __name__ == "__main__":
+    main()

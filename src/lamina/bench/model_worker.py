@@ -1,0 +1,141 @@
+"""One contender of ``lamina bench model``, in a process of its own, since Liger patches classes.
+
+It answers each line of JSON on its input with one on its output. Every request builds a model and
+frees it, so a contender that waits holds no memory.
+"""
+
+import gc
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+import transformers
+
+from lamina.bench.model_workloads import WORKLOADS, Workload
+from lamina.common import recipe
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+RECIPES = {
+    "lamina-bf16": None,
+    "lamina-fp8": recipe.Float8CurrentScaling(),
+    "lamina-delayed": recipe.DelayedScaling(),
+    "lamina-blocks": recipe.Float8BlockScaling(),
+}
+Step = Callable[[], torch.Tensor]
+
+
+def _equip(model: Any, contender: str) -> None:
+    if contender in RECIPES:
+        import_module("lamina.pytorch.hf").convert(model, recipe=RECIPES[contender])
+    elif contender.startswith("transformers-"):
+        model.set_experts_implementation(contender.removeprefix("transformers-"))
+    elif contender != "transformers":
+        off = {} if contender == "liger" else dict.fromkeys(("rope", "rms_norm", "swiglu"), False)
+        import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model, **off)
+        if contender == "torchao":
+            import_module("torchao.float8").convert_to_float8_training(model.model.layers)
+        for layer in model.model.layers if off else ():
+            layer.compile()
+
+
+def _prepare(workload: Workload, contender: str) -> Step:
+    """A training step. Every contender starts from the same weights and tokens."""
+    torch.manual_seed(0)
+    options = {"max_position_embeddings": 8192, "use_cache": False}
+    config = transformers.AutoConfig.for_model(**workload.config, **options)
+    with DEVICE:
+        lengths = torch.tensor(workload.lengths)
+        real = torch.arange(max(workload.lengths)) < lengths[:, None]
+        tokens = torch.randint(config.vocab_size, real.shape)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        _equip(model, contender)
+        if workload.lora_rank:
+            peft = import_module("peft")
+            lora = peft.LoraConfig("CAUSAL_LM", r=workload.lora_rank, target_modules="all-linear")
+            model = peft.get_peft_model(model, lora)
+    inputs = {"input_ids": tokens, "labels": tokens.where(real, -100)}
+    if not real.all():
+        inputs["attention_mask"] = real.long()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-5, fused=True)
+
+    def step() -> torch.Tensor:
+        loss = model(**inputs).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def _warm(workload: Workload, contender: str, seconds: float) -> dict[str, Any]:
+    """Two layers compile all that the whole model needs, and leave room for the others."""
+    workload = workload._replace(config={**workload.config, "num_hidden_layers": 2})
+    if contender.startswith("transformers"):  # nothing to compile, and large logits
+        workload = workload._replace(lengths=(16,))
+    step = _prepare(workload, contender)
+    return {"loss": [step().item() for _ in range(2)][-1]}
+
+
+def _seconds(step: Step, calls: int) -> tuple[float, float]:
+    """The time of one call, and the last loss. The device must be idle."""
+    start = time.perf_counter()
+    loss = [step() for _ in range(calls)][-1].item()  # waits for the optimizer too
+    return (time.perf_counter() - start) / calls, loss
+
+
+def _time(workload: Workload, contender: str, seconds: float) -> dict[str, Any]:
+    """The untimed steps fill the allocator's cache, and let the clocks settle under load."""
+    step = _prepare(workload, contender)
+    _seconds(step, 2)
+    once, loss = _seconds(step, 1)
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    once, _ = _seconds(step, max(2, round(seconds / once)))
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0
+    return {"ms": 1e3 * once, "peak": peak / 2**30, "loss": loss}
+
+
+def _profile(workload: Workload, contender: str, seconds: float) -> dict[str, Any]:
+    """One step's kernels by their total time; on a CPU, its operators."""
+    step, on_gpu = _prepare(workload, contender), DEVICE.type == "cuda"
+    _seconds(step, 3)
+    activity = getattr(torch.profiler.ProfilerActivity, DEVICE.type.upper())
+    with torch.profiler.profile(activities=[activity]) as profile:
+        _seconds(step, 1)
+    column = "self_device_time_total" if on_gpu else "self_cpu_time_total"
+    kernels = [(getattr(e, column) / 1e3, e.count, e.key) for e in profile.key_averages()]
+    return {"kernels": sorted((kernel for kernel in kernels if kernel[0]), reverse=True)}
+
+
+def main() -> None:
+    """Serve requests until the input ends. What libraries print goes to the error stream."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        action, name, tiny, seconds = json.loads(line)
+        workload = WORKLOADS[name].tiny() if tiny else WORKLOADS[name]
+        try:
+            serve = {"warm": _warm, "time": _time, "profile": _profile}[action]
+            reply = serve(workload, sys.argv[1], seconds)
+        except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
+            reply = {"error": str(error).split(". ")[0]}
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            reply = {"error": cause, "traceback": traceback.format_exc(-8)}
+        gc.collect()
+        try:
+            torch.cuda.empty_cache()
+        finally:  # a broken CUDA context ends the process, and the cause must still be told
+            print(json.dumps(reply), file=replies)
+
+
+if __name__ == "__main__":
+    main()
