@@ -71,7 +71,7 @@ def measure(
     profile: Sequence[str] = (),
     tiny: bool = False,
 ) -> list[Row]:
-    """Print each turn as it ends, and return the medians. Without ``contenders``, the usual ones."""
+    """Print each turn as it ends, and return the medians. Each workload has its peers."""
     for name in workloads:
         check_choice("a workload", name, WORKLOADS)
     for name in (*contenders, *profile):

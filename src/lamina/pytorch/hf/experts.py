@@ -1,7 +1,6 @@
 """Lamina's implementation of transformers' ``ExpertsInterface``, on a module's own parameters."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +11,8 @@ from lamina.common.prologue import activation_of
 from lamina.pytorch.moe.dispatch import route
 from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.moe.routed_linear import Projection, routed_linear, suits_kernels
-from lamina.pytorch.quantization.recompute import may_be_replayed
-from lamina.pytorch.runtime.autocast_state import current_region, in_backward, traits
+from lamina.pytorch.runtime.autocast_state import current_region, traits
+from lamina.pytorch.runtime.checkpoints import watch_checkpoints
 from lamina.pytorch.runtime.inputs import FLOATS, autocast_dtype
 from lamina.pytorch.runtime.operator import is_traced
 
@@ -25,7 +24,6 @@ _GATES = {
     "NewGELUActivation": "geglu",
     "ReLU": "reglu",
 }
-_LAST_KEYS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
 
 def register() -> str:
@@ -44,9 +42,11 @@ def declines(experts: nn.Module) -> str:
 def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The weighted sum of each token's experts, for ``x [tokens, hidden]``."""
     up, down = weights = _weights(module)
-    key, forced = _recipe_key(module), autocast_dtype(x)
     if _obstacle(module, weights) or hasattr(up, "device_mesh"):
         return moe.grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
+    if not torch.compiler.is_compiling():
+        watch_checkpoints()
+    key, forced = current_region().key, autocast_dtype(x)
     dtype = up.dtype if forced is None or up.dtype is torch.float64 else forced
     grouped = all(suits_kernels(w, top_k_index.numel(), dtype, key) for w in weights)
     native = x.is_cuda and dtype is up.dtype is torch.bfloat16 and not traits(key)[0]
@@ -103,15 +103,3 @@ def _gate(module: Any) -> Gate | None:
         numbers = {"limit": module.limit, "alpha": module.alpha}
         return Gate(activation_of("clamped_swiglu", numbers), True)
     return None
-
-
-def _recipe_key(module: nn.Module) -> str:
-    """A checkpoint recomputes after the region has closed, and must repeat its settings."""
-    region = current_region()
-    if torch.compiler.is_compiling():
-        return region.key
-    if in_backward():
-        return region.key if region.in_backward else _LAST_KEYS.get(module, "")
-    if may_be_replayed():
-        _LAST_KEYS[module] = region.key
-    return region.key
