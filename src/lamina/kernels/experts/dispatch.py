@@ -66,7 +66,8 @@ def weighted_gate(
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * 4 + tl.arange(0, 4)[:, None]
     weight = tl.load(weights + rows, rows < num_rows, 0.0).to(tl.float32)
-    products, kind = tl.zeros((4, 256), tl.float32), out.dtype.element_ty
+    products = tl.zeros((4, 256), tl.float32)
+    kind: tl.constexpr = out.dtype.element_ty
     for done in range(0, width, 256):
         columns = done + tl.arange(0, 256)[None, :]
         real = (rows < num_rows) & (columns < width)
