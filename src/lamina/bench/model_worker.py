@@ -54,11 +54,13 @@ def _prepare(workload: Workload, contender: str) -> Step:
         real = torch.arange(max(workload.lengths)) < lengths[:, None]
         tokens = torch.randint(config.vocab_size, real.shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-        _equip(model, contender)
-        if workload.lora_rank:
-            peft = import_module("peft")
-            lora = peft.LoraConfig("CAUSAL_LM", r=workload.lora_rank, target_modules="all-linear")
-            model = peft.get_peft_model(model, lora)
+    _equip(model, contender)
+    if workload.lora_rank:
+        peft = import_module("peft")
+        lora = peft.LoraConfig(
+            r=workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        model = peft.get_peft_model(model, lora)
     inputs = {"input_ids": tokens, "labels": tokens.where(real, -100)}
     if not real.all():
         inputs["attention_mask"] = real.long()
@@ -129,7 +131,7 @@ def main() -> None:
             reply = {"error": str(error).split(". ")[0]}
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            reply = {"error": cause, "traceback": traceback.format_exc(-8)}
+            reply = {"error": cause, "traceback": traceback.format_exc(-5, chain=False)}
         gc.collect()
         try:
             torch.cuda.empty_cache()

@@ -49,7 +49,7 @@ def cast_expert_rows(
     rows, columns = locate(tile, width, ROWS)
     source = rows + first_row - first_tile * 128
     if sources is not None:
-        source = tl.load(sources + source, rows < end, 0)
+        source = tl.load(sources + source.reshape(ROWS), rows.reshape(ROWS) < end, 0)[:, None]
     values = tl.load(x + source * width + columns, (rows < end) & (columns < width)).to(tl.float32)
     if measured is not None:
         measured += expert

@@ -13,10 +13,11 @@ def gather_tokens(
     x: tl.tensor, sources: tl.tensor, out: tl.tensor, num_rows: tl.tensor, width: tl.tensor
 ) -> None:
     across = tl.cdiv(width, 512)
-    rows = (tl.program_id(0) // across).to(tl.int64) * 8 + tl.arange(0, 8)[:, None]
+    rows = (tl.program_id(0) // across).to(tl.int64) * 8 + tl.arange(0, 8)
+    source, rows = tl.load(sources + rows, rows < num_rows, 0)[:, None], rows[:, None]
     columns = tl.program_id(0) % across * 512 + tl.arange(0, 512)[None, :]
     real = (rows < num_rows) & (columns < width)
-    values = tl.load(x + tl.load(sources + rows, rows < num_rows, 0) * width + columns, real)
+    values = tl.load(x + source * width + columns, real)
     tl.store(out + rows * width + columns, values.to(out.dtype.element_ty), real)
 
 
