@@ -41,7 +41,7 @@ def _equip(model: Any, contender: str) -> None:
         if contender == "torchao":
             import_module("torchao.float8").convert_to_float8_training(model.model.layers)
         for layer in model.model.layers if off else ():
-            layer.compile()
+            layer.compile(dynamic=False)  # else a second workload would get slower, general kernels
 
 
 def _prepare(workload: Workload, contender: str) -> Step:
@@ -81,7 +81,7 @@ def _warm(workload: Workload, contender: str, seconds: float) -> dict[str, Any]:
     """Two layers compile all that the whole model needs, and leave room for the others."""
     workload = workload._replace(config={**workload.config, "num_hidden_layers": 2})
     if contender.startswith("transformers"):  # nothing to compile, and large logits
-        workload = workload._replace(lengths=(16,))
+        workload = workload.tiny()
     step = _prepare(workload, contender)
     return {"loss": [step().item() for _ in range(2)][-1]}
 
