@@ -118,6 +118,25 @@ def gemm(rows: list[Row]) -> Figure:
     return figure
 
 
+def finetune(rows: list[Row]) -> Figure:
+    """The curves of examples/finetune.py, and how far each lies from bf16's."""
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in rows:
+        curves[row["recipe"]][row["step"]] = row["held-out loss"]
+    figure, base = Figure((6, 4.2), layout="constrained"), curves.pop("bf16")
+    losses, gaps = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    losses.plot(list(base), list(base.values()), color=PEER, linewidth=4, label="bf16")
+    gaps.axhline(0, color=PEER, linewidth=4)
+    for (name, curve), dashes in zip(curves.items(), cycle(("-", "--", ":"))):
+        losses.plot(list(curve), list(curve.values()), dashes, label=f"FP8, {name}")
+        gaps.plot(list(curve), [loss / base[step] - 1 for step, loss in curve.items()], dashes)
+    losses.set(title="Held-out loss")
+    losses.legend(frameon=False)
+    gaps.set(title="Difference from bf16", xlabel="step")
+    gaps.yaxis.set_major_formatter("{x:+.2%}")
+    return figure
+
+
 CHARTS: dict[Callable[[list[Row]], Figure], str] = {
     headline: "layer.json",
     layer: "layer.json",
@@ -125,6 +144,7 @@ CHARTS: dict[Callable[[list[Row]], Figure], str] = {
     generate: "generate.json",
     gemm: "gemm.json",
     jax: "jax.json",
+    finetune: "finetune.json",
 }
 
 
