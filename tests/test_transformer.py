@@ -1,5 +1,6 @@
 """RoPE, MultiheadAttention and TransformerLayer against float64."""
 
+import copy
 import itertools
 import random
 
@@ -115,6 +116,7 @@ def check_layer(o, device, dtype, recipe, rotary, hooked, *tolerances):
     if layout == "thd":
         keywords["self_attn_mask_type"] = "padding_causal"
         for name, ns in (("cu_seqlens_q", lengths), ("cu_seqlens_kv", memory_lengths)):
+            ns = ns if decoder else lengths
             keywords[name] = torch.tensor([0, *itertools.accumulate(ns)], device=device).int()
     if rotary:
         table = te.RotaryPositionEmbedding(SIZE, rotary, interleaved=o["rotary_pos_interleaved"])(9)
@@ -215,13 +217,58 @@ def test_dropout_keeps_the_stated_share_and_backward_uses_its_mask(device):
     assert torch.equal(residual.grad, grad)
 
 
-def test_drop_path_decides_for_each_index_of_dimension_zero():
-    layer = randomize(small_layer(drop_path_rate=0.5, parallel_attention_mlp=True))
-    x = torch.randn(40, 3, 32)
-    dropped, whole = layer(x) - x, layer.eval()(x) - x
+@pytest.mark.parametrize("layout", ["sbhd", "bshd", "thd"])
+def test_drop_path_decides_for_each_sequence(layout):
+    options = {"drop_path_rate": 0.5, "parallel_attention_mlp": True, "attn_input_format": layout}
+    layer, x, keywords = randomize(small_layer(**options)), torch.randn(40, 3, 32), {}
+    if layout == "thd":
+        keywords["cu_seqlens_q"] = torch.arange(0, 121, 3).int()
+
+    def change():
+        if layout == "sbhd":
+            return layer(x.transpose(0, 1)).transpose(0, 1) - x
+        return layer(x.flatten(0, 1) if keywords else x, **keywords).view(x.shape) - x
+
+    dropped = change()
+    layer.eval()
     kept = dropped.flatten(1).any(1)
     assert 5 < kept.sum() < 35
-    torch.testing.assert_close(dropped, 2 * whole * kept[:, None, None], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(dropped, 2 * change() * kept[:, None, None], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_float32_residual_stream_stays_float32(device, seed):
+    switches = ["output_layernorm", "apply_residual_connection_post_layernorm", "bias"]
+    o = draw_options(seed) | {name: seed == n for n, name in enumerate(switches)}
+    o |= {"attn_input_format": "sbhd", "device": device}
+    narrow = randomize(te.TransformerLayer(HIDDEN, 48, HEADS, params_dtype=torch.bfloat16, **o))
+    exact = copy.deepcopy(narrow.eval()).double()
+    x, memory = torch.randn(2, 5, 2, HIDDEN, device=device)
+    wide = x.double().requires_grad_()
+    actual = narrow(x.requires_grad_(), encoder_output=memory)
+    expected = exact(wide, encoder_output=memory.double())
+    assert actual.dtype is torch.float32 and error(actual, expected) < 0.02
+    torch.autograd.backward([actual, expected], [memory, memory.double()])
+    assert error(x.grad, wide.grad) < 0.03
+
+
+def test_attention_with_a_norm_takes_a_float32_stream(device):
+    options = {"input_layernorm": True, "params_dtype": torch.bfloat16, "device": device}
+    module = randomize(te.MultiheadAttention(HIDDEN, 2, **options)).eval()
+    x = torch.randn(5, 2, HIDDEN, device=device)
+    assert error(module(x), module.double()(x.double())) < 0.02
+
+
+def test_rope_refuses_positions_beyond_its_table(kernel_device):
+    table = te.RotaryPositionEmbedding(8)(4).to(kernel_device)
+    x = torch.ones(8, 1, 8, device=kernel_device)
+    cu = torch.tensor([0, 4, 8], dtype=torch.int32, device=kernel_device)
+    assert apply_rotary_pos_emb(x, table, "thd", cu_seqlens=cu).isfinite().all()
+    with pytest.raises(ValueError, match="4 positions; it needs 5"):
+        apply_rotary_pos_emb(x[:2, None], table, start_positions=cu[1:2] - 1)
+    cu[1] = 3
+    with pytest.raises(ValueError, match="4 positions; it needs 5"):
+        apply_rotary_pos_emb(x, table, "thd", cu_seqlens=cu)
 
 
 def test_rope_table():

@@ -73,7 +73,7 @@ def test_a_bad_option_is_named(name, value, kind):
         (WHOLE | {"qkv_layer": X}, "qkv_interleave_dim", 2, ValueError),
         ({}, "qkv_format", "hsd", ValueError),
         ({}, "attn_mask_type", "full", ValueError),
-        ({"attn_mask_type": "no_mask"}, "window_size", (3, -1), ValueError),
+        ({"attn_mask_type": "no_mask"}, "window_size", (3, -2), ValueError),
         (PADDED, "attention_mask", None, ValueError),
         (PADDED, "attention_mask", torch.zeros(2, 1, 1, 6), TypeError),
         (PADDED, "attention_mask", flags(2, 1, 6, 6), ValueError),
@@ -103,9 +103,6 @@ def test_a_bad_argument_is_named_before_anything_changes(context, name, value, k
     with pytest.raises(kind, match=name):
         module(**keywords)
     assert torch.equal(state, torch.get_rng_state())
-    qkv = [keywords.pop(layer) for layer in DENSE]
-    with pytest.raises(kind, match=name):
-        module._check(*qkv, **keywords)
 
 
 @pytest.mark.parametrize("name", ["score_mod", "fp8_output"])
@@ -143,7 +140,7 @@ def test_bad_offsets_say_which(device, monkeypatch, context, name, value, messag
 
 @pytest.mark.parametrize(
     ("mask_type", "given", "used"),
-    [("causal", (-1, -1), (-1, 0)), ("causal", (2, 3), (2, 0)), ("no_mask", (-1, 0), (-1, -1))],
+    [("causal", (-1, -1), (-1, 0)), ("causal", (2, 3), (2, 0))],
 )
 def test_a_window_is_corrected_with_a_warning(mask_type, given, used):
     with pytest.warns(UserWarning, match="window_size"):

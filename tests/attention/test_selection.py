@@ -112,11 +112,14 @@ def test_backward_uses_the_back_end_of_its_forward(calls, monkeypatch, compiled)
     assert calls == ["triton forward", "hopper forward", "triton backward", "hopper backward"]
 
 
-def test_a_forced_back_end_holds_on_other_threads(calls):
+def test_a_forced_back_end_reaches_another_thread_only_to_recompute(calls):
     """Autograd recomputes a GPU's activations on a thread of its own."""
+    module = te.DotProductAttention(4, 8)
     with te.attention_backend("cudnn"), ThreadPoolExecutor(1) as pool:
-        pool.submit(te.DotProductAttention(4, 8), X, X, X).result()
-    assert calls == ["cudnn forward"]
+        pool.submit(module, X, X, X).result()
+        out = torch.utils.checkpoint.checkpoint(module, X, X, X, use_reentrant=False)
+        pool.submit(out.sum().backward).result()
+    assert calls == ["hopper forward", "cudnn forward", "cudnn forward", "cudnn backward"]
 
 
 def test_a_forced_back_end_that_cannot_run_raises_and_is_forgotten():

@@ -28,11 +28,10 @@ def canonical_mask_type(mask_type: str) -> str:
 
 
 def fit_window(mask_type: str, window: Sequence[int] | None) -> Window:
-    """The window that ``mask_type`` allows in place of ``window``; -1 is no bound."""
+    """The keys that both ``mask_type`` and ``window`` leave visible; -1 is no bound."""
     causal = "causal" in mask_type
-    whole = (-1, 0) if causal else (-1, -1)
     if window is None:
-        return whole
+        return (-1, 0) if causal else (-1, -1)
     if not (
         isinstance(window, tuple | list)
         and len(window) == 2
@@ -40,14 +39,8 @@ def fit_window(mask_type: str, window: Sequence[int] | None) -> Window:
     ):
         raise TypeError(f"window_size is {window!r}; it must be two integers, (left, right)")
     left, right = int(window[0]), int(window[1])
-    if left == -1 and right in (-1, 0):
-        return whole
-    if left < 0 or (right < 0 and not causal):
-        form = "(left, 0)" if causal else "(left, right)"
-        raise ValueError(
-            f"window_size is {window!r}; with attn_mask_type {mask_type!r} it must be {whole}, "
-            f"or {form} with nothing negative"
-        )
+    if min(left, right) < -1:
+        raise ValueError(f"window_size is {window!r}; each side must be at least 0, or -1 for all")
     return left, 0 if causal else right
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lamina.kernels import activation as activation
+    from lamina.kernels import compaction as compaction
     from lamina.kernels import dropout as dropout
     from lamina.kernels import experts as experts
     from lamina.kernels import kv_cache as kv_cache

@@ -9,7 +9,9 @@ from torch import Tensor
 from lamina.common.attention_masks import MASK_TYPES
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_range
-from lamina.pytorch.attention.multi_head import Call, Mask, MultiheadAttention, Rotary
+from lamina.pytorch.attention.arguments import Arguments
+from lamina.pytorch.attention.kv_cache.cached import watch
+from lamina.pytorch.attention.multi_head import Call, Checked, Mask, MultiheadAttention, Rotary
 from lamina.pytorch.fused.dropout import bias_dropout_add
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
@@ -19,14 +21,18 @@ from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
+from lamina.pytorch.runtime.readback import refuse_if
+
+Path = Arguments | None
+"""Where whole sequences are dropped, the arguments that say where those lie."""
 
 
 class TransformerLayer(torch.nn.Module):
     """Self-attention, cross-attention if ``layer_type="decoder"``, and an MLP.
 
     Each block gives ``residual + drop_path(dropout(output + bias))``. A GPT or Llama block is the
-    default ``layer_type="encoder"``, which is causal. Where nothing is dropped, the bias and the
-    residual are added inside the block's last GEMM.
+    default ``layer_type="encoder"``, which is causal. A float32 input to a narrower layer is a
+    residual stream: the blocks compute in the parameters' type, and the output is float32.
 
     Arguments not listed here are those of :class:`MultiheadAttention` and :class:`LayerNormMLP`.
     The ``enc_dec_*`` ones are cross-attention's.
@@ -37,7 +43,7 @@ class TransformerLayer(torch.nn.Module):
     :param output_layernorm: Normalise the layer's output, and not self-attention's input.
     :param parallel_attention_mlp: Give attention and the MLP the same input, and add their outputs.
     :param drop_path_rate: The chance that self-attention's or the MLP's whole output is dropped,
-        for each index of dimension 0.
+        for each sequence.
     :param ub_tp_comm_overlap: Switch on the other ``ub_*`` flags, which do nothing without it.
     :param attn_input_format: ``"sbhd"``, ``"bshd"`` or ``"thd"``: the input is ``[s, b, hidden]``,
         ``[b, s, hidden]`` or ``[t, hidden]``.
@@ -119,6 +125,7 @@ class TransformerLayer(torch.nn.Module):
             raise ValueError("fuse_wgrad_accumulation needs fuse_qkv_params=True")
         self.hidden_size, self.layer_type = hidden_size, layer_type
         self.layer_number, self.name = layer_number, name
+        self._packed, self._batch_axis = attn_input_format == "thd", attn_input_format.find("b")
         self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
         self.apply_residual_connection_post_layernorm = post_norm
         self.output_layernorm, self.parallel_attention_mlp = (
@@ -195,6 +202,7 @@ class TransformerLayer(torch.nn.Module):
                 zero_centered_gamma,
                 device=device,
             )
+            self.layernorm.set_tensor_parallel_group(tp_group)
 
     set_tensor_parallel_group = MultiheadAttention.set_tensor_parallel_group
 
@@ -240,102 +248,139 @@ class TransformerLayer(torch.nn.Module):
     ) -> Tensor:
         """Apply the layer. The output has the shape of ``hidden_states``.
 
-        The arguments are those of :meth:`MultiheadAttention.forward`. ``encoder_output``, the
-        ``_kv`` lengths and ``enc_dec_*`` reach only cross-attention.
+        The arguments are those of :meth:`MultiheadAttention.forward`. In a decoder, the ``_kv``
+        lengths are those of ``encoder_output``.
         """
-        check_input("hidden_states", hidden_states, (self.hidden_size,))
-        _check_mask_types(self_attn_mask_type, enc_dec_attn_mask_type)
-        both = {
-            "inference_params": inference_params,
-            "core_attention_bias_type": core_attention_bias_type,
-            "core_attention_bias": core_attention_bias,
-            "alibi_slopes": alibi_slopes,
-            "cu_seqlens_q": cu_seqlens_q,
-            "cu_seqlens_q_padded": cu_seqlens_q_padded,
-            "pad_between_seqs": pad_between_seqs,
-        }
-        core = {
-            "attention_mask": attention_mask,
-            "attn_mask_type": self_attn_mask_type,
-            "window_size": window_size,
-            "bottom_right_diagonal": bottom_right_diagonal,
-            "cu_seqlens_kv": cu_seqlens_q,
-            "cu_seqlens_kv_padded": cu_seqlens_q_padded,
-            **both,
-        }
-        blocks = [(self.self_attention, Call(None, is_first_microbatch, rotary_pos_emb, core))]
-        if self.layer_type == "decoder":
-            core = {
-                "attention_mask": enc_dec_attn_mask,
-                "attn_mask_type": enc_dec_attn_mask_type,
-                "window_size": enc_dec_window_size,
-                "bottom_right_diagonal": enc_dec_bottom_right_diagonal,
-                "cu_seqlens_kv": cu_seqlens_kv,
-                "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
-                **both,
-            }
-            call = Call(encoder_output, is_first_microbatch, rotary_pos_emb, core)
-            blocks.append((self.inter_attention, call))
-        for attention, call in blocks:
-            if isinstance(attention, MultiheadAttention):
-                attention._check(hidden_states, call)
-        x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
-        drop_path = self.drop_path_rate if self.training else 0.0
+        if self_attn_mask_type is not None or enc_dec_attn_mask_type is not None:
+            _check_mask_types(self_attn_mask_type, enc_dec_attn_mask_type)
+        decoder = self.layer_type == "decoder"
+        if not decoder and (enc_dec_attn_mask is not None or enc_dec_window_size is not None):
+            raise ValueError('enc_dec_attn_mask and enc_dec_window_size need layer_type="decoder"')
+        keys = cu_seqlens_q, cu_seqlens_q_padded
+        if not decoder and inference_params is not None:  # the cache compares them with its own
+            keys = cu_seqlens_q if cu_seqlens_kv is None else cu_seqlens_kv, cu_seqlens_kv_padded
+        elif not decoder and (cu_seqlens_kv is not None or cu_seqlens_kv_padded is not None):
+            _check_same("cu_seqlens_kv", cu_seqlens_kv, cu_seqlens_q)
+            slots = cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded
+            _check_same("cu_seqlens_kv_padded", cu_seqlens_kv_padded, slots)
+        own = Arguments(
+            attention_mask,
+            self_attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            cu_seqlens_q,
+            keys[0],
+            cu_seqlens_q_padded,
+            keys[1],
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            inference_params,
+            pad_between_seqs,
+        )
+        calls = [Call(own, None, is_first_microbatch, rotary_pos_emb, max_seqlen_q, max_seqlen_q)]
+        if decoder:
+            cross = own._replace(
+                attention_mask=enc_dec_attn_mask,
+                attn_mask_type=enc_dec_attn_mask_type,
+                window_size=enc_dec_window_size,
+                bottom_right_diagonal=enc_dec_bottom_right_diagonal,
+                cu_seqlens_q=cu_seqlens_q if cu_seqlens_kv is not None or self._packed else None,
+                cu_seqlens_kv=cu_seqlens_kv,
+                cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            )
+            changes = {"encoder_output": encoder_output, "max_seqlen_kv": max_seqlen_kv}
+            calls.append(calls[0]._replace(core=cross, **changes))  # type: ignore[arg-type]
+        if inference_params is None:
+            return self._run(hidden_states, calls)
+        with watch(inference_params, self.layer_number or 1):
+            return self._run(hidden_states, calls)
+
+    def _run(self, x: Tensor, calls: list[Call]) -> Tensor:
+        check_input("hidden_states", x, (self.hidden_size,))
+        dtype, narrow = autocast_dtype(x) or x.dtype, None
+        if self.output_layernorm and dtype is torch.float32:  # no norm precedes self-attention
+            narrow = getattr(self.layernorm, "weight", x).dtype
+        blocks = []
+        for name, call in zip(("self_attention", "inter_attention"), calls, strict=False):
+            attention = self._modules[name]
+            known = isinstance(attention, MultiheadAttention)
+            blocks.append((attention, call, attention._check(x, call, narrow) if known else None))  # type: ignore[union-attr, operator]
+        x, first = x if x.dtype is dtype else x.to(dtype), calls[0].is_first_microbatch
+        path = calls[0].core if self.training and self.drop_path_rate else None
         if self.parallel_attention_mlp:
-            attended = _call(*blocks[0], x)
-            both_blocks = attended + self.layernorm_mlp(x, is_first_microbatch=is_first_microbatch)
-            return self._join(both_blocks, None, x, drop_path)
-        for (attention, call), rate in zip(blocks, (drop_path, 0.0), strict=False):
-            x = self._attention_block(attention, call, x, rate)
-        x = self._mlp_block(x, is_first_microbatch, drop_path)
-        return self.layernorm(x) if self.output_layernorm else x
+            both = _call(*blocks[0][:2], x) + self.layernorm_mlp(x, is_first_microbatch=first)
+            return self._join(both, None, x, path)
+        x = self._attention_block(*blocks[0], x, narrow, path)
+        for block in blocks[1:]:
+            x = self._attention_block(*block, x, None, None)
+        x = self._mlp_block(x, first, path)
+        x = self.layernorm(x) if self.output_layernorm else x
+        return x if x.dtype is dtype else x.to(dtype)
 
-    def _attention_block(self, attention: Any, call: Call, x: Tensor, drop_path: float) -> Tensor:
+    def _attention_block(
+        self,
+        attention: Any,
+        call: Call,
+        checked: Checked | None,
+        x: Tensor,
+        narrow: Any,
+        path: Path,
+    ) -> Tensor:
+        inp = x if narrow is None else x.to(narrow)
         if not can_fuse(attention, MultiheadAttention):
-            output, bias, *normed = _call(attention, call, x)
-            return self._join(output, bias, normed[0] if normed else x, drop_path)
-        context, normed_x, x = attention._attend(x, call)
-        residual = x if normed_x is None else normed_x
-        if drop_path == 0 and can_fuse(attention.proj, Linear):
-            ending = {
-                "residual": residual,
-                "dropout": self.hidden_dropout if self.training else 0.0,
-            }
-            return attention.proj._run(context, call.is_first_microbatch, **ending).output
-        output, bias = attention.proj(context, is_first_microbatch=call.is_first_microbatch)
-        return self._join(output, bias, residual, drop_path)
+            output, bias, *normed = _call(attention, call, inp)
+            return self._join(output, bias, normed[0] if normed else x, path)
+        context, normed_x, inp = attention._attend(inp, call, checked)
+        residual = (inp if narrow is None else x) if normed_x is None else normed_x
+        proj, first = attention._modules["proj"], call.is_first_microbatch
+        if not path and can_fuse(proj, Linear):
+            dropout = self.hidden_dropout if self.training else 0.0
+            return proj._run(context, first, residual=residual, dropout=dropout).output
+        output, bias = proj(context, is_first_microbatch=first)
+        return self._join(output, bias, residual, path)
 
-    def _mlp_block(self, x: Tensor, is_first_microbatch: bool | None, drop_path: float) -> Tensor:
-        mlp = self.layernorm_mlp
+    def _mlp_block(self, x: Tensor, is_first_microbatch: bool | None, path: Path) -> Tensor:
+        mlp: Any = self._modules["layernorm_mlp"]
         if self.apply_residual_connection_post_layernorm or not can_fuse(mlp, LayerNormMLP):
             output, bias, *normed = mlp(x, is_first_microbatch=is_first_microbatch)
-            return self._join(output, bias, normed[0] if normed else x, drop_path)
-        if drop_path == 0:
+            return self._join(output, bias, normed[0] if normed else x, path)
+        if not path:
             dropout = self.hidden_dropout if self.training else 0.0
             return mlp._run(x, is_first_microbatch, add_input=True, dropout=dropout).output
         output, bias, _, x = mlp._run(x, is_first_microbatch, return_input=True)
-        return self._join(output, bias, x, drop_path)
+        return self._join(output, bias, x, path)
 
-    def _join(
-        self, output: Tensor, bias: Tensor | None, residual: Tensor, drop_path: float
-    ) -> Tensor:
+    def _join(self, output: Tensor, bias: Tensor | None, residual: Tensor, path: Path) -> Tensor:
         probability = self.hidden_dropout if self.training else 0.0
-        if drop_path == 0:
+        if not path:
             return bias_dropout_add(output, bias, residual, probability)
         output = bias_dropout_add(output, bias, None, probability)
-        # One decision for each index of dimension 0, whatever the format, as in Transformer Engine.
-        ones = output.new_ones((output.shape[0], *[1] * (output.dim() - 1)))
-        return torch.addcmul(residual, output, torch.nn.functional.dropout(ones, drop_path))
+        cu = path.cu_seqlens_q if path.cu_seqlens_q_padded is None else path.cu_seqlens_q_padded
+        count = cu.shape[0] - 1 if self._packed else output.shape[self._batch_axis]
+        kept = torch.nn.functional.dropout(output.new_ones(count, 1), self.drop_path_rate)
+        if not self._packed:
+            return torch.addcmul(residual, output, kept.unsqueeze(1 - self._batch_axis))
+        core, rows = self.self_attention.core_attention, output.shape[0]
+        tokens = torch.arange(rows, device=cu.device)
+        tokens += rows * core._tp_rank() if self.self_attention.sequence_parallel else 0
+        numbers = torch.searchsorted(cu[1:-1] // core._context_place()[0], tokens, right=True)
+        return torch.addcmul(residual, output, kept[numbers])
 
 
 def _call(attention: Any, call: Call, x: Tensor) -> Any:
-    return attention(
-        x,
-        encoder_output=call.encoder_output,
-        is_first_microbatch=call.is_first_microbatch,
-        rotary_pos_emb=call.rotary_pos_emb,
-        **call.core,
-    )
+    keywords = call.core._asdict() | call._asdict()
+    del keywords["core"], keywords["qkv_format"]
+    return attention(x, **keywords)
+
+
+def _check_same(name: str, keys: Any, queries: Any) -> None:
+    if keys is None or keys is queries:
+        return
+    message = f"{name} differs from the queries'; only a decoder has keys of other lengths"
+    if not all(isinstance(t, Tensor) for t in (keys, queries)) or keys.shape != queries.shape:
+        raise ValueError(message)
+    refuse_if(lambda: (keys != queries).any(), message, None, keys, queries)
 
 
 def _check_mask_types(self_attn_mask_type: str | None, enc_dec_attn_mask_type: str | None) -> None:

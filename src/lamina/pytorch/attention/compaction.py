@@ -1,62 +1,60 @@
-"""Turn a padding mask into lengths, by moving each sequence's real tokens to its front."""
+"""Attention under padding masks: one operator that moves the real tokens to the front and back.
+
+The masks stay on their device, so right padding cannot be told apart, and is moved too.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lamina.pytorch.runtime.operator import NoOptions, Operator, Tensors
-
-
-class Compaction:
-    """The reordering for one bool mask ``[b, 1, 1, s]``, in which True marks padding.
-
-    The mask stays on its device, so right padding cannot be told apart, and is copied too.
-    """
-
-    def __init__(self, mask: Tensor, layout: str) -> None:
-        hidden = mask[:, 0, 0]
-        batch, length = hidden.shape
-        self.offsets = pad((~hidden).sum(1).cumsum(0), (1, 0)).int()
-        self.order = hidden.to(torch.uint8).argsort(dim=1, stable=True)
-        numbers = torch.arange(batch, device=mask.device)
-        if layout == "bshd":
-            self._sources = (self.order + numbers[:, None] * length).flatten()
-        else:
-            self._sources = (self.order.T * batch + numbers).flatten()
-        places = torch.arange(batch * length, device=mask.device)
-        self._targets = places.scatter(0, self._sources, places)
-
-    def compact(self, tensor: Tensor) -> Tensor:
-        """q, k or v with its real tokens first."""
-        return _reorder(tensor, self._sources, self._targets)
-
-    def restore(self, tensor: Tensor) -> Tensor:
-        """The reverse of :meth:`compact`."""
-        return _reorder(tensor, self._targets, self._sources)
-
-    def compact_bias(self, bias: Tensor, axis: int) -> Tensor:
-        """``bias`` with this side's axis, 2 for queries or 3 for keys, in the compact order."""
-        if bias.shape[axis] == 1:
-            return bias
-        bias = bias.expand(self.order.shape[0], -1, -1, -1)
-        return bias.gather(axis, self.order[:, None].unsqueeze(5 - axis).expand(bias.shape))
+from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.attention import operator as attention
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
+from lamina.pytorch.fused.compaction import move_tokens, read_padding
+from lamina.pytorch.runtime.operator import Operator, Tensors
 
 
-def _reorder(tensor: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-    return _PERMUTE(NoOptions(), tensor.flatten(0, 1), sources, targets)[0].view(tensor.shape)
+def attend_padded(problem: AttentionProblem, inputs: AttentionInputs, masks: Any) -> Tensors:
+    """As :func:`~lamina.pytorch.attention.operator.attention`, with one mask or a pair."""
+    q_mask, kv_mask = (masks, masks) if isinstance(masks, Tensor) else masks
+    if (bias := inputs.bias) is not None:
+        for axis, mask in ((2, q_mask), (3, kv_mask)):
+            if bias.shape[axis] > 1:
+                order = read_padding.reference(mask)[1].argsort(1)[:, None].unsqueeze(5 - axis)
+                bias = bias.expand(order.shape[0], -1, -1, -1)
+                bias = bias.gather(axis, order.expand(bias.shape))
+        inputs = inputs._replace(bias=bias)
+    return _OPERATOR(problem, *inputs, q_mask, None if kv_mask is q_mask else kv_mask)
 
 
-def _forward(_: Any, inputs: Tensors, needs: Sequence[bool], local: Any) -> tuple[Tensors, Tensors]:
-    rows, sources, targets = inputs
-    return (rows.index_select(0, sources),), (targets,)
+def _moved(qkv: Tensors, q_places: Any, kv_places: Any, *way: bool) -> Tensors:
+    if kv_places is None:
+        return move_tokens(q_places, qkv, *way)
+    return *move_tokens(q_places, qkv[:1], *way), *move_tokens(kv_places, qkv[1:], *way)
 
 
-def _backward(_: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any) -> Tensors:
-    return grads[0].index_select(0, saved[0]), None, None
+def _forward(
+    attend: Any, problem: Any, tensors: Tensors, needs: Sequence[bool], local: None
+) -> Any:
+    (*given, q_mask, kv_mask), sequence_first = tensors, problem.q_format == "sbhd"
+    cu_q, q_places = read_padding(q_mask)
+    cu_kv, kv_places = (cu_q, None) if kv_mask is None else read_padding(kv_mask)
+    qkv = _moved(given[:3], q_places, kv_places, sequence_first, False)
+    inputs = AttentionInputs(*qkv, *given[3:])._replace(cu_q=cu_q, cu_kv=cu_kv)
+    (out, top), saved = attend(problem, inputs, needs, local)
+    (out,) = move_tokens(q_places, (out,), sequence_first, True)
+    return (out, top), (q_places, kv_places, *saved) if saved else ()
 
 
-# Autograd would add the gradient up with atomics, not knowing that this is a permutation.
-_PERMUTE = Operator("permute_rows", NoOptions, _forward, _backward)
+def _backward(attend: Any, problem: Any, saved: Tensors, grads: Tensors, *rest: Any) -> Tensors:
+    (q_places, kv_places, *saved), sequence_first = saved, problem.q_format == "sbhd"
+    dout = move_tokens(q_places, grads[:1], sequence_first, False)
+    found = attend(problem, saved, dout, *rest)
+    return *_moved(found[:3], q_places, kv_places, sequence_first, True), *found[3:], None, None
+
+
+_BODIES = partial(_forward, attention.forward), partial(_backward, attention.backward)
+_FAKES = partial(_forward, attention.blank_forward), partial(_backward, attention.blank_grads)
+_OPERATOR = Operator("padded_attention", AttentionProblem, *_BODIES, 2, fakes=_FAKES)

@@ -3,18 +3,12 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lamina.common.attention_masks import (
-    Window,
-    aligns_bottom_right,
-    canonical_mask_type,
-    fit_window,
-    fit_window_aloud,
-)
+from lamina.common.attention_masks import canonical_mask_type, fit_window_aloud
 from lamina.common.attention_problem import QKV_FORMATS, AttentionProblem
 from lamina.common.errors import (
     check_choice,
@@ -27,37 +21,25 @@ from lamina.common.errors import (
 from lamina.common.formats import FLOAT32_MAX
 from lamina.planning.attention_choice import must_repeat, switched_off
 from lamina.pytorch.attention import arguments
-from lamina.pytorch.attention.arguments import Arguments
+from lamina.pytorch.attention.arguments import Arguments, Heads
 from lamina.pytorch.attention.backends import selection
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
-from lamina.pytorch.attention.compaction import Compaction
+from lamina.pytorch.attention.compaction import attend_padded
 from lamina.pytorch.attention.context_parallel.context import Context
 from lamina.pytorch.attention.forcing import FORCED
 from lamina.pytorch.attention.kv_cache import cached
+from lamina.pytorch.attention.masks import adds_nothing
 from lamina.pytorch.attention.offsets import cut_offsets
 from lamina.pytorch.attention.operator import attention
+from lamina.pytorch.attention.plan import Plan, Settings, plan_for
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.module.tensor_parallel import group_size
-from lamina.pytorch.runtime.device import DTYPE_NAMES, resolve
+from lamina.pytorch.runtime.device import resolve
+from lamina.pytorch.runtime.inputs import FLOATS, autocast_dtype
 from lamina.pytorch.runtime.rng import TrackedSeeds, draw_seed
 
-_UNBUILT = (
-    "fp8_output",
-    "score_mod",
-    "score_mod_bprop",
-    "score_mod_tensors",
-    "score_mod_bprop_tensors",
-)
-_WIDEST_WINDOW = 2**30
-"""Kernels add a window to a position in 32 bits. No sequence is as long as this."""
-
-
-class _Call(NamedTuple):
-    problem: AttentionProblem
-    inputs: AttentionInputs
-    queries: Compaction | None
-    """How a padding mask reordered the queries."""
-    cache: cached.Cache | None
+_UNBUILT = "fp8_output score_mod score_mod_bprop score_mod_tensors score_mod_bprop_tensors".split()  # noqa: SIM905
 
 
 class DotProductAttention(BaseModule):
@@ -134,6 +116,8 @@ class DotProductAttention(BaseModule):
         self.qkv_format, self.attention_type = qkv_format, attention_type
         self.attn_mask_type = canonical_mask_type(attn_mask_type)
         self.window_size = fit_window_aloud(self.attn_mask_type, window_size)
+        # The window that a causal type implies does not outlive that type.
+        self._implied_window = (-1, 0) if "causal" in self.attn_mask_type else None
         self.bottom_right_diagonal = bottom_right_diagonal
         self.softmax_type, self.return_max_logit = softmax_type, bool(return_max_logit)
         self.tp_size, self.tp_group, self.sequence_parallel = tp_size, tp_group, sequence_parallel
@@ -215,8 +199,8 @@ class DotProductAttention(BaseModule):
         ``max_seqlen_kv``, ``checkpoint_core_attention``, ``fast_zero_fill``, ``bf16_backward`` and
         ``num_splits`` are hints that no back end needs.
 
-        :param attention_mask: Bool, where True hides. With ``"arbitrary"`` it broadcasts to
-            ``[b, h, s_q, s_kv]``. With a padding type it is ``[b, 1, 1, s]``, or a pair of them for
+        :param attention_mask: Bool, where True hides. It broadcasts to ``[b, h, s_q, s_kv]``, and
+            adds to the mask type. With a padding type it is ``[b, 1, 1, s]``, or a pair of them for
             cross attention, and stands in for the lengths.
         :param cu_seqlens_q: Int32 ``[b + 1]``, the running totals of the queries' real lengths.
             ``cu_seqlens_kv`` has the keys'.
@@ -230,53 +214,30 @@ class DotProductAttention(BaseModule):
         :param qkv_layer: q, k and v in one tensor, along ``qkv_interleave_dim``. ``kv_layer`` is
             the same for k and v.
         """
-        if (
-            fp8_output
-            or score_mod
-            or score_mod_bprop
-            or score_mod_tensors
-            or score_mod_bprop_tensors
-        ):
-            refuse_unbuilt(
-                fp8_output=fp8_output,
-                score_mod=score_mod,
-                score_mod_bprop=score_mod_bprop,
-                score_mod_tensors=score_mod_tensors,
-                score_mod_bprop_tensors=score_mod_bprop_tensors,
-            )
+        unbuilt = fp8_output, score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors
+        if any(unbuilt):
+            refuse_unbuilt(**dict(zip(_UNBUILT, unbuilt, strict=True)))
         given = Arguments(
-            query_layer,
-            key_layer,
-            value_layer,
             attention_mask,
-            qkv_format,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
             cu_seqlens_q,
             cu_seqlens_kv,
             cu_seqlens_q_padded,
             cu_seqlens_kv_padded,
-            attn_mask_type,
-            window_size,
-            bottom_right_diagonal,
             core_attention_bias_type,
             core_attention_bias,
             alibi_slopes,
             inference_params,
             pad_between_seqs,
-            qkv_layer,
-            kv_layer,
-            qkv_interleave_dim,
+            qkv_format,
         )
-        problem, inputs, queries, cache = self._prepare(given)
-        if problem.dropout:
-            inputs = inputs._replace(seed=self._seed(inputs.q))
-        if self._context is not None:
-            out, max_logit = self._context.attend(problem, inputs)
-        elif cache is None:
-            out, max_logit = attention(problem, inputs)
-        else:
-            out, max_logit = cached.attend(cache, self, problem, inputs)
-        out = (out if queries is None else queries.restore(out)).flatten(-2)
-        return out if max_logit is None else (out, max_logit.to(out.dtype))
+        with cached.watch(inference_params, self.layer_number):
+            qkv = _qkv(
+                (query_layer, key_layer, value_layer), qkv_layer, kv_layer, qkv_interleave_dim
+            )
+            return self._attend(self._plan(given, *qkv), given, *qkv)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """Say which back end ``forward`` would use for these arguments, and why no other.
@@ -285,123 +246,118 @@ class DotProductAttention(BaseModule):
         """
         bound = inspect.signature(DotProductAttention.forward).bind(self, *args, **kwargs)
         bound.apply_defaults()
-        refuse_unbuilt(**{name: bound.arguments[name] for name in _UNBUILT})
-        given = Arguments(*map(bound.arguments.get, Arguments._fields))
-        problem, inputs, _, _ = self._prepare(given)
+        get = bound.arguments.__getitem__
+        refuse_unbuilt(**{name: get(name) for name in _UNBUILT})
+        packed = map(get, ("qkv_layer", "kv_layer", "qkv_interleave_dim"))
+        qkv = _qkv(tuple(map(get, arguments.QKV)), *packed)
+        given = Arguments(*map(get, Arguments._fields))
+        problem, inputs = self._inputs(self._plan(given, *qkv), given, *qkv)
         sizes = cut_offsets(problem, inputs).sizes(problem)
         return selection.explain(problem, sizes, inputs.q.device)
 
-    def _check(self, q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> None:
-        """Raise whatever ``forward`` would for its arguments, without reading any tensor.
-
-        It launches nothing, so a layer can call it on stand-ins before it projects q, k and v.
-        """
-        known = {name: value for name, value in keywords.items() if name in Arguments._fields}
-        self._read(Arguments(q, k, v, **known))
-
-    def _read(self, given: Arguments) -> tuple[str, str, Window, arguments.Checked]:
-        """The format, mask type, window and tensors of a call, all checked."""
-        layout, mask_type, window = self._settings(given)
-        heads = self.num_attention_heads, self.num_gqa_groups
-        qkv = arguments.read_qkv(given, layout, heads, self.head_sizes)
+    def _plan(self, given: Arguments, q: Heads, k: Heads, v: Heads) -> Plan:
+        """Check a call. No state changes, so a layer asks before it computes q, k and v."""
+        window, params, cache = self.window_size, given.inference_params, None
+        window = tuple(window) if isinstance(window, list) else window
+        if params is not None:
+            cache = cached.find_cache(params, self.attention_type)
+        settings = Settings(
+            (self.num_attention_heads, self.num_gqa_groups),
+            self.head_sizes,
+            self.qkv_format,
+            self.attn_mask_type,
+            None if window == self._implied_window else window,
+            self.bottom_right_diagonal,
+            self.attention_type == "self",
+            self._context,
+            cache is not None,
+            self.softmax_scale,
+            self.softcap,
+            self.attention_dropout if self.training else 0.0,
+            self.softmax_type != "vanilla",
+            self.return_max_logit,
+            self.deterministic or torch.are_deterministic_algorithms_enabled(),
+            FORCED.name,
+            switched_off(),
+            torch.is_grad_enabled(),
+        )
+        plan = plan_for(settings, given, q, k, v)
         if self.softmax_type == "learnable":
-            arguments.check_float("softmax_offset", self.softmax_offset, qkv[0])
+            arguments.check_tensor("softmax_offset", self.softmax_offset, FLOATS, q)
+        if plan.problem.alibi and given.alibi_slopes is None:
+            self._tp_rank()
+        if cache is not None:
+            cached.check_step(cache, self, given, (q, k, v), plan.problem.q_format)
+        elif (must := plan.mask == arguments.MUST_REPEAT) or plan.mask == arguments.MAY_REPEAT:
+            shapes = tuple(q.shape), tuple(k.shape)
+            if adds_nothing(plan.problem, given, shapes, self._context_place(), must):
+                return plan_for(settings, given._replace(attention_mask=None), q, k, v)
+        return plan
+
+    def _attend(self, plan: Plan, given: Arguments, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        """Run a call that :meth:`_plan` has checked."""
+        problem, inputs = self._inputs(plan, given, q, k, v, draw=True)
         if self._context is not None:
-            mask, own = (mask_type, window), self.attention_type == "self"
-            return layout, *mask, self._context.read(given, qkv, layout, mask, own)
-        if cache := cached.find_cache(given.inference_params, self.attention_type):
-            mask_type = cached.aligned_mask_type(mask_type, layout)
-            return layout, mask_type, window, cached.read_step(cache, self, given, qkv, layout)
-        checked = arguments.read_rest(given, qkv, layout, mask_type, self.attention_type == "self")
-        return layout, mask_type, window, checked
-
-    def _prepare(self, given: Arguments) -> _Call:
-        """Check a call and put it into the form that back ends take. No state changes."""
-        layout, mask_type, window, checked = self._read(given)
-        inputs, queries = self._inputs(checked, layout, given.core_attention_bias_type == "alibi")
-        diagonal = given.bottom_right_diagonal
-        diagonal = self.bottom_right_diagonal if diagonal is None else diagonal
-        bottom_right = aligns_bottom_right(mask_type, diagonal)
-        problem = self._problem(given, inputs, layout, window, bottom_right)
-        if cache := cached.find_cache(given.inference_params, self.attention_type):
-            problem = cached.paged_problem(cache, problem, inputs.q, bottom_right)
-        return _Call(problem, inputs, queries, cache)
-
-    def _settings(self, given: Arguments) -> tuple[str, str, Window]:
-        """The attributes are checked too: clients assign to them between calls."""
-        layout = self.qkv_format if given.qkv_format is None else given.qkv_format
-        mask_type = self.attn_mask_type if given.attn_mask_type is None else given.attn_mask_type
-        check_choice("qkv_format", layout, QKV_FORMATS)
-        mask_type = canonical_mask_type(mask_type)
-        if given.window_size is None:
-            return layout, mask_type, fit_window(mask_type, self.window_size)
-        fit = fit_window if torch.compiler.is_compiling() else fit_window_aloud
-        return layout, mask_type, fit(mask_type, given.window_size)
+            out, top = self._context.attend(problem, inputs)
+        elif problem.kv_format == "paged":
+            cache: Any = cached.find_cache(given.inference_params, "self")
+            out, top = cached.attend(cache, self, problem, inputs)
+        elif plan.mask == arguments.PADDING:
+            out, top = attend_padded(problem, inputs, given.attention_mask)
+        else:
+            out, top = attention(problem, inputs)
+        if top is None:
+            return out
+        return out, top.detach().to(top.dtype if out.dtype is torch.float16 else out.dtype)
 
     def _inputs(
-        self, checked: arguments.Checked, layout: str, alibi: bool
-    ) -> tuple[AttentionInputs, Compaction | None]:
-        (q, k, v), dtype, bias, slopes, mask, offsets, padding = checked
-        if not q.dtype == k.dtype == v.dtype == dtype:
-            q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-        queries = None
-        if padding is not None:
-            queries = Compaction(padding[0], layout)
-            keys = queries if padding[1] is padding[0] else Compaction(padding[1], layout)
-            q, k, v = queries.compact(q), keys.compact(k), keys.compact(v)
-            offsets = queries.offsets, keys.offsets, None, None
-            if bias is not None:
-                bias = keys.compact_bias(queries.compact_bias(bias, 2), 3)
-        if alibi:
-            slopes = _slopes(slopes, self.num_attention_heads, q.device)
-        return AttentionInputs(q, k, v, bias, self._sinks(q), slopes, mask, *offsets), queries
-
-    def _problem(
-        self,
-        given: Arguments,
-        inputs: AttentionInputs,
-        layout: str,
-        window: Window,
-        bottom_right: bool,
-    ) -> AttentionProblem:
-        q, k, v, bias, sinks, slopes = inputs[:6]
-        if bottom_right:  # Back ends are not told of an alignment that makes no difference.
-            axis = layout.find("s")
-            square = inputs.cu_q is inputs.cu_kv and (axis < 0 or q.shape[axis] == k.shape[axis])
-            if square or (window == (-1, -1) and slopes is None):
-                bottom_right = False
-        needs_grad = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (q, k, v, bias, sinks)
+        self, plan: Plan, given: Arguments, q: Tensor, k: Tensor, v: Tensor, draw: bool = False
+    ) -> tuple[AttentionProblem, AttentionInputs]:
+        problem, bias, mask = plan.problem, given.core_attention_bias, None
+        offsets: Sequence[Any] = None, None, None, None
+        if given.cu_seqlens_q is not None and problem.kv_format != "paged":
+            cu = given.cu_seqlens_q.contiguous(), given.cu_seqlens_kv.contiguous()
+            offsets = *cu, None, None
+            if problem.q_format == "thd":
+                pairs = (given.cu_seqlens_q_padded, cu[0]), (given.cu_seqlens_kv_padded, cu[1])
+                offsets = *cu, *[own if t is None else t.contiguous() for t, own in pairs]
+        if problem.mask:
+            axis = int(problem.q_format == "bshd")
+            scores = q.shape[1 - axis], problem.heads, q.shape[axis], k.shape[axis]
+            mask = given.attention_mask.expand(scores)
+        sinks = self._sinks(q) if problem.sinks else None
+        slopes = self._slopes(given.alibi_slopes, q.device) if problem.alibi else None
+        seed = self._seed(q) if draw and problem.dropout else None
+        trains = q.requires_grad or any(
+            t is not None and t.requires_grad for t in (k, v, bias, sinks)
         )
-        return AttentionProblem(
-            DTYPE_NAMES[q.dtype],
-            self.num_attention_heads,
-            self.num_gqa_groups,
-            *self.head_sizes,
-            self.softmax_scale,
-            q_format=layout,
-            kv_format=layout,
-            left=min(window[0], _WIDEST_WINDOW),
-            right=min(window[1], _WIDEST_WINDOW),
-            bottom_right=bottom_right,
-            padded=inputs.cu_q is not None,
-            mask=inputs.mask is not None,
-            bias="" if bias is None else given.core_attention_bias_type,
-            alibi=slopes is not None,
-            sinks=sinks is not None,
-            softcap=self.softcap,
-            dropout=self.attention_dropout if self.training else 0.0,
-            max_logit=self.return_max_logit,
-            deterministic=self.deterministic or torch.are_deterministic_algorithms_enabled(),
-            needs_grad=needs_grad,
-            needs_bias_grad=needs_grad and bias is not None and bias.requires_grad,
-            forced=FORCED.name,
-            switched_off=switched_off(),
-        )
+        inputs = AttentionInputs(q, k, v, bias, sinks, slopes, mask, *offsets, None, seed)
+        return plan.with_grad if trains else problem, inputs
 
-    def _sinks(self, q: Tensor) -> Tensor | None:
-        if self.softmax_type == "vanilla":
-            return None
+    def _context_place(self) -> tuple[int, int]:
+        """The number of context-parallel ranks, and this one's."""
+        context = self._context
+        return (1, 0) if context is None else (context.group.size, context.group.rank)
+
+    def _tp_rank(self) -> int:
+        if self.tp_size > 1 and self.tp_group is None:
+            raise RuntimeError(
+                f"tp_size is {self.tp_size} and there is no tp_group to tell this rank's heads; "
+                "pass one, or call set_tensor_parallel_group before forward"
+            )
+        return 0 if self.tp_size == 1 else Group.of("tp_group", self.tp_group).rank
+
+    def _slopes(self, given: Tensor | None, device: torch.device) -> Tensor:
+        """ALiBi's slopes as float32 ``[b or 1, h]``; by default this rank's of its paper's."""
+        heads = self.num_attention_heads
+        if given is not None:
+            return given.float().reshape(-1, heads).contiguous()
+        whole = 1 << ((heads * self.tp_size).bit_length() - 1)
+        steps = torch.arange(1, 2 * whole + 1, dtype=torch.float32, device=device)
+        own = torch.cat((steps[1::2], steps[::2])).narrow(0, self._tp_rank() * heads, heads)
+        return torch.exp2(own[None] * (-4 / whole))
+
+    def _sinks(self, q: Tensor) -> Tensor:
         wide, offset = torch.promote_types(q.dtype, torch.float32), self.softmax_offset
         if offset is None:
             return q.new_zeros(self.num_attention_heads, dtype=wide)
@@ -427,10 +383,13 @@ def _head_sizes(kv_channels: int | Sequence[int]) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[1])
 
 
-def _slopes(given: Tensor | None, heads: int, device: torch.device) -> Tensor:
-    """ALiBi's slopes as float32 ``[b or 1, h]``; by default those of its paper."""
-    if given is not None:
-        return given.float().reshape(-1, heads).contiguous()
-    whole = 1 << (heads.bit_length() - 1)
-    steps = torch.arange(1, 2 * whole + 1, dtype=torch.float32, device=device)
-    return torch.exp2(torch.cat((steps[1::2], steps[::2]))[None, :heads] * (-4 / whole))
+def _qkv(qkv: Sequence[Any], qkv_layer: Any, kv_layer: Any, axis: int) -> Sequence[Tensor]:
+    """Three tensors, of which ``torch.autocast`` casts those in float32."""
+    if qkv_layer is not None or kv_layer is not None:
+        qkv = arguments.unpacked((*qkv,), qkv_layer, kv_layer, axis)
+    for name, tensor in zip(arguments.QKV, qkv, strict=True):
+        if not isinstance(tensor, Tensor):
+            arguments.check_tensor(name, tensor, FLOATS)
+    if (dtype := autocast_dtype(qkv[0])) is None:
+        return qkv
+    return [t.to(dtype) if t.dtype is torch.float32 else t for t in qkv]

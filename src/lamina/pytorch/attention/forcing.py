@@ -1,28 +1,39 @@
 """Force an attention back end."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+
+import torch
 
 from lamina.common.errors import check_choice
 from lamina.pytorch.attention.backends import NAMES
+from lamina.pytorch.runtime.autocast_state import in_backward
 
 
-@dataclass
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
 class _Forced:
-    """One for the whole process: on a GPU, autograd recomputes activations on its own thread."""
+    @property
+    def name(self) -> str:
+        """This thread's choice. Autograd's own threads recompute under the latest block's."""
+        name = _THREAD.name
+        if name is None and not torch.compiler.is_compiling() and _OPEN and in_backward():
+            return "".join(_OPEN[-1:])
+        return name or ""
 
-    name: str = ""
 
-
-FORCED = _Forced()
+_THREAD, _OPEN, FORCED = _Thread(), list[str](), _Forced()
 
 
 def attention_backend(name: str) -> AbstractContextManager[None]:
-    """Run the block's attention on ``"hopper"``, ``"cudnn"``, ``"triton"`` or ``"reference"``.
+    """Run this thread's attention on ``"hopper"``, ``"cudnn"``, ``"triton"`` or ``"reference"``.
 
     A call that the back end cannot take raises ``ValueError`` with its reason. Backward uses the
-    back end of its forward, wherever it is called. The choice holds for every thread.
+    back end of its forward, wherever it is called.
     """
     check_choice("attention_backend's name", name, NAMES)
     return forcing(name)
@@ -31,8 +42,12 @@ def attention_backend(name: str) -> AbstractContextManager[None]:
 @contextmanager
 def forcing(name: str) -> Iterator[None]:
     """Force ``name``, unchecked, or nothing if it is empty."""
-    outer, FORCED.name = FORCED.name, name
+    outer, _THREAD.name = _THREAD.name, name
+    if shared := not (torch.compiler.is_compiling() or in_backward()):
+        _OPEN.append(name)
     try:
         yield
     finally:
-        FORCED.name = outer
+        _THREAD.name = outer
+        if shared:
+            del _OPEN[~_OPEN[::-1].index(name)]

@@ -8,19 +8,22 @@ from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count
 from lamina.common.rope_problem import RopeProblem
+from lamina.pytorch.attention.arguments import Arguments, Expected
 from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.inference import Rotation
-from lamina.pytorch.attention.kv_cache.cached import Cache, find_cache
-from lamina.pytorch.attention.qk_norm import make_qk_norm
-from lamina.pytorch.attention.rope import angles_for, check_table, rotate_heads, token_positions
+from lamina.pytorch.attention.kv_cache.cached import Cache, find_cache, watch
+from lamina.pytorch.attention.plan import Plan
+from lamina.pytorch.attention.qk_norm import fused_operands, make_qk_norm
+from lamina.pytorch.attention.rope import angles_for, check_table, locate, rotate_heads
+from lamina.pytorch.fused.heads import NO_TABLES, Split, split_heads
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.module.parameters import Initializer, ParameterModule
+from lamina.pytorch.module.norm import LayerNorm, RMSNorm
+from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
-from lamina.pytorch.runtime.operator import is_traced
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -29,11 +32,22 @@ Rotary = Tensor | tuple[Tensor, Tensor] | None
 class Call(NamedTuple):
     """The arguments of one call, apart from the input."""
 
-    encoder_output: Tensor | None
+    core: Arguments
+    encoder_output: Any
     is_first_microbatch: bool | None
     rotary_pos_emb: Rotary
-    core: dict[str, Any]
-    """The keywords for DotProductAttention."""
+    max_seqlen_q: int | None
+    max_seqlen_kv: int | None
+
+
+class Checked(NamedTuple):
+    """What checking a call found."""
+
+    plan: Plan | None
+    """``core_attention``'s, unless that was replaced."""
+    dtype: torch.dtype
+    places: Sequence[tuple[Tensor | None, bool]]
+    """For RoPE, as ``locate`` gives them: the queries', then any that the keys have instead."""
 
 
 class MultiheadAttention(torch.nn.Module):
@@ -48,7 +62,7 @@ class MultiheadAttention(torch.nn.Module):
     :param input_layernorm: Normalise the input first, with ``layernorm_epsilon``.
     :param attention_type: With ``"cross"``, keys and values come from ``encoder_output``.
     :param set_parallel_mode: Split the heads among the tensor-parallel ranks.
-    :param fuse_qkv_params: Keep one weight for q, k and v. Three are stacked again on every call.
+    :param fuse_qkv_params: Keep one weight for q, k and v. Without it they have one each.
     :param qkv_weight_interleaved: Group the rows of that one weight by key head.
     :param rotary_pos_interleaved: RoPE pairs neighbouring channels, rather than the two halves.
     :param qk_norm_type: ``"L2Normalization"``, ``"RMSNorm"`` or ``"LayerNorm"`` on each query and
@@ -125,6 +139,7 @@ class MultiheadAttention(torch.nn.Module):
                 bottom_right_diagonal=bottom_right_diagonal,
                 sequence_parallel=sequence_parallel,
                 tp_size=ranks,
+                tp_group=tp_group if set_parallel_mode else None,
                 get_rng_state_tracker=get_rng_state_tracker,
                 layer_number=layer_number,
                 attention_type=attention_type,
@@ -144,8 +159,9 @@ class MultiheadAttention(torch.nn.Module):
         self.q_norm = make_qk_norm(qk_norm_type, size, qk_norm_eps, params_dtype, device)
         self.k_norm = make_qk_norm(qk_norm_type, size, qk_norm_eps, params_dtype, device)
         for qk_norm in (self.q_norm, self.k_norm):
-            if isinstance(qk_norm, ParameterModule) and ranks > 1:
-                qk_norm._mark(sequence_parallel=True)  # each rank's gradient covers only its heads
+            if isinstance(qk_norm, LayerNorm | RMSNorm) and ranks > 1:
+                qk_norm._sees_a_part = True
+                qk_norm.set_tensor_parallel_group(tp_group)
         shared: dict[str, Any] = {
             **overlap_flags(locals()),
             "sequence_parallel": sequence_parallel,
@@ -248,161 +264,147 @@ class MultiheadAttention(torch.nn.Module):
         queries and the keys. The other arguments are those of :meth:`DotProductAttention.forward`
         and :meth:`Linear.forward`.
         """
-        core = {
-            "attention_mask": attention_mask,
-            "attn_mask_type": attn_mask_type,
-            "window_size": window_size,
-            "bottom_right_diagonal": bottom_right_diagonal,
-            "inference_params": inference_params,
-            "core_attention_bias_type": core_attention_bias_type,
-            "core_attention_bias": core_attention_bias,
-            "alibi_slopes": alibi_slopes,
-            "cu_seqlens_q": cu_seqlens_q,
-            "cu_seqlens_kv": cu_seqlens_kv,
-            "cu_seqlens_q_padded": cu_seqlens_q_padded,
-            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
-            "pad_between_seqs": pad_between_seqs,
-        }
-        call = Call(encoder_output, is_first_microbatch, rotary_pos_emb, core)
-        self._check(hidden_states, call)
-        context, normed, _ = self._attend(hidden_states, call)
-        projected = self.proj(context, is_first_microbatch=is_first_microbatch)
+        core = Arguments(
+            attention_mask,
+            attn_mask_type,
+            window_size,
+            bottom_right_diagonal,
+            cu_seqlens_q,
+            cu_seqlens_kv,
+            cu_seqlens_q_padded,
+            cu_seqlens_kv_padded,
+            core_attention_bias_type,
+            core_attention_bias,
+            alibi_slopes,
+            inference_params,
+            pad_between_seqs,
+        )
+        longest = max_seqlen_q, max_seqlen_kv
+        call = Call(core, encoder_output, is_first_microbatch, rotary_pos_emb, *longest)
+        with watch(inference_params, self.layer_number or 1):
+            context, normed, _ = self._attend(hidden_states, call, self._check(hidden_states, call))
+            projected = self.proj(context, is_first_microbatch=is_first_microbatch)
         if not self.return_layernorm_output:
             return projected
         return (*projected, normed) if self.return_bias else (projected, normed)
 
-    def _check(self, x: Tensor, call: Call) -> None:
-        """Raise for bad arguments before anything runs, so that no FP8 state changes."""
-        sources = {"hidden_states": x}
-        if self.attention_type == "cross":
-            sources["encoder_output"] = call.encoder_output  # type: ignore[assignment]
-        for name, source in sources.items():
-            check_input(name, source, (self.hidden_size,))
-            if source.dim() != len(self.qkv_format) - 1:
-                expected = f"[{', '.join(self.qkv_format[:-2])}, hidden]"
-                raise ValueError(f"{name} has shape {tuple(source.shape)}; it must be {expected}")
-            if source.device != x.device:
-                raise ValueError(
-                    f"{name} is on device {source.device}, hidden_states on {x.device}"
-                )
-            if source.dtype != x.dtype and autocast_dtype(x) is None:
-                raise TypeError(f"{name} has dtype {source.dtype}, hidden_states {x.dtype}")
-        size, memory = self.hidden_size_per_attention_head, sources.get("encoder_output", x)
-        blank = x.new_empty((), dtype=autocast_dtype(x))
-        shards = self.tp_size if self.sequence_parallel else 1
-        q = blank.expand(shards * x.shape[0], *x.shape[1:-1], self._heads, size)
-        k = blank.expand(shards * memory.shape[0], *memory.shape[1:-1], self._groups, size)
-        cache = find_cache(call.core["inference_params"], self.attention_type)
-        if call.rotary_pos_emb is not None:
-            for table, heads, side in zip(
-                rope_tables(call.rotary_pos_emb), (q, k), ("q", "kv"), strict=True
-            ):
-                rows = (
-                    self._longest(heads, call, side) if cache is None else cache.params._longest()
-                )
-                check_table(table, size, x.device, rows)
-        if hasattr(self.core_attention, "_check"):
-            self.core_attention._check(q, k, k, **call.core)
+    def _check(self, x: Tensor, call: Call, dtype: torch.dtype | None = None) -> Checked:
+        """Raise for bad arguments before anything runs, so that no FP8 state changes.
 
-    def _longest(self, heads: Tensor, call: Call, side: str) -> int:
-        """The longest sequence, as far as the host knows it."""
-        if self.qkv_format != "thd":
-            return heads.shape[self.qkv_format.index("s")] * self._context_place()[0]
-        offsets = call.core[f"cu_seqlens_{side}"]
-        known = isinstance(offsets, Tensor) and offsets.is_cpu and not is_traced(offsets)
-        return max(offsets.flatten().diff().tolist(), default=0) if known else 0
+        ``dtype`` is what the caller will have cast ``x`` to.
+        """
+        given, size, layout = call.core, self.hidden_size_per_attention_head, self.qkv_format
+        q_tokens = kv_tokens = self._tokens("hidden_states", x)
+        device, forced = x.device, autocast_dtype(x)
+        dtype = forced or dtype or x.dtype
+        if dtype is torch.float32 and self.input_layernorm:  # the norm narrows a residual stream
+            dtype = getattr(self._modules[self._first], "layer_norm_weight", x).dtype
+        if cross := self.attention_type == "cross":
+            memory = call.encoder_output
+            kv_tokens = self._tokens("encoder_output", memory)
+            if memory.device != device:
+                raise ValueError(f"encoder_output is on device {memory.device}, not on {device}")
+            if memory.dtype not in (x.dtype, dtype) and forced is None:
+                raise TypeError(f"encoder_output has dtype {memory.dtype}, hidden_states {x.dtype}")
+        q = Expected((*q_tokens, self._heads, size), dtype, device)
+        k = Expected((*kv_tokens, self._groups, size), dtype, device)
+        core = self._modules["core_attention"]
+        plan = core._plan(given, q, k, k) if isinstance(core, DotProductAttention) else None
+        if call.rotary_pos_emb is None:
+            return Checked(plan, dtype, ())
+        tables = rope_tables(call.rotary_pos_emb)
+        if given.inference_params is not None and not cross:
+            cache: Any = find_cache(given.inference_params, "self")
+            for table in tables:
+                check_table(table, size, device, cache.params._longest())
+            return Checked(plan, dtype, ())
+        sides = [
+            (q, given.cu_seqlens_q, given.cu_seqlens_q_padded, call.max_seqlen_q),
+            (k, given.cu_seqlens_kv, given.cu_seqlens_kv_padded, call.max_seqlen_kv),
+        ]
+        place, places = core._context_place() if plan else (1, 0), []  # type: ignore[union-attr, operator]
+        for side, (heads, cu, slots, longest) in enumerate(sides[: 1 + cross]):
+            own = tables[side : side + 1] if cross or tables[0] is tables[1] else tables
+            cu, longest = (cu, longest) if slots is None else (slots, None)
+            places.append(locate(heads, own, layout, None, cu, *place, longest))
+        return Checked(plan, dtype, places)
 
-    def _attend(self, x: Tensor, call: Call) -> tuple[Tensor, Tensor | None, Tensor]:
+    def _tokens(self, name: str, x: Tensor) -> tuple[int, ...]:
+        """The leading dimensions of an input's projection."""
+        check_input(name, x, (self.hidden_size,))
+        shape = x.shape
+        if len(shape) != len(self.qkv_format) - 1:
+            expected = f"[{', '.join(self.qkv_format[:-2])}, hidden]"
+            raise ValueError(f"{name} has shape {tuple(shape)}; it must be {expected}")
+        return shape[0] * (self.tp_size if self.sequence_parallel else 1), *shape[1:-1]
+
+    def _attend(self, x: Tensor, call: Call, checked: Checked) -> tuple[Any, Any, Tensor]:
         """The input of ``proj``, the norm's output, and ``x`` for a residual branch."""
-        first, normed = getattr(self, self._first), None
-        if can_fuse(first, LayerNormLinear):
-            projected, _, normed, x = first._run(x, call.is_first_microbatch, return_input=True)
+        given, microbatch, normed = call.core, call.is_first_microbatch, None
+        first: Any = self._modules[self._first]
+        core: Any = self._modules["core_attention"]
+        if fused := can_fuse(first, LayerNormLinear if self.input_layernorm else Linear):
+            projected, _, normed, x = first._run(x, microbatch, return_input=True)
         else:
-            projected = first(x, is_first_microbatch=call.is_first_microbatch)
+            projected = first(x, is_first_microbatch=microbatch)
             if self.return_layernorm_output:
                 projected, normed = projected
-        size = self.hidden_size_per_attention_head
-        heads = projected.unflatten(-1, (projected.shape[-1] // size, size))
-        rotate = call.rotary_pos_emb is not None
-        norm_first = self.q_norm is not None and self.qk_norm_before_rope
-        cache = find_cache(call.core["inference_params"], self.attention_type)
-        if rotate and cache is not None:
-            return self._attend_cached(heads, call, cache), normed, x
-        if rotate and self.attention_type == "self" and not norm_first:
-            q, k, v = self._rotate(heads, call, "q", packed=True)
-            rotate = False
+        tables = () if call.rotary_pos_emb is None else rope_tables(call.rotary_pos_emb)
+        fuses_core, places = can_fuse(core, DotProductAttention), checked.places
+        if tables and not places:  # a cache's lengths give the positions
+            params: Any = find_cache(given.inference_params, "self").params  # type: ignore[union-attr]
+            if (
+                params._writes_pages
+                and fuses_core
+                and (self.qk_norm_before_rope or not self.q_norm)
+            ):
+                angles = [angles_for(table, projected) for table in tables]
+                rotation = Rotation(angles[0], angles[1], bool(self.rotary_pos_interleaved))
+                given, tables = given._replace(inference_params=Cache(params, rotation)), ()
+            else:
+                places = [(params._positions(projected, self.qkv_format), False)]
+        if self.attention_type == "self":
+            q, k, v, whole = self._split(projected, self._heads, self._groups, tables, places[:1])
         else:
-            q, k, v = self._split(heads, call)
-        if norm_first:
-            q, k = self._normalize(q, k)
-        if rotate:
-            (q,), (k,) = self._rotate(q, call, "q"), self._rotate(k, call, "kv")
-        if self.q_norm is not None and not norm_first:
-            q, k = self._normalize(q, k)
-        return self.core_attention(q, k, v, **call.core), normed, x
-
-    def _attend_cached(self, heads: Tensor, call: Call, cache: Cache) -> Tensor:
-        """RoPE from each sequence's cached length on: inside the append, if nothing is between."""
-        params, core, tables = cache.params, self.core_attention, rope_tables(call.rotary_pos_emb)
-        q, k, v = self._split(heads, call)
-        norm_last = self.q_norm is not None and not self.qk_norm_before_rope
-        if self.q_norm is not None and not norm_last:
-            q, k = self._normalize(q, k)
-        if params._writes_pages and can_fuse(core, DotProductAttention) and not norm_last:
-            q_angles, k_angles = (angles_for(table, q) for table in tables)
-            rotation = Rotation(q_angles, k_angles, bool(self.rotary_pos_interleaved))
-            return core(q, k, v, **{**call.core, "inference_params": Cache(params, rotation)})
-        form = (params._positions(q, self.qkv_format), self.qkv_format, self.rotary_pos_interleaved)
-        (q,), (k,) = (rotate_heads(t, (f, f), *form) for t, f in zip((q, k), tables, strict=True))
-        if norm_last:
-            q, k = self._normalize(q, k)
-        return core(q, k, v, **call.core)
-
-    def _context_place(self) -> tuple[int, int]:
-        """The number of context-parallel ranks, and this one's."""
-        context = getattr(self.core_attention, "_context", None)
-        return (1, 0) if context is None else (context.group.size, context.group.rank)
-
-    def _normalize(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.q_norm is not None and self.k_norm is not None
-        return self.q_norm(q), self.k_norm(k)
-
-    def _split(self, heads: Tensor, call: Call) -> Sequence[Tensor]:
-        """q, k and v, as views where the order of the rows allows it."""
-        counts, query = [self._heads, self._groups, self._groups], []
-        if self.attention_type == "cross":
-            query, counts = [heads], counts[1:]
             packed = self.key_value(
-                call.encoder_output, is_first_microbatch=call.is_first_microbatch
+                call.encoder_output.to(checked.dtype), is_first_microbatch=microbatch
             )
-            heads = packed.unflatten(-1, (sum(counts), heads.shape[-1]))
-        if not self.qkv_weight_interleaved:
-            return [*query, *heads.split(counts, -2)]
-        groups = self._groups
-        grouped = heads.unflatten(-2, (groups, sum(counts) // groups))
-        parts = grouped.split([count // groups for count in counts], -2)
-        return [*query, *(part.flatten(-3, -2) for part in parts)]
+            q = self._split(projected, self._heads, 0, tables[:1] * 2, places[:1])[0]
+            _, k, v, _ = self._split(packed, 0, self._groups, tables[1:] * 2, places[1:])
+            whole = False
+        if fused and whole and fuses_core:  # q, k and v are as the plan expects them
+            return core._attend(checked.plan, given, q, k, v), normed, x
+        return core(q, k, v, **given._asdict()), normed, x
 
-    def _rotate(
-        self, heads: Tensor, call: Call, side: str, packed: bool = False
-    ) -> Sequence[Tensor]:
-        """RoPE on the queries (side "q") or the keys ("kv"); if ``packed``, on both."""
-        offsets = call.core[f"cu_seqlens_{side}_padded"]
-        cp_size, cp_rank = self._context_place()
-        if offsets is None or (call.core["pad_between_seqs"] is False and cp_size == 1):
-            offsets = call.core[f"cu_seqlens_{side}"]
-        positions = token_positions(heads, self.qkv_format, None, offsets, cp_size, cp_rank)
-        tables = rope_tables(call.rotary_pos_emb)
-        if not packed:
-            tables = (tables[side == "kv"],) * 2
-        groups, kv_heads = self._packed_problem()[:2] if packed else (1, 0)
-        layout = (self.qkv_format, self.rotary_pos_interleaved, groups, kv_heads)
-        return rotate_heads(heads, tables, positions, *layout)
-
-    def _packed_problem(self) -> RopeProblem:
-        """How the heads lie in the output of a self-attention's projection."""
-        counts = (self._groups, 1) if self.qkv_weight_interleaved else (1, self._groups)
-        return RopeProblem(*counts, self.qkv_format != "bshd", bool(self.rotary_pos_interleaved))
+    def _split(
+        self, projected: Tensor, heads: int, kv_heads: int, tables: Any, places: Any
+    ) -> tuple[Any, Any, Any, bool]:
+        """q, k and v after their norms and RoPE, and whether one operator did it all."""
+        size, layout = self.hidden_size_per_attention_head, self.qkv_format
+        groups = kv_heads if kv_heads and self.qkv_weight_interleaved else 1
+        positions, offsets = places[0] if tables else (None, False)
+        pairing, norm_first = bool(self.rotary_pos_interleaved), bool(self.qk_norm_before_rope)
+        rope = RopeProblem(groups, kv_heads // groups, layout != "bshd", pairing, offsets)
+        angles: Any = NO_TABLES
+        if tables:
+            angles = tables[0], None if tables[1] is tables[0] else tables[1], positions
+        norms = self._modules.get("q_norm"), self._modules.get("k_norm")
+        if norms[0] is None and norms[1] is None:
+            return *split_heads(projected, Split(size, heads, rope), angles), True  # type: ignore[return-value]
+        q, k = fused_operands(norms[0], projected, size), fused_operands(norms[1], projected, size)
+        if q is not None and k is not None:
+            split = Split(size, heads, rope, q[0], k[0], norm_first)
+            weights = *(q[1:] if heads else (None, None)), *(k[1:] if kv_heads else (None, None))
+            return *split_heads(projected, split, angles, weights), True  # type: ignore[return-value]
+        early = NO_TABLES if norm_first else angles
+        parts = [*split_heads(projected, Split(size, heads, rope), early)]
+        for side, norm in enumerate(norms):
+            if parts[side] is not None and norm is not None:
+                parts[side] = norm(parts[side])
+            if parts[side] is not None and tables and norm_first:
+                how = (tables[side],) * 2, positions, layout, pairing, 1, 0, offsets
+                (parts[side],) = rotate_heads(parts[side], *how)
+        return parts[0], parts[1], parts[2], False
 
 
 def rope_tables(rotary_pos_emb: Any) -> tuple[Tensor, Tensor]:

@@ -16,26 +16,28 @@ _TENSORS = len(AttentionInputs._fields)
 _SINKS = AttentionInputs._fields.index("sinks")
 
 
-def attention(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[Tensor, Tensor | None]:
-    """The output, shaped like q, and each head's largest score if the problem asks for that.
+def attention(problem: AttentionProblem, inputs: AttentionInputs) -> Tensors:
+    """The output with its heads flattened, and each head's largest score if that is asked for.
 
     q, k and v may have any strides, and offsets may be sized for a larger batch.
     """
-    out, max_logit = attention_operator(problem, *inputs)
-    return out, None if max_logit is None else max_logit.detach()
+    return attention_operator(problem, *inputs)
 
 
-def _forward(
+def forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
+    """The operator's forward body."""
     inputs = readable(tensors)
     if problem.padded:
         inputs = checked_offsets(problem, inputs)
-    if _has_work(inputs):
-        out, lse, max_logit, correction = _attend(problem, inputs)
-    else:
-        out, lse, max_logit, correction = _blank(problem, inputs)
-    return (out, max_logit), (*tensors, out, lse, correction) if problem.needs_grad else ()
+    return _results(problem, tensors, (_attend if _has_work(inputs) else _blank)(problem, inputs))
+
+
+def _results(problem: AttentionProblem, tensors: Tensors, found: Attended) -> tuple[Any, Any]:
+    out = found.out.flatten(-2)
+    saved = (*tensors, out, found.lse, found.correction) if problem.needs_grad else ()
+    return (out, found.max_logit), saved
 
 
 def _has_work(inputs: AttentionInputs) -> bool:
@@ -56,9 +58,10 @@ def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     return result
 
 
-def _backward(
+def backward(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
+    """The operator's backward body."""
     *tensors, out, lse, correction = saved
     inputs = readable(tensors)
     if not _has_work(inputs):
@@ -66,7 +69,7 @@ def _backward(
     if problem.padded:
         inputs = cut_offsets(problem, inputs)
     # Saved-tensor hooks, such as those that offload, need not give back the same strides.
-    out, lse, dout = dense(out), lse.contiguous(), corrected(problem, grads[0], correction)
+    (out, dout), lse = by_head(problem, out, grads[0], correction), lse.contiguous()
     backend = select(problem, inputs.sizes(problem), out.device)
     dsinks = None
     if inputs.sinks is not None:
@@ -76,11 +79,12 @@ def _backward(
     return [*results, *[None] * (_TENSORS - len(results))]
 
 
-def corrected(problem: AttentionProblem, dout: Tensor, correction: Tensor | None) -> Tensor:
-    """A dense ``dout``. Every gradient is linear in a row's probabilities times its ``dout``."""
-    if correction is None:
-        return dense(dout)
-    return torch.mul(dout, like_rows(problem, correction), out=dout.new_empty(dout.shape))
+def by_head(problem: AttentionProblem, out: Tensor, dout: Tensor, correction: Any) -> Tensors:
+    """``out`` and ``dout`` for a back end. Gradients are linear in probabilities times ``dout``."""
+    out, dout = [t.unflatten(-1, (problem.heads, problem.v_size)) for t in (out, dout)]
+    if correction is not None:
+        dout = torch.mul(dout, like_rows(problem, correction), out=dout.new_empty(dout.shape))
+    return dense(out), dense(dout)
 
 
 def sink_grad(
@@ -132,8 +136,7 @@ def blank_forward(
 ) -> tuple[Tensors, Tensors]:
     """Forward's results in their shapes, as they are when no query sees a key."""
     inputs = cut_offsets(problem, AttentionInputs(*tensors))
-    out, lse, max_logit, correction = _blank(problem, inputs)
-    return (out, max_logit), (*tensors, out, lse, correction) if problem.needs_grad else ()
+    return _results(problem, tensors, _blank(problem, inputs))
 
 
 def blank_grads(
@@ -146,5 +149,5 @@ def blank_grads(
 
 
 attention_operator = Operator(
-    "attention", AttentionProblem, _forward, _backward, 2, fakes=(blank_forward, blank_grads)
+    "attention", AttentionProblem, forward, backward, 2, fakes=(blank_forward, blank_grads)
 )

@@ -1,10 +1,13 @@
 """The norms that attention may apply to each query and key head."""
 
+from typing import Any
+
 import torch
 
 from lamina.common.errors import check_choice, check_range
 from lamina.common.prologue import Norm
 from lamina.pytorch.fused.norm import apply_norm
+from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.norm import LayerNorm, RMSNorm
 
 
@@ -17,9 +20,26 @@ class L2Normalization(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """An RMSNorm with a fixed gamma, since the mean is the sum over the size."""
-        size = x.shape[-1]
-        norm = Norm(False, self.eps / size, size**-0.5)
-        return apply_norm(x, x.new_zeros(size), None, norm)
+        norm, gamma, _ = _l2_operands(self.eps, x, x.shape[-1])
+        return apply_norm(x, gamma, None, norm)
+
+
+def _l2_operands(eps: float, like: torch.Tensor, size: int) -> tuple[Norm, Any, None]:
+    return Norm(False, eps / size, size**-0.5), like.new_zeros(size), None
+
+
+def fused_operands(module: Any, like: torch.Tensor, size: int) -> tuple[Norm, Any, Any] | None:
+    """The norm, gamma and beta for ``split_heads``; ``None`` if the module must be called."""
+    kind = type(module)
+    if kind not in (RMSNorm, LayerNorm, L2Normalization) or not can_fuse(module, kind):
+        return None
+    if kind is L2Normalization:
+        return _l2_operands(module.eps, like, size)
+    gamma, beta = module._operands()
+    for vector in (gamma, beta):
+        if vector is not None and (vector.shape != (size,) or vector.device != like.device):
+            return None
+    return Norm(kind is LayerNorm, module.eps, float(module.zero_centered_gamma)), gamma, beta
 
 
 def make_qk_norm(

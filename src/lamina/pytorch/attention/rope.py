@@ -8,10 +8,12 @@ import torch
 from lamina.common.attention_problem import QKV_FORMATS
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.rope_problem import RopeProblem
+from lamina.pytorch.attention.arguments import Heads
 from lamina.pytorch.fused.heads import Split, split_heads
 from lamina.pytorch.runtime.device import resolve
 from lamina.pytorch.runtime.inputs import FLOATS
 from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.runtime.readback import read_once
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]
 
@@ -100,12 +102,11 @@ def apply_rotary_pos_emb(
     """Rotate the heads of ``t`` by the angles ``freqs``. The kernel is always the fused one.
 
     ``start_positions [batch]`` shifts each sequence. With "thd", positions restart at each entry of
-    ``cu_seqlens``. With ``cp_size > 1``, ``t`` is this rank's two chunks of each sequence. A
-    position on the GPU that lies outside the table gives NaN.
+    ``cu_seqlens``. With ``cp_size > 1``, ``t`` is this rank's two chunks of each sequence.
     """
     _check_heads("t", t, tensor_format)
-    positions = token_positions(t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
-    return rotate_heads(t, (freqs, freqs), positions, tensor_format, interleaved)[0]
+    where = locate(t, (freqs,), tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    return rotate_heads(t, (freqs, freqs), where[0], tensor_format, interleaved, 1, 0, where[1])[0]
 
 
 def apply_fused_qkv_rotary_pos_emb(
@@ -136,10 +137,10 @@ def apply_fused_qkv_rotary_pos_emb(
         raise ValueError(
             f"qkv_split_arg_list is {widths}; it must be [r * d, d, d], {qkv.shape[-1]} in all"
         )
-    positions = token_positions(qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     groups, heads = qkv.shape[-2], qkv.unflatten(-1, (sum(widths) // size, size)).flatten(-3, -2)
     freqs = (q_freqs, k_freqs)
-    return tuple(rotate_heads(heads, freqs, positions, tensor_format, interleaved, groups, 1))
+    where = locate(heads, freqs, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    return (*rotate_heads(heads, freqs, where[0], tensor_format, interleaved, groups, 1, where[1]),)
 
 
 def rotate_heads(
@@ -150,19 +151,63 @@ def rotate_heads(
     interleaved: bool,
     groups: int = 1,
     kv_heads: int = 0,
+    offsets: bool = False,
 ) -> Sequence[torch.Tensor]:
-    """Rotate and split heads that lie as ``RopeProblem`` describes."""
-    length = packed.shape[int(tensor_format == "bshd")]
-    q_table = _table(freqs[0], packed, length, positions)
-    k_table = None if freqs[1] is freqs[0] else _table(freqs[1], packed, length, positions)
-    problem = RopeProblem(groups, kv_heads, tensor_format != "bshd", bool(interleaved))
+    """Rotate and split heads that lie as ``RopeProblem`` describes. Nothing is checked."""
+    problem = RopeProblem(groups, kv_heads, tensor_format != "bshd", bool(interleaved), offsets)
     split = Split(packed.shape[-1], packed.shape[-2] - 2 * groups * kv_heads, problem)
-    parts = split_heads(packed.flatten(-2), split, (q_table, k_table, positions))
-    return parts[: 3 if kv_heads else 1]
+    tables = freqs[0], None if freqs[1] is freqs[0] else freqs[1], positions
+    return split_heads(packed.flatten(-2), split, tables)[: 3 if kv_heads else 1]
+
+
+def locate(
+    t: Heads,
+    tables: Sequence[torch.Tensor],
+    layout: str,
+    starts: torch.Tensor | None = None,
+    cu_seqlens: Any = None,
+    cp_size: int = 1,
+    cp_rank: int = 0,
+    longest: int | None = None,
+) -> tuple[torch.Tensor | None, bool]:
+    """Check that the tables cover ``t``. Give its positions, and whether they come as offsets.
+
+    The device is asked only if neither the shape nor ``longest``, a bound on the lengths, tells.
+    """
+    if (cp_size, cp_rank) != (1, 0):
+        check_count("cp_size", cp_size)
+        check_range("cp_rank", cp_rank, 0, cp_size - 1)
+    packed, length = layout == "thd", t.shape[layout == "bshd"] * cp_size
+    for table in tables:
+        check_table(table, t.shape[-1], t.device, 0 if packed or starts is not None else length)
+    if packed:
+        _check_offsets(cu_seqlens, t, length)
+    offsets = packed and starts is None and cp_size == 1
+    where = t, layout, starts, cu_seqlens if packed else None, cp_size, cp_rank
+    positions = cu_seqlens if offsets else token_positions(*where)
+    if starts is None and not packed:
+        return positions, False
+    rows = min([table.shape[0] for table in tables])
+    if starts is None and not is_traced(cu_seqlens) and min(length, longest or length) <= rows:
+        return positions, offsets
+
+    def span() -> torch.Tensor:
+        every: Any = (cu_seqlens.diff() - 1).clamp(min=0) if offsets else positions
+        return torch.stack(torch.nn.functional.pad(every, (0, 1)).aminmax())
+
+    known = read_once(span, (*t.shape[:2], layout, cp_size, cp_rank), starts, where[3])
+    if known is None:
+        low, high = span()
+        torch._assert_async((low >= 0) & (high < rows), "a position lies outside the RoPE table")
+    else:
+        check_count("a RoPE position (see start_positions)", known[0], least=0)
+        for table in tables:
+            check_table(table, t.shape[-1], t.device, known[1] + 1)
+    return positions, offsets
 
 
 def token_positions(
-    t: torch.Tensor,
+    t: Heads,
     tensor_format: str,
     start_positions: torch.Tensor | None = None,
     cu_seqlens: torch.Tensor | None = None,
@@ -170,15 +215,9 @@ def token_positions(
     cp_rank: int = 0,
 ) -> torch.Tensor | None:
     """The position of each token of ``t``, flat; ``None`` if they simply count from 0."""
-    check_count("cp_size", cp_size)
-    check_range("cp_rank", cp_rank, 0, cp_size - 1)
     if tensor_format == "thd":
-        if cu_seqlens is None:
-            raise ValueError('cu_seqlens is None; RoPE needs it for the format "thd"')
-        _check_integers("cu_seqlens", cu_seqlens, t, 2)
+        assert cu_seqlens is not None
         batch, offsets = cu_seqlens.shape[0] - 1, cu_seqlens.long() // cp_size
-        if offsets.is_cpu and not is_traced(offsets):
-            _check_offsets(offsets.tolist(), t.shape[0])
         tokens = torch.arange(t.shape[0], device=t.device)
         sequence = torch.searchsorted(offsets[1:-1].contiguous(), tokens, right=True)
         index, length = tokens - offsets[sequence], offsets[sequence + 1] - offsets[sequence]
@@ -220,17 +259,6 @@ def check_table(freqs: torch.Tensor, size: int, device: torch.device, positions:
         raise ValueError(f"{name} has {freqs.shape[0]} positions; it needs {positions}")
 
 
-def _table(
-    freqs: torch.Tensor, packed: torch.Tensor, length: int, positions: torch.Tensor | None
-) -> torch.Tensor:
-    needed = length if positions is None else 1
-    if positions is not None and positions.is_cpu and not is_traced(positions) and len(positions):
-        check_count("a RoPE position (see start_positions)", int(positions.min()), least=0)
-        needed = int(positions.max()) + 1
-    check_table(freqs, packed.shape[-1], packed.device, needed)
-    return angles_for(freqs, packed)
-
-
 def angles_for(freqs: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
     """A checked table as the kernels read it: contiguous ``[positions, channels]``."""
     table = freqs.flatten(1)
@@ -245,12 +273,17 @@ def _check_heads(name: str, t: torch.Tensor, tensor_format: str) -> None:
         raise ValueError(f"{name} has shape {tuple(t.shape)}, which is not {tensor_format!r}")
 
 
-def _check_offsets(offsets: list[int], tokens: int) -> None:
-    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
-        raise ValueError(f"cu_seqlens must rise from 0 to at most the {tokens} tokens")
+def _check_offsets(cu_seqlens: Any, t: Heads, tokens: int) -> None:
+    if cu_seqlens is None:
+        raise ValueError('cu_seqlens is None; RoPE needs it for the format "thd"')
+    _check_integers("cu_seqlens", cu_seqlens, t, 2)
+    if cu_seqlens.is_cpu and not is_traced(cu_seqlens):
+        offsets = cu_seqlens.tolist()
+        if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+            raise ValueError(f"cu_seqlens must rise from 0 to at most the {tokens} tokens")
 
 
-def _check_integers(name: str, values: torch.Tensor, t: torch.Tensor, least: int) -> None:
+def _check_integers(name: str, values: torch.Tensor, t: Heads, least: int) -> None:
     if not isinstance(values, torch.Tensor) or values.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be an int32 tensor")
     if values.dim() != 1 or values.shape[0] < least or values.device != t.device:

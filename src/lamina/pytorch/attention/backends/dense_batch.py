@@ -127,7 +127,7 @@ class DenseBatch:
         lead = j - i[:, None]
         hidden = (lead < self.low) | (lead > self.high)
         if inputs.mask is not None:
-            hidden = hidden | inputs.mask[:, :, block.rows, block.keys]
+            hidden = hidden | self._own(inputs.mask[:, :, block.rows, block.keys])
         scores, tanh = self._by_group(self.q[:, :, block.rows], self.k[:, :, block.keys].mT), None
         if problem.bias == "pre_scale_bias":
             scores += self._bias(block)

@@ -48,8 +48,7 @@ class AttentionInputs(NamedTuple):
     slopes: Tensor | None = None
     """Contiguous float32 ``[b or 1, h]``, for ALiBi."""
     mask: Tensor | None = None
-    """Bool ``[b, h, s_q, s_kv]``, with strides of 0 where it is broadcast. True hides. It never
-    comes with ``padded``."""
+    """Bool ``[b, h, s_q, s_kv]``, with strides of 0 where it is broadcast. True hides."""
     cu_q: Tensor | None = None
     cu_kv: Tensor | None = None
     """Running totals of the real lengths: both present exactly when the problem is ``padded``."""

@@ -50,7 +50,7 @@ class _Blocks:
             seed = None if given.seed is None else given.seed + number
             offsets = cu_q, cu_kv, starts_q, starts_kv
             k, v = keys.split([self.problem.qk_size, self.problem.v_size], -1)
-            inputs = readable((q, k, v, bias, None, None, None, *offsets, None, seed))
+            inputs = readable((q, k, v, bias, None, given.slopes, None, *offsets, None, seed))
             left, right = block.window
             problem = self.problem._replace(
                 left=left, right=right, bottom_right=block.bottom_right, sinks=False

@@ -2,18 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from lamina.common.attention_masks import Window
 from lamina.common.attention_problem import AttentionProblem
 from lamina.common.errors import check_choice, refuse_unbuilt
 from lamina.planning.context_schedule import METHODS
 from lamina.pytorch.attention import arguments
-from lamina.pytorch.attention.arguments import Arguments, Checked
+from lamina.pytorch.attention.arguments import Arguments, Heads
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.context_parallel.heads import attend_by_heads
-from lamina.pytorch.attention.context_parallel.ring import attend_across, whole_like
+from lamina.pytorch.attention.context_parallel.ring import attend_across
 from lamina.pytorch.comm.collectives import Group
+from lamina.pytorch.runtime.operator import Tensors
 
 
 class Context(NamedTuple):
@@ -37,23 +36,26 @@ class Context(NamedTuple):
             )
         return cls(group, method) if group.size > 1 else None
 
-    def read(
+    def check(
         self,
         given: Arguments,
-        qkv: tuple[Tensor, Tensor, Tensor],
+        q: Heads,
+        k: Heads,
         layout: str,
         mask: tuple[str, Window],
-        self_attention: bool,
-    ) -> Checked:
-        """As :func:`arguments.read_rest`, for this rank's tokens."""
-        (q, k, v), (mask_type, window), axis = qkv, mask, int(layout == "bshd")
+        own: bool,
+        cached: bool,
+    ) -> str:
+        """As :func:`arguments.check_rest`, for this rank's tokens."""
+        (mask_type, window), axis = mask, int(layout == "bshd")
         bias_type = given.core_attention_bias_type
         biased = bias_type in ("pre_scale_bias", "post_scale_bias")
-        square = self_attention and q.shape[axis] == k.shape[axis]
+        square = own and q.shape[axis] == k.shape[axis]
+        distances = square and (self.method == "a2a" or window[1] == 0)
         lacking = {
-            "inference_params": given.inference_params is not None,
+            "inference_params": cached,
             "attn_mask_type 'arbitrary'": mask_type == "arbitrary",
-            "core_attention_bias_type 'alibi'": bias_type == "alibi",
+            "'alibi' with neither a causal mask nor 'a2a'": bias_type == "alibi" and not distances,
             "core_attention_bias with qkv_format 'thd'": biased and layout == "thd",
             "core_attention_bias with cp_comm_type 'a2a'": biased and self.method == "a2a",
             "a causal mask or window_size in cross-attention": window[1] >= 0 and not square,
@@ -73,15 +75,13 @@ class Context(NamedTuple):
                     f"{name} has {tensor.shape[axis]} tokens; under context parallelism a rank "
                     "holds two equal chunks (see pad_sequences and shard_sequences)"
                 )
-        whole = (q, whole_like(k, axis, self.group.size), v)
-        checked = arguments.read_rest(given, whole, layout, mask_type, self_attention)
-        return checked._replace(qkv=qkv)
+        return arguments.check_rest(given, q, k, layout, mask_type, own, self.group.size)
 
-    def attend(
-        self, problem: AttentionProblem, inputs: AttentionInputs
-    ) -> tuple[Tensor, Tensor | None]:
+    def attend(self, problem: AttentionProblem, inputs: AttentionInputs) -> Tensors:
         """This rank's rows of the output, and the top scores of all ranks."""
-        problem = problem._replace(bottom_right=False)  # any diagonal is that of a square
         if self.method == "a2a":
             return attend_by_heads(problem, inputs, self.group)
-        return attend_across(problem, inputs, self.group, self.method == "p2p")
+        # A ring's blocks do not know their distance from the diagonal, which ALiBi needs.
+        return attend_across(
+            problem, inputs, self.group, self.method == "p2p" and not problem.alibi
+        )

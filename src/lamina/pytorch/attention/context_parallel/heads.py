@@ -33,13 +33,16 @@ def attend_by_heads(
     traded = _TRADE(_Trade(*group, True), *rows, inputs.starts_q, inputs.starts_kv)
     q, k, v = (t.movedim(0, axis) for t in traded)
     sinks = None if inputs.sinks is None else inputs.sinks.narrow(0, group.rank * heads, heads)
+    slopes = None if inputs.slopes is None else inputs.slopes.chunk(group.size, 1)[group.rank]
+    slopes = None if slopes is None else slopes.contiguous()
     seed = None if inputs.seed is None else inputs.seed + group.rank
     out, top = attention(
         problem._replace(heads=heads, kv_heads=problem.kv_heads // group.size),
-        inputs._replace(q=q, k=k, v=v, sinks=sinks, seed=seed),
+        inputs._replace(q=q, k=k, v=v, sinks=sinks, slopes=slopes, seed=seed),
     )
-    back = _TRADE(_Trade(*group, False), out.movedim(axis, 0), None, None, inputs.starts_q, None)
-    return back[0].movedim(0, axis), None if top is None else gather_rows(top, group)
+    out = out.unflatten(-1, (heads, problem.v_size)).movedim(axis, 0)
+    back = _TRADE(_Trade(*group, False), out, None, None, inputs.starts_q, None)
+    return back[0].movedim(0, axis).flatten(-2), None if top is None else gather_rows(top, group)
 
 
 def _forward(

@@ -4,7 +4,7 @@ Backward fetches the keys again, so a rank keeps only its own tokens between the
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,31 +19,30 @@ from lamina.pytorch.attention.offsets import checked_offsets, cut_offsets
 from lamina.pytorch.comm.collectives import Group, Pending, may_inspect
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
-_FIELDS = [*get_type_hints(AttentionProblem).items(), *get_type_hints(Group).items()]
-_Options = NamedTuple("_Options", [*_FIELDS, ("ring", bool)])  # type: ignore[misc]
 _SINKS = AttentionInputs._fields.index("sinks")
+
+
+class _Options(NamedTuple):
+    problem: AttentionProblem
+    group: Group
+    ring: bool
 
 
 def attend_across(
     problem: AttentionProblem, inputs: AttentionInputs, group: Group, ring: bool
-) -> tuple[Tensor, Tensor | None]:
+) -> Tensors:
     """As :func:`~lamina.pytorch.attention.operator.attention`, on one rank's tokens.
 
     Offsets, and the keys of a bias, are those of the whole sequences. A ring takes no window.
     """
-    out, max_logit = _OPERATOR((*problem, *group, ring), *inputs)
-    return out, None if max_logit is None else max_logit.detach()
+    return _OPERATOR(_Options(problem, group, ring), *inputs)
 
 
-def whole_like(tensor: Tensor, axis: int, size: int) -> Tensor:
+def _whole_like(tensor: Tensor, axis: int, size: int) -> Tensor:
     """A stand-in without storage, shaped like all ranks' ``tensor`` together."""
     shape = list(tensor.shape)
     shape[axis] *= size
     return tensor.new_empty(()).expand(shape)
-
-
-def _split(options: Sequence[Any]) -> tuple[AttentionProblem, Group, bool]:
-    return AttentionProblem(*options[:-4]), Group(*options[-4:-1]), options[-1]
 
 
 def _check(problem: AttentionProblem, inputs: AttentionInputs, group: Group) -> None:
@@ -51,7 +50,7 @@ def _check(problem: AttentionProblem, inputs: AttentionInputs, group: Group) -> 
     group.check_same_shape("key_layer", inputs.k)
     if inputs.cu_q is None or inputs.cu_kv is None:
         return
-    q, k = (whole_like(t, token_axis(problem), group.size) for t in inputs[:2])
+    q, k = (_whole_like(t, token_axis(problem), group.size) for t in inputs[:2])
     cut = checked_offsets(problem, inputs._replace(q=q, k=k))
     for side, starts in (("q", inputs.starts_q), ("kv", inputs.starts_kv)):
         if starts is not None:
@@ -67,7 +66,7 @@ def _check(problem: AttentionProblem, inputs: AttentionInputs, group: Group) -> 
 def _forward(
     options: Any, tensors: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
-    problem, group, ring = _split(options)
+    problem, group, ring = options
     inputs = AttentionInputs(*tensors)
     if may_inspect(inputs.q):
         _check(problem, inputs, group)
@@ -78,6 +77,7 @@ def _forward(
     for turn, kv in (_round_ring if ring else _all_at_once)(problem, inputs, group):
         merged.add(turn, kv)
     out, lse, top, correction = merged.result()
+    out = out.flatten(-2)
     if top is not None:
         group.reduce(top, "MAX").wait()
     return (out, top), (*tensors, out, lse, correction) if problem.needs_grad else ()
@@ -86,12 +86,12 @@ def _forward(
 def _backward(
     options: Any, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
-    problem, group, ring = _split(options)
+    problem, group, ring = options
     *tensors, out, lse, correction = saved
     inputs = cut_offsets(problem, AttentionInputs(*tensors))
     if not (inputs.q.numel() and inputs.k.numel()):
         return _fake_backward(options, saved, grads, needs, local)
-    dout = attention.corrected(problem, grads[0], correction)
+    out, dout = attention.by_head(problem, out, grads[0], correction)
     blocks = Backward(problem, inputs, group, out, lse, dout)
     dkv = (_ring_gradient if ring else _gathered_gradient)(blocks)
     dk, dv = dkv.split([problem.qk_size, problem.v_size], -1)
@@ -161,11 +161,11 @@ def _gathered_gradient(blocks: Backward) -> Tensor:
 
 
 def _fake_forward(options: Any, *rest: Any) -> tuple[Tensors, Tensors]:
-    return attention.blank_forward(_split(options)[0], *rest)
+    return attention.blank_forward(options.problem, *rest)
 
 
 def _fake_backward(options: Any, *rest: Any) -> Tensors:
-    return attention.blank_grads(_split(options)[0], *rest)
+    return attention.blank_grads(options.problem, *rest)
 
 
 _OPERATOR = Operator(

@@ -4,17 +4,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from lamina.common.attention_problem import AttentionProblem
 from lamina.pytorch.attention import arguments
-from lamina.pytorch.attention.arguments import Arguments, Checked
+from lamina.pytorch.attention.arguments import Arguments
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.inference import InferenceParams, Rotation
 from lamina.pytorch.attention.kv_cache.append import refuse_backward
 from lamina.pytorch.attention.kv_cache.descriptions import check_descriptions
 from lamina.pytorch.attention.kv_cache.progress import Watch
 from lamina.pytorch.attention.operator import attention
+from lamina.pytorch.runtime.operator import Tensors
 
 
 class Cache(NamedTuple):
@@ -57,9 +57,7 @@ def aligned_mask_type(mask_type: str, layout: str) -> str:
     return "padding_causal_bottom_right" if "causal" in mask_type else "padding"
 
 
-def read_step(
-    cache: Cache, module: Any, given: Arguments, qkv: tuple[Tensor, Tensor, Tensor], layout: str
-) -> Checked:
+def check_step(cache: Cache, module: Any, given: Arguments, qkv: Any, layout: str) -> None:
     """Check a call against its cache, whose lengths are the ones that attention uses."""
     q, k, v = qkv
     if given.pad_between_seqs:
@@ -69,32 +67,17 @@ def read_step(
             f"key_layer has shape {list(k.shape)}; with inference_params it must hold only the "
             f"new tokens, like query_layer, whose shape is {list(q.shape)}"
         )
-    dtype, params = arguments.cast_type(q), cache.params
-    params._check(k, v, (dtype, dtype), layout)
+    params = cache.params
+    params._check(k, v, (k.dtype, v.dtype), layout)
     params._check_writer(module)
     check_descriptions(params, given, q, layout)
     batch = params.max_batch_size if layout == "thd" else q.shape[layout.index("b")]
-    bias, slopes = arguments.read_bias(given, q, (batch, q.shape[-2]))
-    return Checked(qkv, dtype, bias, slopes, None, (None, None, None, None), None)
-
-
-def paged_problem(
-    cache: Cache, problem: AttentionProblem, q: Tensor, bottom_right: bool
-) -> AttentionProblem:
-    """``problem``, with its keys in the cache. An unpaged cache has one page a sequence."""
-    return problem._replace(
-        kv_format="paged",
-        padded=True,
-        bottom_right=bottom_right,
-        needs_grad=False,
-        needs_bias_grad=False,
-        decode_tokens=cache.params._decode_tokens(q, problem.q_format),
-    )
+    arguments.check_bias(given, q, (batch, q.shape[-2]))
 
 
 def attend(
     cache: Cache, module: Any, problem: AttentionProblem, inputs: AttentionInputs
-) -> tuple[Tensor, Tensor | None]:
+) -> Tensors:
     """Append the new keys and values, and attend to all that are cached."""
     if torch.is_grad_enabled():
         with torch.no_grad():
@@ -102,11 +85,10 @@ def attend(
         sources = [t for t in inputs if t is not None and t.requires_grad]
         return refuse_backward(out, *sources) if sources else out, max_logit
     params, layout = cache.params, problem.q_format
-    with watch(params, module.layer_number):
-        q, k, v, table = params._append(module, *inputs[:3], layout, cache.rotation)
-        cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
-        starts = cu_q if layout == "thd" else None
-        paged = inputs._replace(
-            q=q, k=k, v=v, cu_q=cu_q, cu_kv=cu_kv, starts_q=starts, page_table=table
-        )
-        return attention(problem, paged)
+    q, k, v, table = params._append(module, *inputs[:3], layout, cache.rotation)
+    cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
+    starts = cu_q if layout == "thd" else None
+    paged = inputs._replace(
+        q=q, k=k, v=v, cu_q=cu_q, cu_kv=cu_kv, starts_q=starts, page_table=table
+    )
+    return attention(problem._replace(decode_tokens=params._decode_tokens(q, layout)), paged)
