@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import lamina.pytorch as te
+from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.attention import offsets
-from lamina.pytorch.runtime import replay
+from lamina.pytorch.fused.compaction import move_tokens, read_padding
+from lamina.pytorch.fused.rope import rope_split
+from tests.support import pretend
 
 PADDED = {"self_attn_mask_type": "padding_causal"}
 LLAMA = {"num_gqa_groups": 1, "fuse_qkv_params": True, "hidden_dropout": 0, "attention_dropout": 0}
@@ -80,4 +83,16 @@ def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypat
     replayed = step(1)
     assert list(replays.values()) == [1] * 10
     assert all(map(torch.equal, plain, replayed))
-    replay.forget()
+
+
+@pytest.mark.compiles
+def test_the_kernels_for_padding_and_offsets_compile(monkeypatch):
+    binaries = pretend.compile_only(monkeypatch, (9, 0))
+    x, cu = torch.zeros(4, 2, 4, 64, dtype=torch.bfloat16), torch.zeros(3, dtype=torch.int32)
+    places = read_padding(torch.zeros(2, 1, 1, 4, dtype=torch.bool))[1]
+    move_tokens(places, x.split([2, 1, 1], 2), True, False)
+    move_tokens(places, [x.flatten(2)], False, True)
+    tables = torch.zeros(4, 1, 1, 64, dtype=torch.bfloat16), None, cu
+    for heads in (x, x[:, :, :2]):
+        rope_split(heads, tables, RopeProblem(1, 1, True, False, True))
+    assert len(binaries) == 5 and "ld.global.v4" in binaries[1].asm["ptx"]
