@@ -85,6 +85,18 @@ def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypat
     assert all(map(torch.equal, plain, replayed))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["padding", "packed", "qk norm"])
+def test_compiled_equals_eager(device, case):
+    torch.compiler.reset()
+    (layer, call), results = build(case, device), []
+    for _ in range(2):
+        x, y = call(1)
+        results.append([y, *torch.autograd.grad(y, (x, *layer.parameters()), x.detach())])
+        layer.compile(fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*results, rtol=0.01, atol=0.01)
+
+
 @pytest.mark.compiles
 def test_the_kernels_for_padding_and_offsets_compile(monkeypatch):
     binaries = pretend.compile_only(monkeypatch, (9, 0))

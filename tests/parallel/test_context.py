@@ -215,6 +215,42 @@ def test_dropout_masks_differ_and_backward_repeats_them(two, method):
     assert_close(v.grad, own(torch.einsum("bihj,bihd->bjhd", weights, grad)), 1e-5)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_alibi_on_shared_heads_and_tokens_beside_a_causal_mask(four, method):
+    (tp_group, cp_group), qkv = pairs(), torch.randn(3, 8, 2, 12, 8, requires_grad=True)
+    own = partial(shard_sequences, cp_size=2, cp_rank=cp_group.rank())
+    mask, grad = own(torch.ones(8, 8).triu(1).bool())[None, None], torch.randn(8, 2, 96)
+    dpa = te.DotProductAttention(12, 8, tp_size=2, cp_group=cp_group, cp_comm_type=method)
+    dpa.set_tensor_parallel_group(tp_group)
+
+    def part(whole, dim):
+        return own(whole, dim=dim).chunk(2, dim + 2)[tp_group.rank()]
+
+    leaf = part(qkv, 1).detach().requires_grad_()
+    actual = dpa(*leaf, mask, core_attention_bias_type="alibi")
+    expected = te.DotProductAttention(12, 8)(*qkv, core_attention_bias_type="alibi")
+    torch.autograd.backward([actual, expected], [part(grad, 0), grad])
+    assert_close(actual, part(expected, 0), 1e-5)
+    assert_close(leaf.grad, part(qkv.grad, 1), 1e-5)
+    with pytest.raises(ValueError, match="attention_mask hides more"):
+        dpa(*leaf, ~mask)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_norms_on_a_part_of_the_input_get_whole_gradients(two, late):
+    options = {"hidden_dropout": 0, "attention_dropout": 0, "device": "cpu"}
+    options |= {"qk_norm_type": "LayerNorm", "output_layernorm": True, "sequence_parallel": True}
+    group = {"tp_size": 2} if late else {"tp_group": two.group}
+    layer = te.TransformerLayer(16, 16, 2, set_parallel_mode=True, **options, **group)
+    if late:
+        layer.set_tensor_parallel_group(two.group)
+    x, grad = torch.randn(2, 2, 4, 2, 16)[:, two.rank]
+    layer(x).backward(grad)
+    for norm in (layer.layernorm, layer.self_attention.q_norm, layer.self_attention.k_norm):
+        assert norm.weight.grad.any() and not norm.weight.sequence_parallel
+        assert torch.equal(two.summed(norm.weight.grad), 2 * norm.weight.grad)
+
+
 @pytest.mark.parametrize(("method", "layout"), [("p2p", "bshd"), ("a2a", "thd")])
 def test_compiled(two, method, layout):
     compare(method, Batch(two, layout, [11, 16], [16, 16]), (-1, 0), traced=True)

@@ -46,7 +46,7 @@ def _hides_more(problem: AttentionProblem, given: Arguments, shapes: Any, place:
         batch, starts = 1, [cu if s is None else s for cu, s in zip(offsets, slots, strict=True)]
     elif problem.q_format == "thd":  # a mask for the batch as it was before packing
         batch, place = offsets[0].shape[0] - 1, (1, 0)
-        rows = [extents[extents[0] == 1], extents[1]]
+        rows = [extents[1] if extents[0] == 1 else extents[0], extents[1]]
     sides = []
     for side, (cu, first) in enumerate(zip(offsets, starts, strict=True)):
         index = torch.arange(rows[side] * place[0], device=masks[0].device)

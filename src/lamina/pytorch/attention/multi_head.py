@@ -323,7 +323,7 @@ class MultiheadAttention(torch.nn.Module):
             (k, given.cu_seqlens_kv, given.cu_seqlens_kv_padded, call.max_seqlen_kv),
         ]
         place, places = core._context_place() if plan else (1, 0), []  # type: ignore[union-attr, operator]
-        for side, (heads, cu, slots, longest) in enumerate(sides[: 1 + cross]):
+        for side, (heads, cu, slots, longest) in enumerate(sides if cross else sides[:1]):
             own = tables[side : side + 1] if cross or tables[0] is tables[1] else tables
             cu, longest = (cu, longest) if slots is None else (slots, None)
             places.append(locate(heads, own, layout, None, cu, *place, longest))

@@ -177,7 +177,7 @@ def locate(
     if (cp_size, cp_rank) != (1, 0):
         check_count("cp_size", cp_size)
         check_range("cp_rank", cp_rank, 0, cp_size - 1)
-    packed, length = layout == "thd", t.shape[layout == "bshd"] * cp_size
+    packed, length = layout == "thd", t.shape[int(layout == "bshd")] * cp_size
     for table in tables:
         check_table(table, t.shape[-1], t.device, 0 if packed or starts is not None else length)
     if packed:
