@@ -93,7 +93,8 @@ def linear(
     """
     if not isinstance(x, Tensor):
         check_input("inp", x, ())
-    traced, forced, recipe_key = is_traced(x), autocast_dtype(x), active_key(state.scales)
+    traced, forced = is_traced(x), autocast_dtype(x)
+    recipe_key = active_key(state.scales, (x, *parameters))
     if forced is not None and not options.keep_residual_type and x.is_floating_point():
         x = x.to(forced)
     ending = residual is not None, add_input, return_input and x.requires_grad, dropout

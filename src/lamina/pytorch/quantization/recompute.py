@@ -33,8 +33,10 @@ def active_key(state: ScaleState, tensors: Iterable[Any] | None = None) -> str:
             raise RuntimeError(_UNKNOWN_RECOMPUTE.format("recipe"))
         return ""
     if key in EVALUATION_KEYS and not region.calibrating:
+        # A reentrant checkpoint's first pass could not see what is frozen, nor may its second.
+        blind = tensors is None or (thread.recompute and thread.recompute.record.reentrant)
         trains = torch.is_grad_enabled() and (
-            tensors is None or any(t is not None and t.requires_grad for t in tensors)
+            blind or any(t is not None and t.requires_grad for t in tensors or ())
         )
         if not trains and _is_evaluation():
             return EVALUATION_KEYS[key]
