@@ -69,7 +69,7 @@ def test_a_frameworks_own_recompute_needs_a_recipe_without_state(device):
         with te.autocast(recipe=Float8CurrentScaling()), activation_recompute_forward(True, phase):
             outputs.append(layer(x))
     assert torch.equal(*outputs)
-    with te.autocast(), pytest.raises(NotImplementedError, match="DelayedScaling"):
+    with te.autocast(recipe=DelayedScaling()), pytest.raises(NotImplementedError, match="Delayed"):
         activation_recompute_forward(True)
 
 

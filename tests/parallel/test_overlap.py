@@ -112,7 +112,7 @@ def test_overlap_on_equals_overlap_off(ranks, recipe):
     dtype, tolerance = precision(ranks, recipe)
     splits = {"fc1_fprop": {"num_splits": 2 * ranks.size}, "fc2_fprop": {"method": "ring_exchange"}}
     te.initialize_ub([256 * ranks.size, 128], ranks.size, dtype=dtype, ub_cfgs=splits)
-    x = torch.randn(ranks.size, 256, 128)[ranks.rank].to(ranks.device, dtype)
+    x = torch.randn(ranks.size, 512 // ranks.size, 128)[ranks.rank].to(ranks.device, dtype)
     chunked = {"ub_overlap_ag": True, "ub_overlap_rs": True}
     bulk = {"ub_bulk_dgrad": True, "ub_bulk_wgrad": True}
     results = []
@@ -179,8 +179,8 @@ def test_symmetric_memory_is_used_counted_and_freed(gpus):
     for _ in range(2):
         before = torch.cuda.memory_allocated()
         te.initialize_ub([16384, 1024], 2)
-        held = 3 * 8192 * 1024 * 2  # an inbox of two shards, and an outbox
-        assert torch.cuda.memory_allocated() - before >= held
+        needed = 3 * 8192 * 1024 * 2  # an inbox of two shards, and an outbox
+        assert torch.cuda.memory_allocated() - before >= needed
         spy = partial(mock.patch.object, PeerLink, autospec=True)
         with (
             spy("fetch", side_effect=PeerLink.fetch) as fetch,
@@ -193,7 +193,7 @@ def test_symmetric_memory_is_used_counted_and_freed(gpus):
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
         te.destroy_ub()
         freed = allocated - torch.cuda.memory_allocated(), reserved - torch.cuda.memory_reserved()
-        assert min(freed) >= held, (freed, held)
+        assert min(freed) >= needed, (freed, needed)
 
 
 def test_a_slow_rank_corrupts_nothing(gpus):

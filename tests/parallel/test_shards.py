@@ -70,7 +70,8 @@ def test_a_late_group_leaves_loaded_weights_alone(four):
 
 
 def test_an_operations_shards_start_different(two):
-    assert not agree(ops.BasicLinear(8, 8, tensor_parallel_mode="row", device="cpu").weight)
+    weight = ops.BasicLinear(64, 8, tensor_parallel_mode="row", device="cpu").weight
+    assert not agree(weight) and 0.12 < weight.abs().max() <= 64**-0.5
 
 
 def test_a_tracker_leaves_replicas_equal(two):

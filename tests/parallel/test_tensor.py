@@ -19,6 +19,7 @@ from tests.parallel.sharding import (
     assert_close,
     precision,
     region,
+    start_scales,
     uneven,
 )
 from tests.support.measure import qdq
@@ -213,12 +214,13 @@ def test_fp8_bytes_are_gathered(two, recipe):
 
 def test_amax_takes_one_collective_a_step(two):
     layers = [layer_pair(two, "gpt", torch.float32, True).shard for _ in range(2)]
+    start_scales(*layers)
     for step in range(3):
         with mock.patch.object(dist, "all_reduce", side_effect=dist.all_reduce) as all_reduce:
             with region("delayed"):
                 y = layers[1](layers[0](torch.randn(4, 2, 64) * (1 + step + two.rank)))
             (y.sum() * (1 + two.rank)).backward()
-        maxima = [c for c in all_reduce.call_args_list if dist.ReduceOp.SUM not in c.args[1:2]]
+        maxima = [c for c in all_reduce.call_args_list if c.args[1] == dist.ReduceOp.MAX]
         assert len(maxima) == 1
     for part in ("scaling_fwd", "scaling_bwd"):
         scale = layers[0].layernorm_mlp.fp8_meta[part].scale

@@ -4,6 +4,7 @@ They run one after another. ``LayerNormLinear`` and ``LayerNormMLP`` are the fus
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class BasicLinear(Linear, FusibleOperation):
             fuse_wgrad_accumulation=accumulate_into_main_grad,
             tp_group=_group(tensor_parallel_group) if tensor_parallel_mode else None,
             get_rng_state_tracker=rng_state_tracker_function,
-            init_method=_uniform,
+            init_method=partial(_uniform, in_features),
             bias=False,
             params_dtype=dtype,
             parallel_mode=tensor_parallel_mode,
@@ -95,8 +96,8 @@ class BasicLinear(Linear, FusibleOperation):
         )
 
 
-def _uniform(weight: Tensor) -> None:
-    bound = weight.shape[1] ** -0.5
+def _uniform(in_features: int, weight: Tensor) -> None:
+    bound = in_features**-0.5
     nn.init.uniform_(weight, -bound, bound)
 
 

@@ -1,3 +1,3 @@
-"""Weights that are held in FP8."""
+"""Weights that are stored in FP8."""
 
 from lamina.pytorch import QuantizedTensor

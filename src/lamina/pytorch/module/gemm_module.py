@@ -102,6 +102,7 @@ class GemmModule(ParameterModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._linear_state.scales.replicated = not self._parallel.sharded
         group, saved = self.tp_group, self._parallel.group
         if saved is not None and (group is None or Group.of("tp_group", group) != saved):
             self.set_tensor_parallel_group(None)  # another process has loaded the pickle
@@ -246,6 +247,7 @@ class GemmModule(ParameterModule):
             else:
                 device = "cpu" if self._first_device.type == "meta" else self._first_device
                 setattr(self, name, torch.empty(0, dtype=self.params_dtype, device=device))
+        self._linear_state.scales.replicated = not self._parallel.sharded
         self.weight_names += weights
         self.bias_names += biases
         self._gemms.append((Gemm(in_features, rows), (*weights, *biases)))

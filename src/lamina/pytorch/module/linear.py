@@ -27,7 +27,7 @@ class Linear(GemmModule):
     :param tp_group: The tensor-parallel process group.
     :param tp_size: Its number of ranks, if it comes later through ``set_tensor_parallel_group``.
     :param get_rng_state_tracker: Returns the :class:`CudaRNGStatesTracker` whose stream initialises
-        the parameters.
+        the weight. Shards start different without one too.
     :param rng_tracker_name: That stream's name, if it is not the default one.
     :param init_method: Fills the weight in place. The default is normal, with a deviation of 0.023.
     :param return_bias: Return ``(y, bias)`` without adding the bias.
