@@ -5,6 +5,8 @@ import io
 import pickle
 import struct
 import warnings
+from functools import partial
+from operator import getitem
 
 import pytest
 import safetensors.torch
@@ -189,6 +191,15 @@ def test_distributed_checkpoints_pass_to_and_from_torch(tmp_path, load):
 
 
 @pytest.mark.versions
+def test_a_distributed_checkpoint_carries_master_copies(tmp_path):
+    layer, resumed = stored_in_fp8(), stored_in_fp8()
+    train(layer, layer, "delayed", (4, 32))
+    dcp.async_save(layer.state_dict(), checkpoint_id=tmp_path).result()
+    three_lines(resumed, tmp_path)
+    assert_same(*(train(m, m, "delayed", (4, 32), [3, 4]) for m in (resumed, layer)))
+
+
+@pytest.mark.versions
 def test_set_model_state_dict_takes_a_full_torch_checkpoint():
     plain, layer = torch.nn.Linear(8, 8), te.Linear(8, 8, device="cpu")
     options = dsd.StateDictOptions(full_state_dict=True)
@@ -247,6 +258,24 @@ def test_a_module_can_be_copied_in_the_middle_of_a_step(device, kind, recipe):
     for other in copies:
         assert_same(call(other, False), expected)
     in_flight.sum().backward()
+
+
+def test_attention_is_copied_with_its_cache_and_tracker():
+    tracker = te.CudaRNGStatesTracker()
+    tracker.add("model-parallel-rng", 1)
+    options = {"attn_mask_type": "padding_causal", "qkv_format": "bshd", "layer_number": 1}
+    get_tracker = partial(getitem, [tracker], 0)
+    attention = te.MultiheadAttention(32, 2, get_rng_state_tracker=get_tracker, **options).eval()
+    cache = te.InferenceParams(1, 8, num_heads_kv=2, head_dim_k=16, dtype=torch.float32)
+    x, outputs = torch.randn(1, 4, 32).to(attention.proj.weight), []
+    with torch.no_grad():
+        cache.pre_step({0: 3})
+        attention(x[:, :3], inference_params=cache)
+        pair = attention, cache
+        for module, own in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair)), pair):
+            own.pre_step({0: 1})
+            outputs.append(module(x[:, 3:], inference_params=own))
+    assert_same(outputs[:2], outputs[1:])
 
 
 def test_a_pickle_says_when_it_lacks_an_initializer():

@@ -154,11 +154,12 @@ class GemmModule(ParameterModule):
         if get_tracker is not None:
             with get_tracker().fork(*filter(None, [self.rng_tracker_name])):
                 return fill(parameter, initialize)
-        if parallel.sharded:
-            initialize = ShardDraw.new(parameter, initialize, parallel.rank)
-            if parallel.group is None:
-                self._early_draws[name] = initialize
-        fill(parameter, initialize)
+        if not parallel.sharded:
+            return fill(parameter, initialize)
+        draw = ShardDraw.new(parameter, initialize, parallel.rank)
+        fill(parameter, draw.apply)
+        if parallel.group is None:
+            self._early_draws[name] = draw
 
     def get_extra_state(self) -> torch.Tensor:
         """The delayed scales and their history, and what the weights are; often no bytes."""
@@ -195,6 +196,7 @@ class GemmModule(ParameterModule):
         has_scales = extra_state.check(state_dict.get(name), slots, name)  # before any change
         super()._load_from_state_dict(state_dict, prefix, *rest)
         loaded = {n: state_dict[prefix + n] for n in self.weight_names if prefix + n in state_dict}
+        self._early_draws = {n: draw for n, draw in self._early_draws.items() if n not in loaded}
         if loaded and not has_scales:
             self._linear_state.scales.reset()
         if self._weight_storage is not None:  # assign=True leaves the checkpoint's tensors in place

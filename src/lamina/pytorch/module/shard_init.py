@@ -22,7 +22,8 @@ class ShardDraw(NamedTuple):
         """The stream that is to fill ``weight``."""
         return cls(initialize, int(draw_seed(weight.device)), rank, weight.dtype, weight.device)
 
-    def __call__(self, weight: torch.Tensor) -> None:
+    def apply(self, weight: torch.Tensor) -> None:
+        """Fill ``weight``, and leave the default generators as they were."""
         gpus = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             for gpu in gpus:
@@ -41,5 +42,5 @@ class ShardDraw(NamedTuple):
     def _copy_into(self, weight: torch.Tensor) -> None:
         """The weight may have been moved, converted or quantized since."""
         values = torch.empty(weight.shape, dtype=self.dtype, device=self.device)
-        self(values)
+        self.apply(values)
         weight.copy_(values)
