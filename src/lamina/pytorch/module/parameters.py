@@ -48,7 +48,8 @@ class InitOnly:
 class ParameterModule(BaseModule):
     """A module that remembers how each of its parameters is initialised, and marked."""
 
-    _under_fsdp = False
+    _is_fsdp_managed_module = False
+    """``fully_shard`` sets this, once it has replaced the module's parameters."""
 
     def __init__(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
         super().__init__()
@@ -129,15 +130,10 @@ class ParameterModule(BaseModule):
         super().__setstate__(state)
         self._restore_marks()
 
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        """``fully_shard`` sets this on a module, once it has replaced the module's parameters."""
-        return self._under_fsdp
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, managed: bool) -> None:
-        self._under_fsdp = managed
-        self._restore_marks()
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_is_fsdp_managed_module":  # the compiler would take a property for True
+            self._restore_marks()
 
     def _finish(self) -> None:
         self.reset_parameters(defer_init=self._first_device.type == "meta")

@@ -44,11 +44,11 @@ def quantize_weights(
     module: Any, storage: WeightStorage, earlier: dict[str, Any], first_values: bool = False
 ) -> None:
     """Quantize each plain weight; into its ``earlier`` parameter, which optimizers may hold."""
-    if module._is_fsdp_managed_module:  # FSDP2 owns the parameters, and keeps them plain
+    if module._is_fsdp_managed_module:  # FSDP owns the parameters, and keeps them plain
         return
     for name in module.weight_names:
         plain = getattr(module, name)
-        if plain.is_meta or isinstance(plain, QuantizedTensor):
+        if plain.is_meta or isinstance(plain, QuantizedTensor) or hasattr(plain, "device_mesh"):
             continue
         values, weight = plain.detach(), earlier.get(name)
         if weight is None or weight.is_meta:
