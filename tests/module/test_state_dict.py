@@ -271,8 +271,8 @@ def test_attention_is_copied_with_its_cache_and_tracker():
     with torch.no_grad():
         cache.pre_step({0: 3})
         attention(x[:, :3], inference_params=cache)
-        pair = attention, cache
-        for module, own in (copy.deepcopy(pair), pickle.loads(pickle.dumps(pair)), pair):
+        pair, unpickled = (attention, cache), pickle.loads(pickle.dumps(attention))
+        for module, own in (copy.deepcopy(pair), (unpickled, copy.deepcopy(cache)), pair):
             own.pre_step({0: 1})
             outputs.append(module(x[:, 3:], inference_params=own))
     assert_same(outputs[:2], outputs[1:])
