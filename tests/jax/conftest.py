@@ -1,4 +1,4 @@
-"""Where the JAX tests run: the twins, the kernels in Triton's interpreter, and a GPU."""
+"""Where the JAX tests run: the references, the kernels in Triton's interpreter, and a GPU."""
 
 import os
 from importlib.util import find_spec
@@ -21,7 +21,7 @@ else:
 
 @pytest.fixture(autouse=True)
 def _platform(request, monkeypatch):
-    """Tests run the twins on a CPU, unless they are marked or parametrised for another place."""
+    """Tests run the references on a CPU, unless they are marked or given another place."""
     place = request.getfixturevalue("place") if "place" in request.fixturenames else "cpu"
     if request.node.get_closest_marker("gpu"):
         if bridge.gpu() is None:

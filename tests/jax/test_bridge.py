@@ -33,7 +33,7 @@ def test_running_a_layer_imports_no_torch(platform):
     assert result.stdout == "-1.63 False\n", result.stderr
 
 
-def test_an_old_jax_warns_once_and_runs_the_twins(monkeypatch):
+def test_an_old_jax_warns_once_and_runs_the_references(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 8, 0))
     monkeypatch.setattr(bridge, "gpu", FIND_GPU)
     FIND_GPU.cache_clear()
@@ -72,7 +72,7 @@ def test_steps_replay_a_graph_and_follow_new_lengths(recipe, monkeypatch):
                 replays.append((counts, result))
         # The others are the first two, and those for which XLA's allocator moved a buffer.
         assert 20 <= len(replays) <= 29
-        if recipe is None:  # the twins
+        if recipe is None:  # the references
             reference, arrays = graphed, jax.device_put(arrays, jax.devices("cpu")[0])
         else:  # the same launches, from Python
             reference = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 10**6})

@@ -92,8 +92,8 @@ class Pair:
         self.theirs = build(device=device, params_dtype=getattr(torch, self.dtype))
         self.exact = build(device="cpu", params_dtype=torch.float64)
         for name, value in in_pytorch_layout(self.variables["params"]).items():
-            for twin in (self.theirs, self.exact):
-                twin.get_parameter(name).data.copy_(torch.tensor(value))
+            for module in (self.theirs, self.exact):
+                module.get_parameter(name).data.copy_(torch.tensor(value))
         self.angles = None
         if layer.enable_rotary_pos_emb:
             neighbours = "rotary_pos_interleaved" in theirs

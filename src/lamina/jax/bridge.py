@@ -61,7 +61,7 @@ def gpu() -> Gpu | None:
 
 
 def _decline(reason: str) -> Any:
-    warnings.warn(f"{reason}. Lamina runs their slower twins in jax.numpy.", stacklevel=3)
+    warnings.warn(f"{reason}. Lamina runs their slower references in jax.numpy.", stacklevel=3)
 
 
 def takes(*arrays: Any) -> bool:
@@ -70,7 +70,7 @@ def takes(*arrays: Any) -> bool:
     return gpu() is not None and all(readable)
 
 
-def either(kernels: Callable[..., Any], twin: Callable[..., Any], *arrays: Any) -> Any:
+def either(kernels: Callable[..., Any], reference: Callable[..., Any], *arrays: Any) -> Any:
     """``kernels(*arrays)``, unless the program turns out to be compiled for a CPU."""
     facts = gpu()
     assert facts is not None
@@ -78,7 +78,7 @@ def either(kernels: Callable[..., Any], twin: Callable[..., Any], *arrays: Any) 
     def alike(function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arrays: varying_like(function(*arrays), arrays)
 
-    branches = {"default": alike(twin), facts.platform: alike(kernels)}
+    branches = {"default": alike(reference), facts.platform: alike(kernels)}
     return jax.lax.platform_dependent(*arrays, **branches)
 
 

@@ -56,7 +56,7 @@ class Placement(NamedTuple):
 
     @property
     def private(self) -> Spec:
-        """The spec of what :func:`keep` returns."""
+        """The spec of what :func:`save` returns."""
         return Spec(self.axes)
 
     def size(self, axes: Axes) -> int:
@@ -95,13 +95,13 @@ class Placement(NamedTuple):
         return Spec(*(tuple(name for name in entry if name in wanted) for entry in entries))
 
 
-def keep(saved: Any) -> Any:
+def save(saved: Any) -> Any:
     """What one shard's forward pass saves, as its slice of arrays with a row for each shard."""
     return jax.tree.map(lambda x: x[None], saved)
 
 
-def kept(saved: Any) -> Any:
-    """The inverse of :func:`keep`."""
+def restore(saved: Any) -> Any:
+    """The inverse of :func:`save`."""
     return jax.tree.map(lambda x: x[0], saved)
 
 

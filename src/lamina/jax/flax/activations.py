@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from lamina.common.prologue import ACTIVATIONS, Activation, activation_of
-from lamina.jax.primitives.twins import activated, widen
+from lamina.jax.primitives.reference import activated, widen
 
 _CURVES = {"quick_gelu": "qgelu", "squared_relu": "srelu"}
 _NAMES = {entry: name for name, entry in ACTIVATIONS.items()}

@@ -14,8 +14,8 @@ from lamina.jax.attention_call import check_float
 from lamina.jax.flax.activations import activate, fused_activation
 from lamina.jax.flax.axes import Names, tensor_axis
 from lamina.jax.flax.parameters import Initializer, as_matrix, norm_parameters, parameter, scales
-from lamina.jax.functional.linear import linear_chain
-from lamina.jax.functional.linear_plan import Chain, Inputs, Stage
+from lamina.jax.functional.linear import linear
+from lamina.jax.functional.linear_plan import Inputs, LinearPlan, Stage
 from lamina.jax.placement import Placement
 from lamina.jax.quantize import SETTINGS
 
@@ -78,17 +78,17 @@ def _dense(module: Any, rows: _Rows, may_split_rows: bool) -> tuple[Stage, str, 
     return Stage(kernel, bias, scales(module, "kernel")), split, features
 
 
-def _head(module: Any, rows: _Rows) -> tuple[Chain, Inputs]:
-    """The start of a chain, for a module whose norm is optional."""
-    chain = Chain(SETTINGS.value.precision, rows.place)
+def _norm_plan(module: Any, rows: _Rows) -> tuple[LinearPlan, Inputs]:
+    """The plan and the inputs up to the first GEMM, for a module whose norm is optional."""
+    plan = LinearPlan(SETTINGS.value.precision, rows.place)
     if not module.enable_layernorm:
-        return chain, Inputs(rows.x)
+        return plan, Inputs(rows.x)
     if rows.axes not in ((-1,), (len(rows.tokens),)):
         raise ValueError(f"axis is {module.axis!r}; after a norm it must be -1")
     width = rows.features[0]
     norm, gamma, beta = norm_parameters(module, width, module.ln_bias_init, module.ln_bias_axes)
-    chain = chain._replace(norm=norm, return_norm=bool(module.return_layernorm_output))
-    return chain, Inputs(rows.x, gamma, beta)
+    plan = plan._replace(norm=norm, return_norm=bool(module.return_layernorm_output))
+    return plan, Inputs(rows.x, gamma, beta)
 
 
 class LayerNorm(nn.Module):
@@ -115,8 +115,8 @@ class LayerNorm(nn.Module):
         """Normalise ``x``."""
         rows = _Rows(x, -1, False)
         norm, gamma, beta = norm_parameters(self, rows.features[0], self.bias_init, self.bias_axes)
-        chain = Chain(Precision(), rows.place, norm=norm, return_norm=True)
-        return rows.output(linear_chain(chain, Inputs(rows.x, gamma, beta)).normed, rows.features)
+        plan = LinearPlan(Precision(), rows.place, norm=norm, return_norm=True)
+        return rows.output(linear(plan, Inputs(rows.x, gamma, beta)).normed, rows.features)
 
 
 class DenseGeneral(nn.Module):
@@ -159,9 +159,9 @@ class DenseGeneral(nn.Module):
         stage, split, features = _dense(self, rows, may_split_rows=True)
         if residual is not None:
             residual = residual.reshape(*rows.x.shape[:2], *stage.kernel.shape[1:])
-        chain = Chain(SETTINGS.value.precision, rows.place, (split,))
-        chain = chain._replace(add_residual=residual is not None)
-        outputs = linear_chain(chain, Inputs(rows.x, stages=(stage,), residual=residual))
+        plan = LinearPlan(SETTINGS.value.precision, rows.place, (split,))
+        plan = plan._replace(add_residual=residual is not None)
+        outputs = linear(plan, Inputs(rows.x, stages=(stage,), residual=residual))
         return rows.output(outputs.y, features)
 
 
@@ -210,10 +210,10 @@ class LayerNormDenseGeneral(nn.Module):
     def _project(self, inputs: Array, return_input: bool) -> tuple[Array, Any, Any]:
         """A residual branch that starts from the returned input costs no pass in backward."""
         rows = _Rows(inputs, self.axis, self.transpose_batch_sequence, self.layernorm_input_axes)
-        chain, arrays = _head(self, rows)
-        stage, split, features = _dense(self, rows, may_split_rows=chain.norm is None)
-        chain = chain._replace(splits=(split,), return_input=return_input)
-        y, normed, x = linear_chain(chain, arrays._replace(stages=(stage,)))
+        plan, arrays = _norm_plan(self, rows)
+        stage, split, features = _dense(self, rows, may_split_rows=plan.norm is None)
+        plan = plan._replace(splits=(split,), return_input=return_input)
+        y, normed, x = linear(plan, arrays._replace(stages=(stage,)))
         if self.depth_scaling is not None:
             y = y / float(self.depth_scaling)
         return rows.output(y, features), rows.like_input(normed), rows.like_input(x)
@@ -283,16 +283,16 @@ class LayerNormMLP(nn.Module):
         check_range("intermediate_dropout_rate", self.intermediate_dropout_rate, 0, 1)
         activation = fused_activation(self.activations, self.activation_params)
         rows = _Rows(inputs, self.axis, self.transpose_batch_sequence, self.layernorm_input_axes)
-        (chain, arrays), stages = _head(self, rows), self._stages(rows.features)
+        (plan, arrays), stages = _norm_plan(self, rows), self._stages(rows.features)
         even = self.intermediate_dim % rows.place.size(rows.place.tensor) == 0
         splits = ("column", "row") if even else ("", "")
-        chain = chain._replace(splits=splits, names=(self.ffn1_ckpt_name, self.ffn2_ckpt_name))
+        plan = plan._replace(splits=splits, names=(self.ffn1_ckpt_name, self.ffn2_ckpt_name))
         if activation and (deterministic or not self.intermediate_dropout_rate):
-            chain = chain._replace(activation=activation, add_input=add_input)
-            y, normed, _ = linear_chain(chain, arrays._replace(stages=stages))
+            plan = plan._replace(activation=activation, add_input=add_input)
+            y, normed, _ = linear(plan, arrays._replace(stages=stages))
             return rows.output(y, rows.features), rows.like_input(normed)
-        first = chain._replace(splits=splits[:1], names=chain.names[:1])
-        y, normed, _ = linear_chain(first, arrays._replace(stages=stages[:1]))
+        first = plan._replace(splits=splits[:1], names=plan.names[:1])
+        y, normed, _ = linear(first, arrays._replace(stages=stages[:1]))
         hidden = activate(self.activations, self.activation_params, y)
         hidden = nn.Dropout(
             self.intermediate_dropout_rate,
@@ -300,8 +300,8 @@ class LayerNormMLP(nn.Module):
             rng_collection=self.intermediate_dropout_rng_name,
         )(rows.output(hidden, hidden.shape[2:]), deterministic)
         hidden = _Rows(hidden, -1, self.transpose_batch_sequence).x
-        second = Chain(chain.precision, chain.place, splits[1:], names=chain.names[1:])
-        y = rows.output(linear_chain(second, Inputs(hidden, stages=stages[1:])).y, rows.features)
+        second = LinearPlan(plan.precision, plan.place, splits[1:], names=plan.names[1:])
+        y = rows.output(linear(second, Inputs(hidden, stages=stages[1:])).y, rows.features)
         return y + inputs if add_input else y, rows.like_input(normed)
 
     def _stages(self, features: tuple[int, ...]) -> tuple[Stage, Stage]:

@@ -11,7 +11,7 @@ from jax import Array
 from lamina.common.errors import check_choice, check_count
 from lamina.jax.flax.axes import Names
 from lamina.jax.flax.parameters import Initializer, parameter
-from lamina.jax.primitives.twins import widen
+from lamina.jax.primitives.reference import widen
 
 
 def rotated(x: Array, positions: Array, windows: tuple[int, int], method: str) -> Array:

@@ -15,7 +15,7 @@ from lamina.common.attention_problem import AttentionProblem
 from lamina.jax.placement import Placement, total
 from lamina.jax.primitives.attention_choice import attend
 from lamina.jax.primitives.attention_inputs import AttentionInputs, packed, unpacked
-from lamina.jax.primitives.twins import widen
+from lamina.jax.primitives.reference import widen
 from lamina.kernels.spec import round_up
 
 _VECTOR = 8

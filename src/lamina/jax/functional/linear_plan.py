@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
     x: Any
 
 
-class Chain(NamedTuple):
+class LinearPlan(NamedTuple):
     """The options of one call."""
 
     precision: Precision

@@ -1,1 +1,1 @@
-"""Operations on one device's arrays: kernels on a GPU, and their jax.numpy twins elsewhere."""
+"""Operations on one device's arrays: kernels on a GPU, and their jax.numpy references elsewhere."""

@@ -12,7 +12,7 @@ from jax import Array
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.jax import bridge
-from lamina.jax.primitives import attention_twin
+from lamina.jax.primitives import attention_reference
 from lamina.jax.primitives.attention_inputs import AttentionInputs
 from lamina.jax.primitives.sequences import Spans
 from lamina.planning.attention_choice import choose
@@ -23,12 +23,15 @@ _BACK_ENDS = ("hopper", "triton", "reference")
 def attend(
     direction: str, problem: AttentionProblem, inputs: AttentionInputs, *saved: Array
 ) -> Any:
-    """``forward`` or ``backward`` of :mod:`~lamina.jax.primitives.attention_twin`."""
-    sizes, twin = _sizes(problem, inputs), partial(getattr(attention_twin, direction), problem)
+    """``forward`` or ``backward`` of :mod:`~lamina.jax.primitives.attention_reference`."""
+    sizes, reference = (
+        _sizes(problem, inputs),
+        partial(getattr(attention_reference, direction), problem),
+    )
     name = choose(problem, sizes, _BACK_ENDS, partial(_objections, problem, sizes, inputs))
     if name == "reference":
-        return twin(inputs, *saved)
-    return bridge.either(_kernels(direction, name, problem, sizes), twin, inputs, *saved)
+        return reference(inputs, *saved)
+    return bridge.either(_kernels(direction, name, problem, sizes), reference, inputs, *saved)
 
 
 def _kernels(direction: str, *description: Any) -> Any:
@@ -78,14 +81,14 @@ def _self_check(dtype: str, size: int, padded: bool) -> list[str]:
     problem = AttentionProblem(dtype, 4, 2, size, size, size**-0.5, layout, layout, 100, 0)
     try:
         with ThreadPoolExecutor(1) as untraced:  # a new thread is outside the caller's jit
-            untraced.submit(_compare_with_twin, problem._replace(padded=padded)).result()
+            untraced.submit(_compare_with_reference, problem._replace(padded=padded)).result()
     except Exception as error:  # a compiler can fail in any way
         warnings.warn(f"The hopper attention back end failed its self-check: {error}", stacklevel=1)
         return ["it failed its self-check on this Triton"]
     return []
 
 
-def _compare_with_twin(problem: AttentionProblem) -> None:
+def _compare_with_reference(problem: AttentionProblem) -> None:
     noise = np.random.default_rng(0).standard_normal((2, 300, 12, problem.qk_size))
     *qkv, dout = jnp.split(jnp.asarray(noise, problem.dtype), (4, 6, 8), 2)
     spans = Spans(*jnp.array([[[70, 200]] * 2, [[0, 90]] * 2], jnp.int32))
@@ -95,7 +98,7 @@ def _compare_with_twin(problem: AttentionProblem) -> None:
     description = "hopper", problem, _sizes(problem, inputs)
     saved = jax.jit(_kernels("forward", *description))(inputs)
     found = saved[0], *jax.jit(_kernels("backward", *description))(inputs, *saved, dout)[:3]
-    out, lse = attention_twin.forward(problem, inputs)
-    wanted = out, *attention_twin.backward(problem, inputs, out, lse, dout)[:3]
+    out, lse = attention_reference.forward(problem, inputs)
+    wanted = out, *attention_reference.backward(problem, inputs, out, lse, dout)[:3]
     for ours, theirs in zip(found, wanted, strict=True):
         np.testing.assert_allclose(ours.astype("f"), theirs.astype("f"), rtol=0.03, atol=0.03)

@@ -1,4 +1,4 @@
-"""The Hopper and the general attention kernels, on JAX arrays. The contracts are the twin's."""
+"""The Hopper and the general attention kernels, on JAX arrays. See their reference."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.jax import bridge
 from lamina.jax.bridge import Recorder, Ref
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
-from lamina.jax.primitives.attention_twin import summed_like
+from lamina.jax.primitives.attention_reference import summed_like
 from lamina.kernels.attention.launches import Launches
 
 
@@ -41,7 +41,7 @@ def hopper() -> Any:
 def forward(
     name: str, problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs
 ) -> tuple[Array, ...]:
-    """See :func:`lamina.jax.primitives.attention_twin.forward`."""
+    """See :func:`lamina.jax.primitives.attention_reference.forward`."""
 
     def program(gpu: Recorder, *refs: Any) -> Any:
         pointers = _pointers(problem, sizes, *refs)
@@ -61,7 +61,7 @@ def forward(
 def backward(
     name: str, problem: AttentionProblem, sizes: Sizes, inputs: AttentionInputs, *saved: Array
 ) -> tuple[Any, ...]:
-    """See :func:`lamina.jax.primitives.attention_twin.backward`."""
+    """See :func:`lamina.jax.primitives.attention_reference.backward`."""
     out, lse, dout = saved
     bias_type = inputs.bias.dtype.name if problem.needs_bias_grad else ""
 

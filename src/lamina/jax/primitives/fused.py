@@ -1,4 +1,4 @@
-"""The layers' kernels, as programs for the bridge. Each one's contract is that of its twin."""
+"""The layers' kernels, as programs for the bridge. Each one's contract is that of its reference."""
 
 from typing import Any
 
@@ -6,63 +6,63 @@ from lamina.common.formats import Usage
 from lamina.common.gemm_problem import GemmProblem, Side
 from lamina.common.prologue import Activation, Norm
 from lamina.jax.bridge import Recorder, Ref
-from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
+from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
 from lamina.kernels.activation import activation_spec
 from lamina.kernels.norm import norm_backward_spec, norm_rows_spec, norm_tiles_spec
 from lamina.kernels.quantize.cast import add_rows_spec, cast_spec
 from lamina.kernels.spec import Buffer, KernelSpec
 
 
-def cast(through: str, target: Target, gpu: Recorder, scale: Any, x: Ref) -> QuantizedStorage:
-    """See :func:`lamina.jax.primitives.twins.cast`."""
-    return _produce(gpu, cast_spec(*_extents(x), through, target.usage, 0), target, scale, x)
+def cast(through: str, quantizer: Quantizer, gpu: Recorder, scale: Any, x: Ref) -> QuantizedStorage:
+    """See :func:`lamina.jax.primitives.reference.cast`."""
+    return _produce(gpu, cast_spec(*_extents(x), through, quantizer.usage, 0), quantizer, scale, x)
 
 
 def activate(
-    activation: Activation, target: Target, gpu: Recorder, scale: Any, x: Ref
+    activation: Activation, quantizer: Quantizer, gpu: Recorder, scale: Any, x: Ref
 ) -> QuantizedStorage:
-    """See :func:`lamina.jax.primitives.twins.activate`."""
+    """See :func:`lamina.jax.primitives.reference.activate`."""
     rows, width = x.shape[0], x.shape[1] // (1 + activation.gated)
-    spec = activation_spec(rows, width, activation, False, target.usage, 0)
-    return _produce(gpu, spec, target, scale, x)
+    spec = activation_spec(rows, width, activation, False, quantizer.usage, 0)
+    return _produce(gpu, spec, quantizer, scale, x)
 
 
 def activate_backward(
-    activation: Activation, target: Target, gpu: Recorder, scale: Any, grad: Ref, x: Ref
+    activation: Activation, quantizer: Quantizer, gpu: Recorder, scale: Any, grad: Ref, x: Ref
 ) -> QuantizedStorage:
-    """See :func:`lamina.jax.primitives.twins.activate_backward`."""
+    """See :func:`lamina.jax.primitives.reference.activate_backward`."""
     rows, width = grad.shape
-    fmt = target.usage.format
+    fmt = quantizer.usage.format
     if activation.gated and fmt and fmt.data_shape(rows, width)[1] != width:
         # The kernel cannot pad between its two halves, so the cast is a pass of its own.
-        wide = Target(Usage("float32"))
+        wide = Quantizer(Usage("float32"))
         values = activate_backward(activation, wide, gpu, (None, None), grad, x).plain
-        return cast("float32", target, gpu, scale, values)
-    spec = activation_spec(rows, width, activation, True, target.usage, 0)
-    return _produce(gpu, spec, target, scale, grad, x)
+        return cast("float32", quantizer, gpu, scale, values)
+    spec = activation_spec(rows, width, activation, True, quantizer.usage, 0)
+    return _produce(gpu, spec, quantizer, scale, grad, x)
 
 
 def measure_rows(
-    norm: Norm, target: Target, gpu: Recorder, x: Ref, gamma: Ref, beta: Ref | None
+    norm: Norm, quantizer: Quantizer, gpu: Recorder, x: Ref, gamma: Ref, beta: Ref | None
 ) -> tuple[QuantizedStorage, tuple[Ref | None, Ref]]:
-    """See :func:`lamina.jax.primitives.twins.measure_rows`."""
-    amax, spec = _amax(gpu, target), norm_rows_spec(*_extents(x), norm, target.usage.plain, 0)
+    """See :func:`lamina.jax.primitives.reference.measure_rows`."""
+    amax, spec = _amax(gpu, quantizer), norm_rows_spec(*_extents(x), norm, quantizer.usage.plain, 0)
     plain, mean, rstd = gpu.launch(spec, x, gamma, beta, amax)
     return QuantizedStorage(plain, amax=amax), (mean, rstd)
 
 
 def normalize(
-    norm: Norm, target: Target, gpu: Recorder, scale: Any, x: Ref, *rest: Ref | None
+    norm: Norm, quantizer: Quantizer, gpu: Recorder, scale: Any, x: Ref, *rest: Ref | None
 ) -> QuantizedStorage:
-    """See :func:`lamina.jax.primitives.twins.normalize`."""
-    spec = norm_tiles_spec(*_extents(x), norm, target.usage, 0)
-    return _produce(gpu, spec, target, scale, x, *rest)
+    """See :func:`lamina.jax.primitives.reference.normalize`."""
+    spec = norm_tiles_spec(*_extents(x), norm, quantizer.usage, 0)
+    return _produce(gpu, spec, quantizer, scale, x, *rest)
 
 
 def normalize_backward(
     norm: Norm, gpu: Recorder, grad: Ref, x: Ref, gamma: Ref, *rest: Ref | None
 ) -> tuple[Ref, Ref, Ref | None]:
-    """See :func:`lamina.jax.primitives.twins.normalize_backward`."""
+    """See :func:`lamina.jax.primitives.reference.normalize_backward`."""
     rows, width = x.shape
     spec = norm_backward_spec(rows, width, (width,) * 3, x.dtype, norm, gpu.facts.processors)
     x_grad, gammas, betas = gpu.launch(spec, grad, x, gamma, *rest)
@@ -70,7 +70,7 @@ def normalize_backward(
 
 
 def multiply(dtype: str, fast: bool, gpu: Recorder, a: Operand, b: Operand, *terms: Any) -> Ref:
-    """See :func:`lamina.jax.primitives.twins.multiply`."""
+    """See :func:`lamina.jax.primitives.reference.multiply`."""
     (m, k), n = a.data.shape, b.data.shape[0]
     left, right = (Side(side.data.dtype, scaling="tensor") for side in (a, b))
     problem = GemmProblem(m, k, n, left, right, dtype, fast, *(t is not None for t in terms))
@@ -82,8 +82,8 @@ def _extents(x: Ref) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], x.shape[1]
 
 
-def _amax(gpu: Recorder, target: Target) -> Ref | None:
-    return gpu.allocate(Buffer((1,), "float32", zeroed=True)) if target.measure else None
+def _amax(gpu: Recorder, quantizer: Quantizer) -> Ref | None:
+    return gpu.allocate(Buffer((1,), "float32", zeroed=True)) if quantizer.measure else None
 
 
 def _add_rows(gpu: Recorder, partial: Any, dtype: Any) -> Any:
@@ -91,11 +91,11 @@ def _add_rows(gpu: Recorder, partial: Any, dtype: Any) -> Any:
 
 
 def _produce(
-    gpu: Recorder, spec: KernelSpec, target: Target, scale: Any, *inputs: Any
+    gpu: Recorder, spec: KernelSpec, quantizer: Quantizer, scale: Any, *inputs: Any
 ) -> QuantizedStorage:
-    amax = _amax(gpu, target)
+    amax = _amax(gpu, quantizer)
     plain, data, inverse, data_t, inverse_t, sums = gpu.launch(spec, *inputs, *scale, amax)
     rowwise, columnwise = data and Operand(data, inverse), data_t and Operand(data_t, inverse_t)
     return QuantizedStorage(
-        plain, rowwise, columnwise, _add_rows(gpu, sums, target.usage.sums), amax
+        plain, rowwise, columnwise, _add_rows(gpu, sums, quantizer.usage.sums), amax
     )

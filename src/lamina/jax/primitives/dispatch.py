@@ -1,35 +1,38 @@
-"""The choice between the layers' kernels and their twins, which have the same names."""
+"""The choice between the layers' kernels and their references, which have the same names."""
 
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lamina.jax import bridge
-from lamina.jax.primitives import twins
-from lamina.jax.primitives.produced import Operand, Target
+from lamina.jax.primitives import reference
+from lamina.jax.primitives.storage import Operand, Quantizer
+
+Result = TypeVar("Result")
 
 
-def compute(name: str, options: tuple[Any, ...], *arrays: Any) -> Any:
-    """The function ``name`` of :mod:`~lamina.jax.primitives.twins`, as a kernel if it can be."""
-    twin = partial(getattr(twins, name), *options)
+def compute(function: Callable[..., Result], options: tuple[Any, ...], *arrays: Any) -> Result:
+    """A ``function`` of :mod:`~lamina.jax.primitives.reference`, as a kernel if it can be."""
+    plain = partial(function, *options)
     if not bridge.takes(*arrays):
-        return twin(*arrays)
+        return plain(*arrays)
     from lamina.jax.primitives import fused  # imports Triton
     from lamina.kernels.norm import WIDEST
 
-    in_fp8 = any(isinstance(option, Target) and option.usage.format for option in options)
-    holds_rows = name in ("measure_rows", "normalize_backward")
-    if ((in_fp8 or name == "multiply") and _no_fp8()) or (
-        holds_rows and arrays[0].shape[1] > WIDEST
-    ):
-        return twin(*arrays)
-    return bridge.either(
-        partial(bridge.run, partial(getattr(fused, name), *options)), twin, *arrays
-    )
+    in_fp8 = any(isinstance(option, Quantizer) and option.usage.format for option in options)
+    if (in_fp8 or function is reference.multiply) and _no_fp8():
+        return plain(*arrays)
+    holds_rows = function in (reference.measure_rows, reference.normalize_backward)
+    if holds_rows and arrays[0].shape[1] > WIDEST:
+        return plain(*arrays)
+    program = partial(getattr(fused, function.__name__), *options)
+    result: Result = bridge.either(partial(bridge.run, program), plain, *arrays)
+    return result
 
 
 def matmul(
@@ -58,9 +61,8 @@ def _multiply(dtype: str, fast: bool, *arrays: Any) -> Array:
     if reason := _no_fp8():
         _warn_of_emulation(reason)
     if dtype == "float64":
-        return twins.multiply(dtype, fast, *arrays)
-    product: Array = compute("multiply", (dtype, fast), *arrays)
-    return product
+        return reference.multiply(dtype, fast, *arrays)
+    return compute(reference.multiply, (dtype, fast), *arrays)
 
 
 def _no_fp8() -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from lamina.common.formats import Usage
 
 
-class Target(NamedTuple):
+class Quantizer(NamedTuple):
     """The forms in which to write a matrix."""
 
     usage: Usage
@@ -21,7 +21,7 @@ class Operand(NamedTuple):
 
 
 class QuantizedStorage(NamedTuple):
-    """A matrix in the forms that its target asked for."""
+    """A matrix in the forms that its quantizer asked for."""
 
     plain: Any = None
     rowwise: Operand | None = None

@@ -1,8 +1,8 @@
 """The layers' kernels in jax.numpy, with the rounding of the hardware.
 
-A producer computes a matrix in float32 and writes it to a target. Its ``scale`` is a pair of
-float32 ``[1]`` or ``None``: the delayed scale, and the matrix's amax, which counts unless there is
-a delayed scale other than 1. Given such a scale, a pass that writes no FP8 need not measure.
+A producer computes a matrix in float32 and writes it as its quantizer asks. Its ``scale`` is a pair
+of float32 ``[1]`` or ``None``: the delayed scale, and the matrix's amax, which counts unless there
+is a delayed scale other than 1. Given such a scale, a pass that writes no FP8 need not measure.
 """
 
 from functools import partial
@@ -14,7 +14,7 @@ from jax import Array
 
 from lamina.common.formats import FLOAT32_MAX, FP8_MAX, QuantFormat
 from lamina.common.prologue import Activation, Norm
-from lamina.jax.primitives.produced import Operand, QuantizedStorage, Target
+from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
 
 Statistics = tuple[Array | None, Array]
 """Each row's mean (``None`` for RMSNorm) and inverse standard deviation."""
@@ -34,41 +34,49 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def cast(through: str, target: Target, scale: Any, x: Array) -> QuantizedStorage:
+def cast(through: str, quantizer: Quantizer, scale: Any, x: Array) -> QuantizedStorage:
     """Write ``x``, rounded to the type ``through`` first."""
-    return _emit(widen(x.astype(through)), target, scale)
+    return _emit(widen(x.astype(through)), quantizer, scale)
 
 
-def activate(activation: Activation, target: Target, scale: Any, x: Array) -> QuantizedStorage:
+def activate(
+    activation: Activation, quantizer: Quantizer, scale: Any, x: Array
+) -> QuantizedStorage:
     """Write the activation of ``x``."""
-    return _emit(activated(activation, widen(x)), target, scale)
+    return _emit(activated(activation, widen(x)), quantizer, scale)
 
 
 def activate_backward(
-    activation: Activation, target: Target, scale: Any, grad: Array, x: Array
+    activation: Activation, quantizer: Quantizer, scale: Any, grad: Array, x: Array
 ) -> QuantizedStorage:
     """Write the gradient of ``x``."""
     (values,) = jax.vjp(partial(activated, activation), widen(x))[1](widen(grad))
-    return _emit(values + 0 * _tiled(widen(grad), activation), target, scale)  # keeps a NaN
+    return _emit(values + 0 * _tiled(widen(grad), activation), quantizer, scale)  # keeps a NaN
 
 
 def measure_rows(
-    norm: Norm, target: Target, x: Array, gamma: Array, beta: Array | None
+    norm: Norm, quantizer: Quantizer, x: Array, gamma: Array, beta: Array | None
 ) -> tuple[QuantizedStorage, Statistics]:
-    """The norm's statistics. ``target`` may ask for its output in high precision, and its amax."""
+    """The norm's statistics, and if asked its output in high precision and that one's amax."""
     values = widen(x)
     mean = values.mean(1) if norm.centered else None
     centered = values if mean is None else values - mean[:, None]
     statistics = mean, jax.lax.rsqrt(jnp.square(centered).mean(1) + norm.eps)
-    return normalize(norm, target, None, x, gamma, beta, *statistics), statistics
+    return normalize(norm, quantizer, None, x, gamma, beta, *statistics), statistics
 
 
 def normalize(
-    norm: Norm, target: Target, scale: Any, x: Array, gamma: Array, beta: Any, *statistics: Any
+    norm: Norm,
+    quantizer: Quantizer,
+    scale: Any,
+    x: Array,
+    gamma: Array,
+    beta: Any,
+    *statistics: Any,
 ) -> QuantizedStorage:
     """Write the norm's output, from statistics that are already known."""
     values = _unit(x, *statistics) * (widen(gamma) + norm.gamma_offset)
-    return _emit(values if beta is None else values + beta, target, scale)
+    return _emit(values if beta is None else values + beta, quantizer, scale)
 
 
 def normalize_backward(
@@ -115,15 +123,15 @@ def _unit(x: Array, mean: Array | None, rstd: Array) -> Array:
     return (widen(x) if mean is None else widen(x) - mean[:, None]) * rstd[:, None]
 
 
-def _emit(values: Array, target: Target, scale: Any) -> QuantizedStorage:
-    usage, fmt = target.usage, target.usage.format
-    produced = QuantizedStorage(
+def _emit(values: Array, quantizer: Quantizer, scale: Any) -> QuantizedStorage:
+    usage, fmt = quantizer.usage, quantizer.usage.format
+    stored = QuantizedStorage(
         plain=values.astype(usage.plain) if usage.plain else None,
         sums=values.sum(0).astype(usage.sums) if usage.sums else None,
-        amax=abs(values).max(initial=0).astype(jnp.float32)[None] if target.measure else None,
+        amax=abs(values).max(initial=0).astype(jnp.float32)[None] if quantizer.measure else None,
     )
     if fmt is None:
-        return produced
+        return stored
     delayed, scale = scale[0], _scale_for(scale[1], fmt)
     if delayed is not None:
         scale = jnp.where(delayed == 1, scale, delayed)
@@ -133,7 +141,7 @@ def _emit(values: Array, target: Target, scale: Any) -> QuantizedStorage:
     data = jnp.pad(data, ((0, rows - data.shape[0]), (0, columns - data.shape[1])))
     # Without the barrier XLA may skip a conversion that the GEMM undoes, and its rounding with it.
     data = jax.lax.optimization_barrier(data.astype(fmt.dtype))
-    return produced._replace(
+    return stored._replace(
         rowwise=Operand(data, 1 / scale) if usage.rowwise else None,
         columnwise=Operand(data.T, 1 / scale) if usage.columnwise else None,
     )

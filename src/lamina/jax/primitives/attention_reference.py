@@ -9,8 +9,8 @@ from jax import Array
 from lamina.common.attention_problem import AttentionProblem, dropout_gain, dropout_threshold
 from lamina.jax.bridge import varying_like
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
+from lamina.jax.primitives.reference import widen
 from lamina.jax.primitives.sequences import Tokens, hidden_pairs
-from lamina.jax.primitives.twins import widen
 
 
 class _Dense:
