@@ -1,5 +1,6 @@
 """Where the JAX tests run: the references, the kernels in Triton's interpreter, and a GPU."""
 
+import gc
 import os
 from importlib.util import find_spec
 
@@ -15,8 +16,21 @@ else:
 
     from lamina.jax import bridge
 
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # its older emitters compile in half the time
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stack slows lowering
     PLACE = jax.make_user_context("cpu")  # so that each place has its own traces, and keeps them
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_collections():
+    """Tracing makes many objects, and each full collection would walk those of both frameworks."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

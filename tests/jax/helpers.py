@@ -37,6 +37,13 @@ def noise(seed, *shape, dtype="float32"):
     return np.random.default_rng(seed).standard_normal(shape).astype(jax.numpy.dtype(dtype))
 
 
+def plain_attention(q, k, v, causal=False, scale=None):
+    """In float64."""
+    scores = np.einsum("bqhd,bkhd->bhqk", as_float64(q), k) * (scale or q.shape[3] ** -0.5)
+    weights = np.exp(scores) * (np.tri(*scores.shape[2:]) if causal else 1)
+    return np.einsum("bhqk,bkhd->bqhd", weights / weights.sum(3, keepdims=True), v)
+
+
 def random_variables(module, *arguments, **options):
     """Like ``init``, but nothing is compiled and no parameter is 0 or 1."""
     shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *arguments, **options))

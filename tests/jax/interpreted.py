@@ -39,9 +39,9 @@ def _tensor(address, dtype, *shape):
 def _kernel(spec, refs, ordinal):
     def launch(stream, pointers):
         # The interpreter reads through the address, so one element says all that it needs.
-        tensors = [
-            ref and _tensor(at, ref.dtype, 1) for ref, at in zip(refs, pointers, strict=True)
-        ]
+        # XLA gives an empty buffer the address of another.
+        pairs = zip(refs, pointers, strict=True)
+        tensors = [ref and _tensor(at * all(ref.shape), ref.dtype, 1) for ref, at in pairs]
         with _INTERPRETER:
             spec.kernel[spec.grid](*tensors, **spec.scalars, **spec.options)
 

@@ -18,7 +18,7 @@ from lamina.jax.attention import (
     fused_attn,
 )
 from lamina.pytorch.fused.philox import philox
-from tests.jax.helpers import GPU, as_float64, assert_near, both_passes, noise
+from tests.jax.helpers import GPU, as_float64, assert_near, both_passes, noise, plain_attention
 
 SEED, SCALE = np.array([7, 2**31 + 5], np.uint32), 0.2
 
@@ -38,6 +38,7 @@ class Case(NamedTuple):
     softmax: str = "vanilla"
     dropout: float = 0.0
     sizes: tuple | None = None
+    heads: int = 4
 
 
 PADDED = [[(0, 13, 0, 13)], [(0, 20, 0, 20)]]
@@ -107,7 +108,7 @@ def ours(case, lengths, q, k, v, bias, offset):
 
 def oracle(case, q, k, v, bias, offset):
     out = torch.zeros(*q.shape[:3], v.shape[3], dtype=q.dtype)
-    k, v = (x.repeat_interleave(4 // case.kv_heads, 2) for x in (k, v))
+    k, v = (x.repeat_interleave(case.heads // case.kv_heads, 2) for x in (k, v))
     spans = case.spans or [[(0, case.rows[0], 0, case.rows[1])]] * 2
     left, right = case.window or (99, 0 if "causal" in case.mask else 99)
     for row, sequences in enumerate(spans):
@@ -123,7 +124,8 @@ def oracle(case, q, k, v, bias, offset):
             sink = {"vanilla": 1e-100, "off_by_one": 1, "learnable": offset[0].exp()}[case.softmax]
             weights = weights / (weights.sum(-1, keepdim=True) + sink)
             if case.dropout and lk:
-                seed, heads = torch.tensor(SEED.view(np.int64)[0]), torch.arange(4)[:, None, None]
+                seed = torch.tensor(SEED.view(np.int64)[0])
+                heads = torch.arange(case.heads)[:, None, None]
                 words = philox(seed, j // 4, i, heads, row * max(map(len, spans)) + n)
                 kept = words[:, :, j, j % 4] >> 8 >= round(case.dropout * 2**24)
                 weights = weights * kept / (1 - case.dropout)
@@ -145,7 +147,7 @@ def places():
     for name in CASES:
         yield name, "cpu"
         if name in ("gaps", "bias"):
-            yield name, "interpreter"
+            yield pytest.param(name, "interpreter", marks=pytest.mark.slow)
         if name not in ("packed bias", "cross mask"):
             yield pytest.param(name, "gpu", marks=GPU.marks)
 
@@ -153,12 +155,14 @@ def places():
 @pytest.mark.parametrize(("name", "place"), list(places()))
 def test_outputs_and_gradients_match_float64(name, place):
     case = CASES[name]
+    if place == "interpreter":  # whose time goes by the number of programs
+        case = case._replace(heads=2, kv_heads=2, bias_shape=(1, 2))
     dtype, size, tolerance = ("bfloat16", 128, 0.01) if place == "gpu" else ("float32", 16, 1e-5)
     (qk, vs), (q_rows, kv_rows) = case.sizes or (size, size), case.rows
-    shapes = [(q_rows, 4, vs), (q_rows, 4, qk), (kv_rows, case.kv_heads, qk)]
+    shapes = [(q_rows, case.heads, vs), (q_rows, case.heads, qk), (kv_rows, case.kv_heads, qk)]
     shapes += [(kv_rows, case.kv_heads, vs)]
     arrays = [noise(n, 2, *shape, dtype=dtype) for n, shape in enumerate(shapes)]
-    extras = noise(4, *case.bias_shape, *case.rows, dtype=dtype), noise(5, 1, 4, 1, 1)
+    extras = noise(4, *case.bias_shape, *case.rows, dtype=dtype), noise(5, 1, case.heads, 1, 1)
     grad, *leaves = (torch.tensor(as_float64(x), requires_grad=True) for x in (*arrays, *extras))
     out = oracle(case, *leaves)
     wanted = out, torch.autograd.grad(out, leaves, grad, materialize_grads=True)
@@ -177,7 +181,7 @@ def test_the_causal_mask_holds_without_kernels(switch, monkeypatch):
     module = te.flax.DotProductAttention(16, 2, attn_mask_type="causal")
     q, k, v = noise(0, 3, 1, 13, 2, 16)
     out = np.asarray(module.apply({}, q, k, v))
-    assert_near(out, jax.nn.dot_product_attention(q, k, v, is_causal=True), 1e-5)
+    assert_near(out, plain_attention(q, k, v, causal=True), 1e-5)
     np.testing.assert_allclose(out[0, 0], v[0, 0], rtol=1e-6)
     k[0, 12], v[0, 12] = 5, -5
     np.testing.assert_array_equal(np.asarray(module.apply({}, q, k, v))[0, :12], out[0, :12])
@@ -187,7 +191,7 @@ def test_a_mask_of_keys_alone_does_not_move_the_causal_diagonal():
     q, k, v = noise(0, 3, 1, 9, 2, 8)
     module = te.flax.DotProductAttention(8, 2, attn_mask_type="padding_causal")
     out = jax.jit(module.apply)({}, q, k, v, np.arange(9).reshape(1, 1, 1, 9) < 4)
-    wanted = jax.nn.dot_product_attention(q[:, 4:], k[:, 4:], v[:, 4:], is_causal=True)
+    wanted = plain_attention(q[:, 4:], k[:, 4:], v[:, 4:], causal=True)
     assert_near(out, np.concatenate([0 * q[:, :4], wanted], 1), 1e-5)
 
 
@@ -222,16 +226,14 @@ def test_known_lengths_work_inside_a_shard_map():
     mesh, whole = jax.sharding.Mesh(jax.devices("cpu")[:2], "dp"), jax.sharding.PartitionSpec()
     mapped = jax.shard_map(attend, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     real = q[:, :3]
-    assert_near(
-        np.asarray(jax.jit(mapped)(q))[:, :3], jax.nn.dot_product_attention(real, real, real), 1e-5
-    )
+    assert_near(np.asarray(jax.jit(mapped)(q))[:, :3], plain_attention(real, real, real), 1e-5)
 
 
 @pytest.mark.parametrize("place", ["cpu", "interpreter", GPU])
 def test_rows_that_a_huge_bias_hides_average_their_keys(place):
     case = Case(SEPARATE, "no_mask", bias="post_scale_bias")
-    q, k, v, grad = noise(0, 4, 2, 16, 4, 16, dtype="bfloat16")
-    bias = jnp.full((1, 4, 16, 16), -1e9, jnp.bfloat16)
-    out, pull = jax.vjp(lambda v: ours(case, None, q, k, v, bias, None), v)
-    for found, source in ((out, v), (pull(grad)[0], grad)):
+    q, k, v, grad = noise(0, 4, 1, 16, 1, 16, dtype="bfloat16")
+    bias = np.full((1, 1, 16, 16), -1e9, jnp.bfloat16)
+    out, (v_grad,) = both_passes(lambda v: ours(case, None, q, k, v, bias, None))(grad, v)
+    for found, source in ((out, v), (v_grad, grad)):
         assert_near(found, as_float64(source).mean(1, keepdims=True).repeat(16, 1), 0.01)

@@ -14,7 +14,14 @@ from lamina.common.recipe import DelayedScaling
 from lamina.jax import bridge
 from lamina.jax.attention import SequenceDescriptor
 from lamina.jax.primitives import attention_choice
-from tests.jax.helpers import assert_near, both_passes, distance, noise, random_variables
+from tests.jax.helpers import (
+    assert_near,
+    both_passes,
+    distance,
+    noise,
+    plain_attention,
+    random_variables,
+)
 
 FIND_GPU = bridge.gpu  # before a fixture replaces it
 WITHOUT_TORCH = """
@@ -26,6 +33,7 @@ print(round(float(out[1, 0]), 2), "torch" in sys.modules)
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_running_a_layer_imports_no_torch(platform):
     settings = {"PYTHONPATH": str(Path(te.__file__).parents[2]), "JAX_PLATFORMS": platform}
     command = [sys.executable, "-c", WITHOUT_TORCH]
@@ -44,7 +52,7 @@ def test_an_old_jax_warns_once_and_runs_the_references(monkeypatch):
         ]
     FIND_GPU.cache_clear()
     assert len(caught) == 1
-    assert_near(outs[1], jax.nn.dot_product_attention(q, k, v, scale=2, is_causal=True), 1e-5)
+    assert_near(outs[1], plain_attention(q, k, v, causal=True, scale=2), 1e-5)
 
 
 @pytest.mark.gpu

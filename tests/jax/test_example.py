@@ -11,6 +11,7 @@ from tests.jax.helpers import GPU
 
 
 @pytest.mark.parametrize("place", ["cpu", GPU])
+@pytest.mark.slow
 def test_the_model_learns_a_repeated_line(place, tmp_path, monkeypatch):
     line, path = "the quick brown fox jumps over the lazy dog\n", tmp_path / "text.txt"
     path.write_text(line * 40)
@@ -31,6 +32,7 @@ def test_a_short_text_is_refused(tmp_path):
     assert "has 5 bytes" in " ".join(result.output.replace("│", " ").split())
 
 
+@pytest.mark.slow
 def test_the_manuals_samples_run():
     page = Path(__file__).parents[2] / "docs" / "jax.md"
     scopes = [{} for _ in range(3)]

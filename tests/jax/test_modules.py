@@ -13,7 +13,7 @@ import lamina.jax as te
 from lamina.common.recipe import Float8CurrentScaling
 from lamina.jax import flax as modules
 from lamina.jax.attention import SequenceDescriptor
-from tests.jax.helpers import assert_near, both_passes, noise, random_variables
+from tests.jax.helpers import assert_near, both_passes, noise, plain_attention, random_variables
 
 KEY = jax.random.key(0)
 
@@ -209,4 +209,5 @@ def test_a_mask_of_keys_alone_keeps_self_attentions_diagonal():
     module = modules.DotProductAttention(8, 2, attn_mask_type="padding_causal_bottom_right")
     qkv, mask = noise(0, 3, 1, 8, 2, 8), (np.arange(8) >= 5)[None, None, None]
     attend = jax.jit(module.apply)
-    assert_near(attend({}, *qkv, mask)[:, :5], attend({}, *qkv[:, :, :5]), 1e-5)
+    found = np.asarray(attend({}, *qkv, mask))[:, :5]
+    assert_near(found, plain_attention(*qkv[:, :, :5], causal=True), 1e-5)

@@ -131,8 +131,8 @@ class Pair:
         *((style, "plain", "cpu") for style in STYLES),
         ("gpt", "delayed", "cpu"),
         ("llama", "current", "cpu"),
-        ("gpt", "current", "interpreter"),
-        ("llama", "delayed", "interpreter"),
+        pytest.param("gpt", "current", "interpreter", marks=pytest.mark.slow),
+        pytest.param("llama", "delayed", "interpreter", marks=pytest.mark.slow),
     ],
 )
 def test_a_float32_layer_agrees_with_pytorch(style, recipe, place):

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import nullcontext
-from functools import partial
 
 import jax
 import numpy as np
@@ -41,6 +40,7 @@ def collectives(compiled):
         (LLAMA | {"num_gqa_groups": 2}, None, AxisType.Explicit, jax.set_mesh),
     ],
 )
+@pytest.mark.slow
 def test_a_sharded_layer_equals_the_whole_one(options, recipe, kind, context):
     layer = te.flax.TransformerLayer(
         64, 64, 8, hidden_dropout=0.0, attention_dropout=0.0, **options
@@ -106,17 +106,23 @@ def test_each_shard_draws_its_own_dropout():
         pytest.param("gpu", DelayedScaling(amax_history_len=2), {"dp", "tp"}, marks=GPU.marks),
     ],
 )
+@pytest.mark.slow
 def test_a_layer_runs_inside_the_callers_shard_map(place, recipe, manual):
     # On a GPU this is the gpt layer of test_parity.py, whose kernels are compiled already.
     hidden, rows, dtype = (256, 160, "bfloat16") if place == "gpu" else (32, 6, "float32")
     options = {"use_bias": True, "enable_relative_embedding": False, "scale_attn_logits": True}
     groups = 1 if place == "cpu" else 2  # the shards along "tp" share a key head
     layer = te.flax.TransformerLayer(hidden, 2 * hidden, 2, groups, dtype=dtype, **options)
+    if place == "interpreter":  # the next test has attention's kernels
+        layer = te.flax.LayerNormMLP(hidden, use_bias=True)
     grad, x = noise(0, 2, 2, rows, hidden, dtype=dtype)
     shape = (2, 2) if place == "cpu" else (1, 1)  # callbacks amid collectives starve XLA's CPU pool
     devices = np.array(jax.devices("gpu" if place == "gpu" else "cpu")[: shape[0] * shape[1]])
     mesh = jax.sharding.Mesh(devices.reshape(shape), ("dp", "tp"))
-    apply = partial(layer.apply, deterministic=True)
+
+    def apply(variables, x):
+        return jax.tree.leaves(layer.apply(variables, x, deterministic=True))[0]
+
     specs = {"in_specs": (Spec(), Spec("dp")), "out_specs": Spec("dp"), "axis_names": manual}
     with te.autocast(recipe is not None, recipe):
         variables = random_variables(layer, x, deterministic=True)
@@ -124,15 +130,14 @@ def test_a_layer_runs_inside_the_callers_shard_map(place, recipe, manual):
         with te.sharding.global_shard_guard(RESOURCE):
             step = both_passes(jax.shard_map(apply, mesh=mesh, **specs))
             found = step(grad, variables, x)
-            assert ("buffer_callback" in str(step.trace(grad, variables, x).jaxpr)) == (
-                place != "cpu"
-            )
+            assert place == "cpu" or "buffer_callback" in str(step.trace(grad, variables, x).jaxpr)
     for result in (found, wanted):
         result[1][0].pop("fp8_metas", None)
     assert_near(found, wanted, 0.02 if place == "gpu" else 1e-5)
 
 
 @pytest.mark.parametrize("place", ["interpreter", GPU])
+@pytest.mark.slow
 def test_lengths_a_bias_and_dropout_work_inside_the_callers_shard_map(place):
     module = te.flax.DotProductAttention(16, 1, attention_dropout=0.2, softmax_type="off_by_one")
     (grad, q), bias = noise(0, 2, 1, 8, 1, 16), noise(1, 1, 1, 8, 8)

@@ -1,18 +1,18 @@
 """JAX's transformations do not change a layer's results."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import lamina.jax as te
 from lamina.common.recipe import DelayedScaling
-from tests.jax.helpers import GPU, assert_near, both_passes, noise, random_variables
+from tests.jax.helpers import GPU, as_float64, assert_near, both_passes, noise, random_variables
 
 RECIPE = DelayedScaling(amax_history_len=3)
 
 
 @pytest.mark.parametrize("place", ["cpu", GPU])
+@pytest.mark.slow
 def test_vmap_scan_and_remat_equal_a_loop(place):
     # On a GPU this is the gpt layer of test_parity.py, whose kernels are compiled already.
     hidden, rows, dtype = (256, 160, "bfloat16") if place == "gpu" else (16, 6, "float32")
@@ -28,19 +28,27 @@ def test_vmap_scan_and_remat_equal_a_loop(place):
         mapped = jax.vmap(jax.checkpoint(apply, policy=policy), (None, 0))
         return jax.lax.scan(lambda xs, variables: (mapped(variables, xs), None), xs, stacked)[0]
 
-    def looped(stacked, xs):
-        for n in range(2):
-            variables = jax.tree.map(lambda x: x[n], stacked)  # noqa: B023
-            xs = jnp.stack([apply(variables, x) for x in xs])
-        return xs
+    def looped(layers, xs):
+        step = both_passes(apply)
+        outs, x_grads, layer_grads = [], [], []
+        for grad, x in zip(grads, xs, strict=True):
+            middle, _ = step(grad, layers[0], x)
+            out, (second, middle_grad) = step(grad, layers[1], np.asarray(middle))
+            _, (first, x_grad) = step(np.asarray(middle_grad), layers[0], x)
+            outs.append(out)
+            x_grads.append(x_grad)
+            layer_grads.append(stack(first, second))
+        summed = jax.tree.map(lambda *x: sum(map(as_float64, x)), *layer_grads)
+        return np.stack(outs), (summed, np.stack(x_grads))
+
+    def stack(*trees):
+        return jax.tree.map(lambda *x: np.stack(x), *trees)
 
     with te.autocast(True, RECIPE):
         first = random_variables(layer, xs[0], deterministic=True)
-        stacked = jax.tree.map(lambda x: np.stack([x, x[::-1] if x.ndim else x]), first)
-        found, wanted = (both_passes(f)(grads, stacked, xs) for f in (transformed, looped))
-    states = [
-        result[1][0].pop("fp8_metas")["mlp"]["wi_kernel_scaling"] for result in (found, wanted)
-    ]
+        layers = first, jax.tree.map(lambda x: x[::-1] if x.ndim else x, first)
+        found, wanted = both_passes(transformed)(grads, stack(*layers), xs), looped(layers, xs)
+    states = [result[1][0].pop("fp8_metas")["mlp"] for result in (found, wanted)]
     tolerance = 0.03 if place == "gpu" else 1e-5
     assert_near(found, wanted, tolerance)
     assert_near(*states, tolerance)
