@@ -207,6 +207,12 @@ def test_any_mask_adds_to_the_mask_type(kind):
     assert_near(np.asarray(jax.jit(module.apply)({}, q, k, v, mask))[0, :, 0], wanted, 1e-5)
 
 
+def test_a_causal_window_holds_without_a_causal_type():
+    module = te.flax.DotProductAttention(16, 2, attn_mask_type="no_mask", window_size=(-1, 0))
+    qkv = noise(0, 3, 1, 13, 2, 16)
+    assert_near(module.apply({}, *qkv), plain_attention(*qkv, causal=True), 1e-5)
+
+
 def test_too_many_traced_segments_give_a_nan_in_their_row():
     module = te.flax.DotProductAttention(8, 1, qkv_layout="t3hd", max_segments_per_seq=2)
     ids = np.array([[1, 1, 2, 3], [1, 2, 2, 0]])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lamina.common.attention_masks import aligns_bottom_right, fit_window_aloud
+from lamina.common.attention_masks import aligns_bottom_right, fit_window
 from lamina.common.attention_problem import AttentionProblem
 from lamina.common.errors import check_count, check_range
 from lamina.jax.functional.attention import attention
@@ -111,7 +111,10 @@ def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
     check_range("the dropout probability", options.dropout, 0, 1)
     if options.segments is not None:
         check_count("max_segments_per_seq", options.segments)
-    left, right = window = fit_window_aloud(options.mask_type, options.window, stacklevel=5)
+    window = fit_window(options.mask_type, options.window)
+    if options.window is not None and options.window[1] == 0:  # (-1, 0) is causal under any type
+        window = window[0], 0
+    left, right = window
     return AttentionProblem(
         q.dtype.name,
         heads=q.shape[2],
