@@ -1,6 +1,5 @@
 """Where the JAX tests run: the references, the kernels in Triton's interpreter, and a GPU."""
 
-import gc
 import os
 from importlib.util import find_spec
 
@@ -21,16 +20,7 @@ else:
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join(flags)
     jax.config.update("jax_num_cpu_devices", 8)
-    jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stack slows lowering
     PLACE = jax.make_user_context("cpu")  # so that each place has its own traces, and keeps them
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _few_collections():
-    """Tracing makes many objects, and each full collection would walk those of both frameworks."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

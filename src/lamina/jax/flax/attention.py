@@ -248,7 +248,7 @@ class MultiHeadAttention(nn.Module):
         window = self.window_size
         decoding = decode and self.has_variable("cache", "cached_key")
         first: Any = self.get_variable("cache", "cache_index") if decoding else 0
-        fits = has_room(self, x.shape[1]) if decoding else None
+        fits: Any = has_room(self, x.shape[1]) if decoding else None
         if decode and memory is not None and memory.shape[1] != x.shape[1]:
             raise ValueError(
                 f"inputs_kv has {memory.shape[1]} tokens; with decode it must have as many as "
@@ -359,8 +359,8 @@ def _positions(query: Array, key: Array, first: Any, mask: Any) -> list[Array]:
     batch, rows = len(query), (query.shape[1], key.shape[1])
     if not isinstance(mask, SequenceDescriptor):
         return [first + jnp.arange(count)[None] for count in rows]
-    spans = read_spans(mask, batch, rows, None)
-    return [Tokens.within(spans[side], batch, rows[side]).position for side in range(2)]
+    sides = zip(read_spans(mask, batch, rows, None)[:2], rows, strict=True)
+    return [Tokens.within(spans, batch, count).position for spans, count in sides]
 
 
 def batch_first(name: str, x: Any, transposed: bool | None) -> Array:

@@ -11,7 +11,7 @@ from lamina.common.attention_masks import fit_window
 from lamina.jax.sequence_descriptor import SequenceDescriptor
 
 
-def has_room(module: nn.Module, rows: int) -> Any:
+def has_room(module: Any, rows: int) -> Any:
     """Whether ``rows`` more tokens fit in the cache. It raises unless the index is traced."""
     first = module.get_variable("cache", "cache_index")
     capacity = module.get_variable("cache", "cached_key").shape[1]
