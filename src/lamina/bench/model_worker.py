@@ -47,7 +47,7 @@ def _equip(model: Any, contender: str) -> None:
 def _prepare(workload: Workload, contender: str) -> Step:
     """A training step. Every contender starts from the same weights and tokens."""
     torch.manual_seed(0)
-    options = {"max_position_embeddings": 8192, "use_cache": False}
+    options: dict[str, Any] = {"max_position_embeddings": 8192, "use_cache": False}
     config = transformers.AutoConfig.for_model(**workload.config, **options)
     with DEVICE:
         lengths = torch.tensor(workload.lengths)
