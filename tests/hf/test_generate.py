@@ -9,6 +9,7 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling
+from tests.hf.models import GENERATING
 
 hf = pytest.importorskip("lamina.pytorch.hf")
 from lamina.pytorch.hf import schedule, skinny, stepper  # noqa: E402
@@ -19,9 +20,7 @@ def draw_prompts(rng, count, longest=20):
 
 
 def oracle_for(ours):
-    oracle = (
-        type(ours)(ours.config).to(ours.dtype).double().eval()
-    )  # .to() rounds RoPE's frequencies
+    oracle = type(ours)(ours.config).to(ours.dtype).double().eval()  # rounds RoPE's frequencies
     oracle.load_state_dict(ours.state_dict())
     return oracle
 
@@ -50,9 +49,9 @@ def check_random_schedule(oracle, ours, seed, bound, monkeypatch):
         assert len(output) == 14 or (len(output) < 14 and output[-1] in stops)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_schedules(build, family, seed, monkeypatch):
-    ours = hf.convert(build(family))
+@pytest.mark.parametrize(("seed", "name"), [*enumerate(GENERATING)])
+def test_random_schedules(build, name, seed, monkeypatch):
+    ours = hf.convert(build(name))
     check_random_schedule(oracle_for(ours), ours, seed, 0, monkeypatch)
 
 
@@ -77,12 +76,13 @@ def test_random_schedules_under_graphs(build, name, dtype, in_fp8, bound, monkey
     assert len(replays) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "in_fp8"), [("llama-biased", False), ("qwen2", True)])
 def test_the_decoding_kernel(build, kernel_device, name, in_fp8, monkeypatch):
     with te.quantized_model_init(in_fp8):
         ours = hf.convert(build(name, num_hidden_layers=1).to(kernel_device, torch.float16))
-    rows, layer = set(), skinny.skinny_layer
-    monkeypatch.setattr(skinny, "skinny_layer", lambda *a: rows.add(len(a[1])) or layer(*a))
+    rows, layer = set(), skinny.Skinny.layer
+    monkeypatch.setattr(skinny.Skinny, "layer", lambda *a: rows.add(len(a[2])) or layer(*a))
     prompts = draw_prompts(random.Random(0), 3, longest=4)
     outputs = hf.generate(ours, prompts, 2, max_batch_size=2)
     monkeypatch.undo()
@@ -118,7 +118,7 @@ def test_inside_fp8_autocast(build, device, recipe):
     prompts = draw_prompts(random.Random(0), 3)
     with te.autocast(recipe=recipe):
         outputs = hf.generate(ours, prompts, 6)
-    assert ours.model.layers[0].layernorm_mlp.fp8
+    assert ours.model.layers[0].mlp._lamina.first.state.scales.has_quantized
     assert regret(oracle_for(ours), prompts, outputs) < 1  # chance would give 4
 
 
@@ -128,7 +128,7 @@ def test_sampling_follows_the_distribution(build, device, temperature, top_p):
     # With no layer's output and equal embeddings, every step has the same logits.
     with torch.no_grad():
         ours.model.embed_tokens.weight.copy_(torch.randn(72))
-        ours.model.layers[0].self_attention.proj.weight.zero_()
+        ours.model.layers[0].self_attn.o_proj.weight.zero_()
         logits = ours(torch.zeros(1, 1, dtype=torch.long, device=device)).logits.double()
     chances, order = (logits.flatten() / temperature).softmax(0).sort(descending=True)
     kept = next((n for n in range(1, 97) if chances[:n].sum() >= top_p), 97)
@@ -207,3 +207,12 @@ def test_refuses_a_subclass_with_its_own_forward(build):
     assert len(hf.generate(hf.convert(Renamed(model.config)), [[1]], 2)[0]) == 2
     with pytest.raises(TypeError, match="Inverted, whose own forward"):
         hf.generate(hf.convert(Inverted(model.config)), [[1]], 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("gemma2", "own forward"), ("olmo", "attention is not fused"), ("cohere", "own forward")],
+)
+def test_refuses_what_it_would_compute_differently(build, name, reason):
+    with pytest.raises(TypeError, match=f"{reason}.*use model.generate"):
+        hf.generate(hf.convert(build(name)), [[1]], 2)

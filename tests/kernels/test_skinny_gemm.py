@@ -1,5 +1,7 @@
 """The decoding step's linear layer against float64, at each kind of tile."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,32 +13,39 @@ from tests.support import pretend
 from tests.support.measure import error
 
 GATES = {"silu": F.silu, "gelu": lambda x: F.gelu(x, approximate="tanh"), "relu": F.relu}
-CASES = [  # rows, in, out, gate, whether the weight is in FP8
-    (1, 2048, 24, "", False),
-    (1, 1101, 13, "gelu", False),
-    (1, 1101, 13, "silu", True),
-    (2, 7, 1, "", False),
-    (32, 1024, 70, "silu", False),
-    (64, 301, 33, "relu", True),
-    (17, 512, 2056, "silu", True),
+CASES = [  # rows, in, out, gate, whether the weight is in FP8, where its other pieces start
+    (1, 2048, 24, "", False, (13, 18)),
+    (1, 1101, 13, "gelu", False, ()),
+    (1, 1101, 13, "silu", True, (13,)),
+    (2, 7, 1, "", False, ()),
+    (32, 1024, 70, "silu", False, (70,)),
+    (64, 301, 33, "relu", True, ()),
+    (5, 301, 45, "", True, (21, 33)),
+    (17, 64, 2056, "silu", True, (2056,)),
 ]
 
 
-def operands(rows, k, n, gate, in_fp8, device):
+def operands(rows, k, n, gate, in_fp8, starts, device):
     height = n * (2 if gate else 1)
     shapes = (rows, k), (height, k), (k,), (height,), (rows, n)
     x, weight, *terms = (torch.randn(shape).bfloat16().to(device) for shape in shapes)
-    operand = Operand(weight * k**-0.5)
-    if in_fp8:
-        padded = F.pad(weight, (0, -k % 16, 0, -height % 16)).to(torch.float8_e4m3fn)
-        operand = Operand(padded, torch.full((1,), k**-0.5, device=device))
-    return SkinnyProblem(n, 0.5, gate), x, operand, *terms
+    pieces = []
+    for number, piece in enumerate(weight.tensor_split(starts), 1):
+        padded = F.pad(piece, (0, -k % 16, 0, -len(piece) % 16)).to(torch.float8_e4m3fn)
+        scale = torch.full((1,), k**-0.5 / number, device=device)
+        pieces.append(Operand(padded, scale) if in_fp8 else Operand(piece * k**-0.5))
+    return SkinnyProblem(n, 0.5, gate, starts), x, pieces, *terms
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_against_float64(kernel_device, case):
-    problem, x, weight, gain, bias, addend = arguments = operands(*case, kernel_device)
-    values = weight.data.double() * (1 if weight.scale is None else weight.scale)
+    problem, x, pieces, gain, bias, addend = arguments = operands(*case, kernel_device)
+    values = torch.cat(
+        [
+            piece.data[: len(rows)].double() * (1 if piece.scale is None else piece.scale)
+            for piece, rows in zip(pieces, bias.tensor_split(problem.starts), strict=True)
+        ]
+    )
     normed = F.rms_norm(x.double(), gain.shape, gain.double(), problem.eps)
     expected = normed @ values[: len(bias), : len(gain)].T + bias
     if problem.gate:
@@ -57,6 +66,17 @@ def test_the_largest_tiles_fit_shared_memory(monkeypatch, capability, shared_kib
         (32, 4104, True),
         (64, 4104, True),
     ):
-        problem, x, weight, *_ = operands(rows, 2048, n, "", in_fp8, "cpu")
+        problem, x, weight, *_ = operands(rows, 2048, n, "", in_fp8, (), "cpu")
         skinny_linear(x, problem, weight)
     assert len(binaries) == 5 and max(b.metadata.shared for b in binaries) <= shared_kib * 1024
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("rows", "in_fp8"), [(1, False), (1, True), (32, False)])
+def test_pieces_are_read_in_vectors_as_wide_as_one_weights(monkeypatch, rows, in_fp8):
+    binaries = pretend.compile_only(monkeypatch, (9, 0))
+    for starts in ((), (64, 96)):
+        problem, x, pieces, *_ = operands(rows, 4096, 128, "", in_fp8, starts, "cpu")
+        skinny_linear(x, problem, pieces)
+    copies = [re.findall(r"cp\.async\.c[ag]\S*|ld\.global\.v\S*", b.asm["ptx"]) for b in binaries]
+    assert copies[0] and sorted(copies[0]) == sorted(copies[1])

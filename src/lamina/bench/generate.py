@@ -90,7 +90,7 @@ def _model() -> Any:
 
 
 def _sharing(converted: Any) -> Any:
-    """A plain transformers model whose weights are views of ``converted``'s."""
+    """A plain transformers model that shares the weights of ``converted``."""
     with torch.device("meta"):
         model = _model()
     model.load_state_dict(converted.state_dict(), assign=True)

@@ -15,3 +15,5 @@ class SkinnyProblem(NamedTuple):
     gate: str = ""
     """If set, the product is twice as wide, and this function of its first half multiplies the
     second. The names are those of ``Activation.function``."""
+    starts: tuple[int, ...] = ()
+    """The first row of each of the weight's pieces but the first."""

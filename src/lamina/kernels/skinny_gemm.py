@@ -4,6 +4,7 @@ Such a layer costs what reading its weight costs, so the point is to keep memory
 split of K, hence no second pass, and a program asks for the start of its weight before it waits for
 the previous kernel.
 
+A weight may lie in up to three pieces, each with a scale of its own.
 An FP8 weight is widened in registers; the input stays in high precision.
 """
 
@@ -100,11 +101,15 @@ def _several_rows(
     return tl.trans(total)
 
 
-@triton.jit(do_not_specialize=["m", "n", "ahead"])
+@triton.jit(do_not_specialize=["m", "n", "ahead", "second_row", "third_row"])
 def skinny_linear(
     x: tl.tensor,
     weight: tl.tensor,
     scale: tl.tensor,
+    second: tl.tensor,
+    second_scale: tl.tensor,
+    third: tl.tensor,
+    third_scale: tl.tensor,
     gamma: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
@@ -113,6 +118,8 @@ def skinny_linear(
     n: tl.tensor,
     eps: tl.tensor,
     ahead: tl.tensor,
+    second_row: tl.tensor,
+    third_row: tl.tensor,
     K: tl.constexpr,
     PITCH: tl.constexpr,
     GATE: tl.constexpr,
@@ -128,6 +135,10 @@ def skinny_linear(
     first, lane = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK_N)
     row = tl.minimum(first + lane // HALVES, n - 1) + lane % HALVES * n
     rows = weight + row * PITCH
+    if second is not None:
+        rows = tl.where(row < second_row, rows, second + (row - second_row) * PITCH)
+    if third is not None:
+        rows = tl.where(row < third_row, rows, third + (row - third_row) * PITCH)
     if OVERLAP:
         if ahead > 0:
             _prefetch(rows, ahead)
@@ -139,7 +150,12 @@ def skinny_linear(
     else:
         total = _several_rows(x + tl.minimum(token, m - 1) * K, rows, K, BLOCK_K)
     if scale is not None:
-        total *= tl.load(scale)
+        factor = tl.zeros((BLOCK_N,), tl.float32) + tl.load(scale)
+        if second is not None:
+            factor = tl.where(row < second_row, factor, tl.load(second_scale))
+        if third is not None:
+            factor = tl.where(row < third_row, factor, tl.load(third_scale))
+        total *= factor[None, :]
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[None, :]
     if GATE != "":
@@ -180,12 +196,15 @@ def skinny_spec(
     """
     (m, k), n, overlap = shape, problem.out_features, can_overlap(capability)
     rows = n * (2 if problem.gate else 1)
+    starts = *problem.starts, rows, rows
     block_n, block_k, warps, stages, ahead = _choose_config(m, rows, itemsize, capability)
     scalars = {
         "m": m,
         "n": n,
         "eps": problem.eps,
         "ahead": 0 if pitch * itemsize % 16 else min(ahead, pitch * itemsize),
+        "second_row": starts[0],
+        "third_row": starts[1],
         "K": k,
         "PITCH": pitch,
         "GATE": problem.gate,

@@ -1,4 +1,4 @@
-"""The decoding step's linear layer against its twin."""
+"""The decoding step's linear layer against its reference."""
 
 from functools import partial
 
@@ -17,11 +17,17 @@ def _thin(rows: int, gate: str, in_fp8: bool, device: torch.device) -> tuple[Res
         torch.randn(shape, device=device).bfloat16()
         for shape in ((rows, k), (height, k), (k,), (height,), (rows, n))
     )
-    operand = Operand(weight / 32)
+    starts = (n,) if gate else (20, 31)
+    pieces = [piece.clone() for piece in weight.tensor_split(starts)]
+    operands = [Operand(piece / 32) for piece in pieces]
     if in_fp8:
-        scale = torch.full((1,), 1 / 32, device=device)
-        operand = Operand(weight.to(torch.float8_e4m3fn), scale)
-    arguments = x, SkinnyProblem(n, 1e-5, gate), operand, gamma if gate else None, bias, addend
+        scales = [torch.full((1,), 1 / size, device=device) for size in (32, 24, 40)]
+        operands = [
+            Operand(piece.to(torch.float8_e4m3fn), scale)
+            for piece, scale in zip(pieces, scales, strict=False)
+        ]
+    problem = SkinnyProblem(n, 1e-5, gate, starts)
+    arguments = x, problem, operands, gamma if gate else None, bias, addend
     return [skinny_linear.kernel(*arguments)], [skinny_linear.reference(*arguments)]
 
 

@@ -1,6 +1,8 @@
-"""Hugging Face's causal language models on Lamina's layers. Needs ``pip install lamina[hf]``."""
+"""Hugging Face's models on Lamina's kernels. Needs ``pip install lamina[hf]``."""
 
 from lamina.pytorch.hf.conversion import convert
 from lamina.pytorch.hf.generation import generate
+from lamina.pytorch.hf.migration import migrate_optimizer_state
+from lamina.pytorch.hf.report import explain
 
-__all__ = ["convert", "generate"]
+__all__ = ["convert", "explain", "generate", "migrate_optimizer_state"]

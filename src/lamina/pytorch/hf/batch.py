@@ -1,150 +1,109 @@
-"""One call of a converted model, translated from Hugging Face's arguments to attention's."""
+"""One call of a converted backbone, translated from Hugging Face's arguments to attention's."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lamina.pytorch.attention.kv_cache.managers import is_capturing
-from lamina.pytorch.attention.rope import rotate_heads
-from lamina.pytorch.hf.layer import DecoderLayer
-
-Keywords = dict[str, Any]
+from lamina.pytorch.hf.attention import Rope
+from lamina.pytorch.hf.tokens import Tokens
 
 
 def rope_angles(positions: Tensor, frequencies: Tensor) -> Tensor:
-    """Float32 ``[positions.numel(), head size]``, for heads whose two halves are paired."""
-    return (positions.reshape(-1, 1).float() * frequencies.float()).repeat(1, 2)
+    """Float32 ``[positions.numel(), width]``, for heads whose two halves are paired."""
+    frequencies = frequencies.to(positions.device, torch.float32)
+    return (positions.reshape(-1, 1).float() * frequencies).repeat(1, 2)
+
+
+def rope_setting(rotary: Any, kind: str, name: str) -> Any:
+    """An attribute of a rotary embedding, which may have one for each type of layer."""
+    return getattr(rotary, f"{kind}_{name}" if hasattr(rotary, f"{kind}_{name}") else name)
+
+
+def rope_follows_length(rotary: Any) -> bool:
+    """Whether these frequencies change once a sequence outgrows the trained length."""
+    kinds = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else [rotary.rope_type]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 class Batch:
-    """The angles and the masks of ``[b, s]`` tokens, worked out once for all layers.
+    """A :class:`~lamina.pytorch.hf.attention.Pass` over ``[b, s]`` tokens.
 
-    ``mask`` is Hugging Face's ``attention_mask``. Without one, ``packing`` is the positions if the
-    caller gave them; a document starts wherever they do not count on.
+    ``windows`` has the keys that each type of layer sees on one side, or -1. Without ``tokens``,
+    ``visible [b, 1 or s, s]`` says which keys the padding and the documents leave to each query.
     """
 
     def __init__(
-        self, decoder: Any, positions: Tensor, mask: Any, packing: Tensor | None, cache: Any
+        self,
+        shape: torch.Size,
+        positions: Tensor,
+        rotary: Any,
+        windows: dict[str, int],
+        causal: bool,
+        tokens: Tokens | None,
+        visible: Tensor | None,
     ) -> None:
-        self.shape, self.device, self.cache = positions.shape, positions.device, cache
-        self.angles = rope_angles(positions, decoder.rotary_emb.inv_freq)[:, None, None]
-        self.keywords: dict[int | None, Keywords] = {}
-        real = documents = None
-        if isinstance(mask, Tensor) and mask.dim() == 2:
-            real = mask.to(self.device, torch.bool)
-        elif mask is None and packing is not None and _is_empty(cache):
-            documents = packing.diff(prepend=packing[:, :1]) != 1
-        if not is_capturing(positions):  # one look by the host saves work in every layer
-            if real is not None:
-                self._check_padding(real)
-                real = None if real.all() else real
-            documents = None if documents is None or not documents[:, 1:].any() else documents
-        for layer in decoder.layers:
-            if layer.sliding_window not in self.keywords:
-                given = mask
-                if isinstance(mask, Mapping):
-                    given = mask["sliding_attention" if layer.sliding_window else "full_attention"]
-                ready = given is not None and len(given.shape) != 2
-                self.keywords[layer.sliding_window] = (
-                    _from_scores_mask(given) if ready else self._describe(layer, real, documents)
-                )
+        self.shape, self.rotary, self.tokens = shape, rotary, tokens or Tokens()
+        self.positions = positions
+        if self.tokens.rows is not None:
+            self.positions = self.unpad(positions.expand(shape))
+        self._ropes: dict[str, Rope] = {}
+        self._keywords = {
+            kind: self._describe(window, causal) if tokens else _dense(visible, window, causal)
+            for kind, window in windows.items()
+        }
 
-    def attend(self, layer: DecoderLayer, projected: Tensor) -> Tensor:
-        """See :class:`~lamina.pytorch.hf.layer.Pass`."""
-        q, k, v = (
-            t.unflatten(0, self.shape) for t in self._rotated(layer, projected.flatten(0, 1))
-        )
-        keywords = self.keywords[layer.sliding_window]
-        packed = keywords.get("qkv_format") == "thd"
-        if self.cache is not None:
-            stored = self.cache.update(k.transpose(1, 2), v.transpose(1, 2), layer.layer_idx)
-            if keywords["attn_mask_type"] in ("arbitrary", "causal_bottom_right"):
-                k, v = (t.transpose(1, 2).to(q.dtype) for t in stored)
-        if packed:
-            q, k, v = (t.flatten(0, 1) for t in (q, k, v))
-        context = layer.self_attention.core_attention(q, k, v, **keywords)
-        return context.unflatten(0, self.shape) if packed else context
+    def unpad(self, x: Tensor) -> Tensor:
+        """``[b, s, ...]`` as ``[1, rows, ...]``, if there is padding to leave out."""
+        rows = self.tokens.rows
+        return x if rows is None else x.flatten(0, 1).index_select(0, rows)[None]
 
-    def _rotated(self, layer: DecoderLayer, projected: Tensor) -> Sequence[Tensor]:
-        """All tokens count as one row, and the table has a line for each."""
-        attention, tables = layer.self_attention, (self.angles, self.angles)
-        if attention.q_norm is None:
-            heads, groups = layer.heads(projected), attention.num_gqa_groups
-            rotated = rotate_heads(heads[None], tables, None, "bshd", False, 1, groups)
-            return [t.squeeze(0) for t in rotated]
-        q, k, v = layer.split(projected)
-        q, k = (rotate_heads(t[None], tables, None, "bshd", False)[0].squeeze(0) for t in (q, k))
-        return q, k, v
+    def pad(self, x: Tensor) -> Tensor:
+        """The inverse, with zeros at the padding."""
+        if self.tokens.rows is None:
+            return x
+        whole = x.new_zeros(self.shape.numel(), *x.shape[2:])
+        return whole.index_copy_(0, self.tokens.rows, x.squeeze(0)).unflatten(0, self.shape)
 
-    def _check_padding(self, real: Tensor) -> None:
-        seen = 0 if self.cache is None else self.cache.get_seq_length()
-        wanted = [self.shape[0], int(seen) + self.shape[1]]
-        if real.shape[0] != wanted[0] or real.shape[1] < wanted[1]:
-            raise ValueError(f"attention_mask has shape {list(real.shape)}; it must be {wanted}")
+    def rope(self, kind: str) -> Rope | None:
+        """Read at the first layer, when the model has brought its frequencies up to date."""
+        if self.rotary is not None and kind not in self._ropes:
+            angles = rope_angles(self.positions, rope_setting(self.rotary, kind, "inv_freq"))
+            scale = rope_setting(self.rotary, kind, "attention_scaling")
+            self._ropes[kind] = Rope(angles, angles.shape[1], scale)
+        return self._ropes.get(kind)
 
-    def _describe(
-        self, layer: DecoderLayer, real: Tensor | None, documents: Tensor | None
-    ) -> Keywords:
-        """The cheapest of attention's mask types that says the same as Hugging Face's mask."""
-        cache, length, window = self.cache, self.shape[1], layer.sliding_window
-        fresh, growing = _is_empty(cache), cache is None or not cache.is_compileable
-        if real is None and documents is None and growing:
-            return {"attn_mask_type": "causal_bottom_right"}
-        # Hugging Face's window counts padding, and attention's does not.
-        if real is not None and fresh and (window is None or window >= length):
-            hidden = ~real[:, None, None, :length]
-            return {"attn_mask_type": "padding_causal", "attention_mask": hidden}
-        if documents is not None and not is_capturing(documents):
-            starts = documents.flatten().nonzero()[:, 0]
-            offsets = torch.nn.functional.pad(starts, (0, 1), value=documents.numel()).int()
-            lengths = {"cu_seqlens_q": offsets, "cu_seqlens_kv": offsets}
-            return {"attn_mask_type": "padding_causal", "qkv_format": "thd", **lengths}
-        return _arbitrary(~self._visible(layer, real, documents)[:, None])
+    def store(self, cache: Any, k: Tensor, v: Tensor, index: int) -> None:
+        """The cache gets the padded layout, which later calls expect."""
+        cache.update(*[self.pad(t.transpose(1, 2)).transpose(1, 2) for t in (k, v)], index)
 
-    def _visible(
-        self, layer: DecoderLayer, real: Tensor | None, documents: Tensor | None
-    ) -> Tensor:
-        """``[b or 1, queries, keys]``, for the keys that the layer's cache will return."""
-        length, index = self.shape[1], layer.layer_idx
-        seen, (count, first) = 0, (length, 0)
-        if self.cache is not None:
-            seen = self.cache.get_seq_length(index)
-            count, first = self.cache.get_mask_sizes(length, index)
-        keys = torch.arange(count, device=self.device) + first
-        distance = (torch.arange(length, device=self.device) + seen)[None, :, None] - keys
-        visible = distance >= 0
-        if layer.sliding_window is not None:
-            visible &= distance < layer.sliding_window
-        if real is not None:  # a static cache has slots beyond the mask, which are in the future
-            return visible & real[:, None, keys.clamp(max=real.shape[1] - 1)]
-        if documents is not None:
-            numbers = documents.cumsum(1)
-            return visible & (numbers[:, :, None] == numbers[:, None, :])
-        return visible
+    def attend(self, core: Any, qkv: tuple[Tensor, ...], kind: str, rotates: bool) -> Tensor:
+        """See :class:`~lamina.pytorch.hf.attention.Pass`."""
+        if self.tokens.offsets is None:
+            return core(*qkv, **self._keywords[kind])
+        context = core(*[t.flatten(0, 1) for t in qkv], **self._keywords[kind])
+        return context.unflatten(0, qkv[0].shape[:2])
+
+    def _describe(self, window: int, causal: bool) -> dict[str, Any]:
+        offsets, longest = self.tokens.offsets, self.tokens.longest or self.shape[1]
+        window = -1 if window >= longest - 1 else window
+        sides = {"window_size": (window, 0 if causal else window)}
+        if offsets is None:
+            return {"attn_mask_type": "causal" if causal else "no_mask", **sides}
+        return {
+            "attn_mask_type": "padding_causal" if causal else "padding",
+            "qkv_format": "thd",
+            "cu_seqlens_q": offsets,
+            "cu_seqlens_kv": offsets,
+            "max_seqlen_q": longest,
+            "max_seqlen_kv": longest,
+            **sides,
+        }
 
 
-def _is_empty(cache: Any) -> bool:
-    """Whether the cache is known to hold nothing, without asking the GPU."""
-    return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
-
-
-def _arbitrary(hidden: Tensor) -> Keywords:
+def _dense(visible: Any, window: int, causal: bool) -> dict[str, Any]:
+    band = visible.new_ones(visible.shape[2], visible.shape[2])
+    if window >= 0:
+        band = band.triu(-window).tril(window)
+    hidden = ~(visible & (band.tril() if causal else band))[:, None]
     return {"attn_mask_type": "arbitrary", "attention_mask": hidden, "window_size": (-1, -1)}
-
-
-def _from_scores_mask(mask: Any) -> Keywords:
-    """A mask ``[b, 1, queries, keys]``: true where visible, or numbers to add to the scores."""
-    if not isinstance(mask, Tensor) or mask.dim() != 4:
-        raise ValueError(
-            f"attention_mask is a {type(mask).__name__} of shape {list(mask.shape)}; "
-            "it must be a tensor [batch, keys] or [batch, 1, queries, keys]"
-        )
-    if not mask.is_floating_point():
-        return _arbitrary(mask == 0)
-    hidden = mask <= torch.finfo(mask.dtype).min
-    return _arbitrary(hidden) | {
-        "core_attention_bias_type": "post_scale_bias",
-        "core_attention_bias": mask.masked_fill(hidden, 0),
-    }

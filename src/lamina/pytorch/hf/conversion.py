@@ -1,120 +1,127 @@
 """``convert``."""
 
+import inspect
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
-from transformers.activations import ACT2FN
+from transformers import PreTrainedModel
+from transformers.integrations import moe
 
-from lamina.common.errors import check_choice
-from lamina.pytorch.hf.decoder import DECODERS, Decoder
-from lamina.pytorch.hf.keys import PIECES
-from lamina.pytorch.hf.layer import ACTIVATIONS, DecoderLayer
-from lamina.pytorch.module.quantized_weights import WeightHolder
+from lamina.common.recipe import Recipe
+from lamina.pytorch.hf import families
+from lamina.pytorch.hf.attention import Attention
+from lamina.pytorch.hf.backbone import Backbone
+from lamina.pytorch.hf.layer import Layer
+from lamina.pytorch.hf.mlp import MLP, Experts
+from lamina.pytorch.hf.model import Head, Model
+from lamina.pytorch.hf.norm import RMSNorm
+from lamina.pytorch.hf.override import override, part_of
+from lamina.pytorch.hf.projection import Linear
+from lamina.pytorch.hf.recognition import recognize
+from lamina.pytorch.hf.stored import store
+from lamina.pytorch.quantization.model_init import WEIGHT_STORAGE, WeightStorage
+from lamina.pytorch.quantization.region import check_context
 
-Model = TypeVar("Model", bound=nn.Module)
+Module = TypeVar("Module", bound=nn.Module)
+_LINEAR = nn.Linear.forward
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+"""A rounding error in one of these would send a token to another expert."""
 
 
-def convert(model: Model) -> Model:
-    """Swap the decoder layers of a Llama, Mistral, Qwen2 or Qwen3 causal LM for Lamina's.
+def convert(model: Module, recipe: Recipe | None = None) -> Module:
+    """Make a model of transformers, or any module that holds one, run on Lamina's kernels.
 
-    The model changes in place, a layer at a time, and is returned. Under ``quantized_model_init``
-    the new layers hold their weights in FP8. A model that is refused stays as it was.
+    The model changes in place and is returned. Its modules, its parameters, their names and its
+    ``state_dict`` stay as they are. :func:`explain` says what was converted. Under
+    ``quantized_model_init`` the weights of the layers' GEMMs are stored in FP8 from then on.
+
+    :param recipe: The layers' GEMMs run in FP8 with this recipe, without ``autocast``.
     """
-    decoder: Any = getattr(model, "model", None)
-    if isinstance(decoder, Decoder):
-        return model
-    if type(decoder) not in DECODERS or not hasattr(model, "lm_head"):
+    check_context(True, recipe)
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    owners = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not owners:
         raise TypeError(
-            f"model is a {type(model).__name__}; it must be a LlamaForCausalLM, "
-            "MistralForCausalLM, Qwen2ForCausalLM or Qwen3ForCausalLM"
+            f"model is a {type(model).__name__}; it must be, or hold, a model of transformers"
         )
-    config, rope_scale = decoder.config, decoder.rotary_emb.attention_scaling
-    check_choice("config.hidden_act", config.hidden_act, ACTIVATIONS)
-    for index in range(len(decoder.layers)):
-        _check_layer(decoder, index)
-    layers = [DecoderLayer(source, config, rope_scale) for source in decoder.layers]
-    for index, layer in enumerate(layers):
-        _check_parameters(layer, decoder.layers[index], f"model.layers.{index}.")
-    for index, layer in enumerate(layers):
-        decoder.layers[index] = _fill(layer, decoder.layers[index])
-    decoder.__class__ = DECODERS[type(decoder)]
-    for owner in (model, decoder):  # what FSDP wraps, under the Trainer
-        owner._no_split_modules = {DecoderLayer.__name__}
+    for module in modules:
+        if part_of(module, object) is None and (part := _part_for(module)) is not None:
+            override(module, part)
+    for owner in owners:
+        owner._lamina.recipe = recipe or owner._lamina.recipe  # type: ignore[union-attr]
+        for linear in block_linears(owner, False):
+            if part_of(linear, object) is None:
+                override(linear, Linear())
+        head = owner.get_output_embeddings() if owner.can_generate() else None
+        if _is_linear(head) and part_of(head, object) is None:
+            override(head, Head())
+    if (storage := WEIGHT_STORAGE.get()) is not None:
+        _store_weights(modules, storage)
     return model
 
 
-def _check_layer(decoder: Any, index: int) -> None:
-    """Raise if a layer does anything that its replacement would leave out."""
-    for name, module in decoder.layers[index].named_modules(prefix=f"model.layers.{index}"):
-        own = type(module).__module__ == type(decoder).__module__ or type(module) is nn.Linear
-        if name.endswith("act_fn"):
-            own = type(module) is type(ACT2FN[decoder.config.hidden_act])
-        if not own:
-            raise TypeError(
-                f"{name} is a {type(module).__module__}.{type(module).__name__}; convert needs "
-                "the model's own layers, without adapters or quantization"
-            )
-        if "forward" in vars(module):
-            raise ValueError(
-                f"{name} has a wrapped forward, as a device_map over several devices gives it; "
-                "convert needs the plain model on one device"
-            )
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        hooks += [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
-        # transformers leaves hooks of its own behind, which only collect hidden states.
-        if any("output_capturing" not in str(getattr(hook, "__module__", "")) for hook in hooks):
-            raise ValueError(f"{name} has a hook, which would be lost; add hooks after convert")
+def role(module: Any) -> str:
+    """What a module's attributes say that it is; nothing if it is of no interest."""
+    children = module._modules
+    if isinstance(module, PreTrainedModel):
+        return "backbone" if "layers" in children and "rotary_emb" in children else "model"
+    if hasattr(module, "is_transposed") and hasattr(module, "num_experts"):
+        return "experts"
+    if "mlp" in children:
+        return "layer"
+    if children.keys() & {"q_proj", "qkv_proj", "q_a_proj", "Wqkv"}:
+        return "attention"
+    if children.keys() & {"down_proj", "fc2", "Wi", "experts"}:
+        return "mlp"
+    is_vector = [(n, p.dim()) for n, p in module.named_parameters(recurse=False)] == [("weight", 1)]
+    return "norm" if is_vector and not children and type(module) is not nn.LayerNorm else ""
 
 
-def _check_parameters(layer: DecoderLayer, source: nn.Module, prefix: str) -> None:
-    theirs = dict(source.named_parameters())
-    first = theirs["self_attn.q_proj.weight"]
-    for name, parameter in layer.named_parameters():
-        pieces = {prefix + key: theirs.pop(key, None) for key in PIECES[name]}
-        for key, piece in pieces.items():
-            if type(piece) is not nn.Parameter:
-                raise TypeError(f"{key} is a {type(piece).__name__}; it must be a plain Parameter")
-            if (piece.dtype, piece.device) != (first.dtype, first.device):
-                raise ValueError(
-                    f"{key} is {piece.dtype} on {piece.device}; "
-                    f"it must be {first.dtype} on {first.device}, like its layer's q_proj"
-                )
-        found: list[Any] = list(pieces.values())
-        if len({piece.requires_grad for piece in found}) > 1:
-            raise ValueError(f"{', '.join(pieces)} become one parameter; freeze all or none")
-        if sum(piece.numel() for piece in found) != parameter.numel():
-            raise ValueError(
-                f"the sizes of {', '.join(pieces)} are not those of the model's config"
-            )
-    if theirs:
-        raise ValueError(f"{prefix}{next(iter(theirs))} has no place in Lamina's layer")
+_PARTS: dict[str, tuple[Any, Any]] = {
+    "layer": (families.LAYERS, Layer),
+    "attention": (families.ATTENTIONS, Attention),
+    "mlp": (families.MLPS, MLP),
+    "norm": (families.NORMS, RMSNorm),
+}
 
 
-def _fill(layer: DecoderLayer, source: Any) -> DecoderLayer:
-    """Take over the parameters that need no stacking, and stack the others."""
-    for name, _ in list(layer.named_parameters()):
-        pieces = [source.get_parameter(key) for key in PIECES[name]]
-        parameter = pieces[0]
-        if len(pieces) > 1:
-            stacked = torch.cat([piece.detach() for piece in pieces])
-            parameter = nn.Parameter(stacked, parameter.requires_grad)
-        owner, _, attribute = name.rpartition(".")
-        setattr(layer.get_submodule(owner), attribute, parameter)
-    for module in layer.modules():
-        if isinstance(module, WeightHolder):
-            module._hold({}, first_values=True)
-    # transformers takes LayerNormLinear for a norm, and would fill its weight with ones.
-    for module in layer.modules():
-        vars(module)["_is_hf_initialized"] = module is not layer or _is_initialized(source)
-    if source.gradient_checkpointing:
-        layer.gradient_checkpointing = True
-        layer._gradient_checkpointing_func = source._gradient_checkpointing_func
-    return layer.train(source.training)
+def _part_for(module: Any) -> object | None:
+    kind = role(module)
+    if kind == "experts":
+        dispatches = str(type(module).forward.__globals__.get("__name__")) == moe.__name__
+        return Experts() if dispatches else None
+    if kind == "backbone" and (form := recognize(module, families.BACKBONES)) is not None:
+        return Backbone(module, form, bool(recognize(module.rotary_emb, families.ROTARIES)))
+    if kind not in _PARTS:
+        return Model(module) if kind else None
+    table, part = _PARTS[kind]
+    form = recognize(module, table)
+    if form is None:
+        return None
+    return Attention(form, type(module).forward) if part is Attention else part(form)
 
 
-def _is_initialized(source: nn.Module) -> bool:
-    """Whether ``init_weights`` would leave one of Hugging Face's layers alone."""
-    weights = source.parameters()
-    marked = all(getattr(weight, "_is_hf_initialized", False) for weight in weights)
-    return marked or getattr(source, "_is_hf_initialized", False)
+def _is_linear(module: Any) -> bool:
+    return isinstance(module, nn.Linear) and inspect.unwrap(type(module).forward) is _LINEAR
+
+
+def block_linears(module: nn.Module, repeated: bool) -> Iterator[nn.Module]:
+    """The ``nn.Linear`` modules inside a list of blocks, other than routers and adapters."""
+    for name, child in module.named_children():
+        if name in _ROUTERS or (isinstance(child, nn.ModuleDict) and hasattr(module, "base_layer")):
+            continue
+        if repeated and _is_linear(child):
+            yield child
+        yield from block_linears(child, repeated or isinstance(child, nn.ModuleList))
+
+
+def _store_weights(modules: list[Any], storage: WeightStorage) -> None:
+    """A GEMM at a time; those in pieces first."""
+    for module in modules:
+        part = part_of(module, MLP) or part_of(module, Attention)
+        together = [part.form.inputs] if part and part.form.inputs else []
+        for names in together + [(name,) for name in module._modules]:
+            children = [getattr(module, name) for name in names]
+            if all(part_of(getattr(child, "base_layer", child), Linear) for child in children):
+                store(module, names, storage)

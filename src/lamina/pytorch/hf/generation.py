@@ -7,15 +7,19 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from lamina.common.errors import check_count, check_range
 from lamina.pytorch.attention.inference import InferenceParams
-from lamina.pytorch.hf.batch import rope_angles
-from lamina.pytorch.hf.decoder import Decoder, rope_follows_length
+from lamina.pytorch.hf import families
+from lamina.pytorch.hf.attention import Attention
+from lamina.pytorch.hf.backbone import Backbone
+from lamina.pytorch.hf.batch import rope_follows_length
+from lamina.pytorch.hf.mlp import MLP
+from lamina.pytorch.hf.override import part_of
+from lamina.pytorch.hf.recognition import recognize
 from lamina.pytorch.hf.sampling import choose
 from lamina.pytorch.hf.schedule import Schedule, pages_needed
-from lamina.pytorch.hf.stepper import Stepper
+from lamina.pytorch.hf.stepper import CachedPass, Stepper
 from lamina.pytorch.runtime.inputs import autocast_dtype
 
 _CACHE_SHARE = 0.8
@@ -50,7 +54,7 @@ def generate(
     :param page_size: The tokens in a page of the cache; ``None`` gives a cache without pages.
     :param total_num_pages: By default what a full batch needs, within 80% of the GPU's free memory.
     """
-    decoder = _find_decoder(model)
+    model = _find_model(model)
     check_count("max_new_tokens", max_new_tokens, least=0)
     check_range("temperature", temperature, 0)
     check_range("top_p", top_p, 0, 1)
@@ -75,26 +79,43 @@ def generate(
         pages = _count_pages(model, needs, batch, size, total_num_pages)
         batch = min(batch, pages)
         params = _make_cache(model, batch, length, page_size, pages)
-        rotary = decoder.rotary_emb
-        frequencies = rotary.original_inv_freq if rope_follows_length(rotary) else rotary.inv_freq
-        angles = rope_angles(torch.arange(length, device=frequencies.device), frequencies)
-        stepper = Stepper(
-            model, params, angles, partial(choose, temperature=temperature, top_p=top_p)
-        )
+        sample = partial(choose, temperature=temperature, top_p=top_p)
+        stepper = Stepper(model, CachedPass(model.model, params, length), sample)
         return _serve(Schedule(lists, max_new_tokens, stops, batch, (pages, size)), stepper)
 
 
-def _find_decoder(model: Any) -> Any:
-    """Steps call the model's parts, so its own ``forward`` must add nothing to them."""
-    decoder, name = getattr(model, "model", None), type(model).__name__
-    if not isinstance(decoder, Decoder):
+def _find_model(model: Any) -> Any:
+    """The causal LM, inside PEFT's wrapper if its adapters are all in the layers."""
+    adapters = getattr(model, "peft_config", {}).values()
+    if hasattr(model, "get_base_model") and not any(a.is_prompt_learning for a in adapters):
+        model = model.get_base_model()
+    name = type(model).__name__
+    if part_of(model, object) is None:
         raise TypeError(f"model is a {name}; it must be what hf.convert returned")
-    owner = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    if isinstance(model, PreTrainedModel) and not owner.__module__.startswith("transformers."):
-        raise TypeError(
-            f"model is a {name}, whose own forward hf.generate would skip; use model.generate"
-        )
-    return decoder
+    if reason := _obstacle(model):
+        raise TypeError(f"model is a {name}, whose {reason}; use model.generate")
+    return model
+
+
+def _obstacle(model: Any) -> str:
+    """Steps call the model's parts, so its own ``forward`` must add nothing to them."""
+    decoder: Any = getattr(model, "model", None)
+    backbone = part_of(decoder, Backbone)
+    if not recognize(model, families.PLAIN_HEADS) or backbone is None or not backbone.form.bare:
+        return "own forward hf.generate would skip"
+    if reason := backbone.declines(decoder):
+        return f"attention hf.generate cannot replace: {reason}"
+    rotary = backbone.known_rotary(decoder)
+    if rotary is None or isinstance(rotary.rope_type, dict):
+        return "rotary embedding hf.generate cannot replace"
+    width, scale = 2 * len(rotary.inv_freq), rotary.attention_scaling
+    for layer in decoder.layers:
+        attention, mlp = part_of(layer.self_attn, Attention), part_of(layer.mlp, MLP)
+        if attention is None or not attention.takes(layer.self_attn, width, scale):
+            return "attention is not fused"
+        if mlp is None or not mlp.form.inputs:
+            return "MLP is not fused"
+    return ""
 
 
 def _serve(schedule: Schedule, stepper: Stepper) -> list[list[int]]:
@@ -118,7 +139,11 @@ def _serving(model: Any) -> Iterator[None]:
     try:
         for module in training:
             module.training = False
-        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+        with (
+            torch.no_grad(),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            model._lamina.region(),
+        ):
             yield
     finally:
         for module in training:
@@ -174,10 +199,9 @@ def _check_lengths(model: Any, prompts: list[list[int]], new_tokens: int, limit:
 
 def _token_shape(model: Any) -> tuple[int, int, torch.dtype]:
     """The heads, head size and type of a token's keys."""
-    attention = model.model.layers[0].self_attention
     weight = model.get_input_embeddings().weight
     dtype = autocast_dtype(weight) or weight.dtype
-    return attention.num_gqa_groups, attention.hidden_size_per_attention_head, dtype
+    return model.config.num_key_value_heads, model.model.layers[0].self_attn.head_dim, dtype
 
 
 def _count_pages(model: Any, needs: list[int], batch: int, size: int, given: int | None) -> int:

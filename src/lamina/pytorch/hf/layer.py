@@ -1,113 +1,55 @@
-"""The decoder layer of a converted model."""
+"""A converted layer, which fuses each norm and each residual into the GEMM next to it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
-from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
+from torch import Tensor, nn
 
-from lamina.pytorch.hf.keys import export_keys, import_keys
-from lamina.pytorch.module.fusion import can_fuse
-from lamina.pytorch.module.layernorm_linear import LayerNormLinear
-from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
-from lamina.pytorch.module.linear import Linear
-from lamina.pytorch.runtime.inputs import autocast_dtype
-from lamina.pytorch.transformer import TransformerLayer
-
-ACTIVATIONS = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu_new": "geglu",
-    "gelu_pytorch_tanh": "geglu",
-    "relu": "reglu",
-    "relu2": "sreglu",
-}
-"""The gated form of each ``hidden_act`` that has one."""
+from lamina.pytorch.hf.attention import Attention
+from lamina.pytorch.hf.families import LayerForm
+from lamina.pytorch.hf.mlp import MLP
+from lamina.pytorch.hf.override import fusable, is_watched
 
 
-class Pass(Protocol):
-    """One pass through the model, which knows the positions, the masks and the cache."""
+class Layer:
+    """A child that cannot be fused is called, just as the layer's own forward would call it."""
 
-    def attend(self, layer: "DecoderLayer", projected: Tensor) -> Tensor:
-        """Attention's output, for the output of the layer's QKV projection."""
+    def __init__(self, form: LayerForm) -> None:
+        self.form = form
+
+    def __call__(self, layer: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or self.form.parallel:
+            return own(layer, *args, **kwargs)
+        kwargs.setdefault("attention_mask", None)
+        return self._mlp(layer, self._attention(layer, args[0], kwargs))
+
+    def around(self, layer: Any, branch: int) -> tuple[Any, Any, float]:
+        """The modules before and after a branch, or ``None``; and the branch's factor."""
+        names = self.form.before[branch], self.form.after[branch]
+        before, after = [getattr(layer, name) if name else None for name in names]
+        if type(after) is nn.Dropout and not ((after.training and after.p) or is_watched(after)):
+            after = None
+        return before, after, layer.residual_multiplier if self.form.scaled else 1
+
+    def _attention(self, layer: Any, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        child, (norm, after, factor) = getattr(layer, self.form.attention), self.around(layer, 0)
+        part, add = fusable(child, Attention), after is None and factor == 1
+        if part is not None and part.fuses(child, kwargs):
+            output = part.branch(child, x, norm, add, kwargs)
+            return output if add else _join(x, output, after, factor)
+        normed = x if norm is None else norm(x)
+        if self.form.attention == "attn":  # hooks see the arguments as the layer passes them
+            return _join(x, child(normed, **kwargs)[0], after, factor)
+        return _join(x, child(hidden_states=normed, **kwargs)[0], after, factor)
+
+    def _mlp(self, layer: Any, x: Tensor) -> Tensor:
+        child, (norm, after, factor) = layer.mlp, self.around(layer, 1)
+        part, add = fusable(child, MLP), after is None and factor == 1
+        if part is not None and (activation := part.activation(child)) is not None:
+            output = part.branch(child, activation, x, norm, add)
+            return output if add else _join(x, output, after, factor)
+        output = child(x if norm is None else norm(x))
+        return _join(x, output[0] if isinstance(output, tuple) else output, after, factor)
 
 
-class DecoderLayer(GradientCheckpointingLayer, TransformerLayer):
-    """A ``TransformerLayer`` shaped like one of Hugging Face's, and saved under that one's keys.
-
-    It is built on the meta device. ``rope_scale`` is what RoPE multiplies queries and keys by.
-    """
-
-    def __init__(self, source: Any, config: Any, rope_scale: float) -> None:
-        theirs = source.self_attn
-        window = getattr(theirs, "sliding_window", None)
-        if config.model_type == "mistral":
-            window = config.sliding_window
-        sizes = config.hidden_size, config.intermediate_size
-        shared: dict[str, Any] = {"params_dtype": theirs.q_proj.weight.dtype, "device": "meta"}
-        super().__init__(
-            *sizes,
-            config.num_attention_heads,
-            num_gqa_groups=config.num_key_value_heads,
-            kv_channels=theirs.head_dim,
-            layernorm_epsilon=config.rms_norm_eps,
-            hidden_dropout=0.0,
-            attention_dropout=theirs.attention_dropout,
-            layer_number=theirs.layer_idx + 1,
-            window_size=(-1 if window is None else window - 1, 0),
-            fuse_qkv_params=True,
-            qkv_weight_interleaved=False,
-            bias=theirs.q_proj.bias is not None,
-            normalization="RMSNorm",
-            attn_input_format="bshd",
-            qk_norm_type="RMSNorm" if hasattr(theirs, "q_norm") else None,
-            qk_norm_eps=config.rms_norm_eps,
-            qk_norm_before_rope=True,
-            **shared,
-        )
-        self.layer_idx, self.sliding_window = theirs.layer_idx, window
-        attention = self.self_attention
-        attention.core_attention.softmax_scale = theirs.scaling * rope_scale**2
-        # Each of the three projections has a bias, or none, in its own right.
-        shared["return_bias"] = True
-        attention.proj = Linear(
-            attention.proj.in_features, sizes[0], bias=theirs.o_proj.bias is not None, **shared
-        )
-        self.layernorm_mlp = LayerNormMLP(
-            *sizes,
-            config.rms_norm_eps,
-            bias=source.mlp.up_proj.bias is not None,
-            normalization="RMSNorm",
-            activation=ACTIVATIONS[config.hidden_act],
-            **shared,
-        )
-        self.register_state_dict_post_hook(export_keys)
-        self.register_load_state_dict_pre_hook(import_keys)
-
-    def forward(self, hidden_states: Tensor, current: Pass) -> Tensor:  # type: ignore[override]
-        """Apply the layer as a part of the pass ``current``."""
-        x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
-        qkv: Any = self.self_attention.layernorm_qkv
-        proj = self.self_attention.proj
-        if can_fuse(qkv, LayerNormLinear):
-            projected, _, _, x = qkv._run(x, None, return_input=True)
-        else:
-            projected = qkv(x)
-        context = current.attend(self, projected)
-        if can_fuse(proj, Linear):
-            x = proj._run(context, None, residual=x).output
-        else:
-            output, bias = proj(context)
-            x = self._join(output, bias, x, 0.0)
-        return self._mlp_block(x, None, 0.0)
-
-    def heads(self, projected: Tensor) -> Tensor:
-        """The QKV projection's output, cut into heads."""
-        return projected.unflatten(-1, (-1, self.self_attention.hidden_size_per_attention_head))
-
-    def split(self, projected: Tensor) -> Sequence[Tensor]:
-        """q, k and v, ready for RoPE."""
-        attention = self.self_attention
-        counts = attention.num_attention_heads, attention.num_gqa_groups, attention.num_gqa_groups
-        q, k, v = self.heads(projected).split(counts, -2)
-        return (q, k, v) if attention.q_norm is None else (*attention._normalize(q, k), v)
+def _join(x: Tensor, branch: Tensor, after: Any, factor: float) -> Tensor:
+    return x.add(branch if after is None else after(branch), alpha=factor)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,43 +12,60 @@ from lamina.kernels.spec import power_of_two
 from lamina.pytorch.attention.inference import InferenceParams, Rotation
 from lamina.pytorch.attention.kv_cache.cached import Cache
 from lamina.pytorch.attention.kv_cache.managers import staged
-from lamina.pytorch.hf import skinny
-from lamina.pytorch.hf.layer import DecoderLayer
+from lamina.pytorch.hf.attention import PASS, Rope
+from lamina.pytorch.hf.batch import rope_angles, rope_follows_length
 from lamina.pytorch.hf.schedule import Step
+from lamina.pytorch.hf.skinny import Skinny
 from lamina.pytorch.runtime.device import runs_kernels
 
 
-class _CachedPass(NamedTuple):
-    """A matrix of tokens that are packed ("thd"), or one to a sequence ("bshd")."""
+class CachedPass:
+    """A :class:`~lamina.pytorch.hf.attention.Pass` whose cache rotates what it appends.
 
-    cache: Cache
-    layout: str
+    Tokens are packed into one row, ``[1, t]``, or one to a sequence, ``[b, 1]``.
+    """
 
-    def attend(self, layer: DecoderLayer, projected: Tensor) -> Tensor:
-        qkv = layer.split(projected if self.layout == "thd" else projected[:, None])
-        context = layer.self_attention.core_attention(
-            *qkv,
-            qkv_format=self.layout,
+    def __init__(self, decoder: Any, params: InferenceParams, length: int) -> None:
+        rotary, config, self.params, self.packed = decoder.rotary_emb, decoder.config, params, True
+        frequencies = rotary.original_inv_freq if rope_follows_length(rotary) else rotary.inv_freq
+        angles = rope_angles(torch.arange(length, device=frequencies.device), frequencies)
+        self._caches = Cache(params), Cache(params, Rotation(angles, angles, False))
+        self._rope = Rope(None, angles.shape[1], rotary.attention_scaling)
+        self._windows = decoder._lamina.windows(config)
+        layers = decoder.layers[: config.num_hidden_layers]
+        kinds = [""] * len(layers) if "" in self._windows else config.layer_types
+        self.layers = [
+            (layer, {"attention_mask": kind}) for layer, kind in zip(layers, kinds, strict=False)
+        ]
+
+    def rope(self, kind: str) -> Rope:
+        """No angles."""
+        return self._rope
+
+    def store(self, cache: Any, k: Tensor, v: Tensor, index: int) -> None:
+        """The layers get none of transformers' caches."""
+        raise NotImplementedError
+
+    def attend(self, core: Any, qkv: tuple[Tensor, ...], kind: str, rotates: bool) -> Tensor:
+        """Append to the cache, and attend to all that it holds."""
+        context = core(
+            *([t[0] for t in qkv] if self.packed else qkv),
+            qkv_format="thd" if self.packed else "bshd",
             attn_mask_type="padding_causal",
-            inference_params=self.cache,
+            window_size=(self._windows[kind], 0),
+            inference_params=self._caches[rotates],
         )
-        return context.flatten(0, -2)
+        return context[None] if self.packed else context
 
 
 class Stepper:
     """Chosen tokens stay on the device to feed the next step, so the host can run ahead."""
 
-    def __init__(
-        self,
-        model: Any,
-        params: InferenceParams,
-        angles: Tensor,
-        choose: Callable[[Tensor], Tensor],
-    ) -> None:
-        self.model, self.params, self.choose = model, params, choose
-        self.cache, self.device = Cache(params, Rotation(angles, angles, False)), angles.device
-        self.tokens = torch.zeros(params.max_batch_size, dtype=torch.int64, device=self.device)
-        self.thin_rows = skinny.most_rows(model)
+    def __init__(self, model: Any, current: CachedPass, choose: Callable[[Tensor], Tensor]) -> None:
+        self.model, self.current, self.choose = model, current, choose
+        self.params, self.device = current.params, model.device
+        self.tokens = torch.zeros(self.params.max_batch_size, dtype=torch.int64, device=self.device)
+        self.thin = Skinny(model)
         self._graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
         self._pool: Any = None
 
@@ -76,32 +93,32 @@ class Stepper:
     def _send(self, values: list[int]) -> Tensor:
         return staged(values, self.device).to(self.device, non_blocking=True)
 
-    def _layers(self, tokens: Tensor, layout: str, apply: Callable[..., Tensor]) -> Tensor:
-        decoder, current = self.model.model, _CachedPass(self.cache, layout)
-        x = decoder.embed_tokens(tokens)
-        for layer in decoder.layers[: decoder.config.num_hidden_layers]:
-            x = apply(layer, x, current)
-        return x
+    def _layers(self, tokens: Tensor, packed: bool) -> Tensor:
+        self.current.packed = packed
+        x = self.model.model.embed_tokens(tokens[None] if packed else tokens[:, None])
+        thin = not packed and len(tokens) <= self.thin.most_rows
+        for layer, keywords in self.current.layers:
+            keywords = keywords | {PASS: self.current}
+            x = self.thin.layer(layer, x, keywords) if thin else layer(x, **keywords)
+        return x.flatten(0, 1)
 
     def _prefill(self, tokens: Tensor, rows: int) -> None:
-        x = self._layers(tokens, "thd", _call)
-        self._choose(x[self.params.cu_seqlens_q[1 : rows + 1] - 1])
+        self._choose(self._layers(tokens, True)[self.params.cu_seqlens_q[1 : rows + 1] - 1])
 
     def _decode(self, rows: int) -> None:
         """Rows beyond the running sequences hold old tokens, and touch no cache."""
-        apply = skinny.skinny_layer if rows <= self.thin_rows else _call
-        self._choose(self._layers(self.tokens[:rows], "bshd", apply))
+        self._choose(self._layers(self.tokens[:rows], False))
 
     def _choose(self, x: Tensor) -> None:
-        if len(x) <= self.thin_rows:
-            logits = skinny.skinny_logits(self.model, x)
+        if len(x) <= self.thin.most_rows:
+            logits = self.thin.logits(x)
         else:
             logits = self.model.lm_head(self.model.model.norm(x))
         self.tokens[: len(x)] = self.choose(logits)
 
     def _replay(self, rows: int) -> None:
         """The first step of each size is eager and loads its kernels; the second is captured."""
-        graphable = self.tokens.is_cuda and runs_kernels(self.model.model.norm.weight)
+        graphable = self.tokens.is_cuda and runs_kernels(self.model.model.embed_tokens.weight)
         if not graphable or rows not in self._graphs:
             self._graphs[rows] = None
             self._decode(rows)
@@ -125,10 +142,6 @@ class Stepper:
         main.wait_stream(side)
         self._pool = graph.pool()
         return graph
-
-
-def _call(layer: DecoderLayer, x: Tensor, current: _CachedPass) -> Tensor:
-    return layer(x, current)
 
 
 @lru_cache(maxsize=32)

@@ -1,5 +1,8 @@
 """A linear layer on a few rows, with its norm, gate and residual."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from lamina import kernels
@@ -19,20 +22,31 @@ from lamina.pytorch.runtime.launch import launch
 def _skinny_linear(
     x: torch.Tensor,
     problem: SkinnyProblem,
-    weight: Operand,
+    weights: Sequence[Operand],
     gamma: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """``gate(rms_norm(x) @ weight.T + bias) + addend``. An FP8 ``weight`` has one scale."""
+    """``gate(rms_norm(x) @ cat(weights).T + bias) + addend``.
+
+    There are up to three ``weights``, of one type. Each has one scale if that is FP8.
+    """
     values: torch.Tensor = widen(x)
     wide = plain(values.dtype)
     if gamma is not None:
         normed, _ = normalize.reference(values, gamma, None, Norm(False, problem.eps, 0.0), wide)
         values = normed.operand().data
-    shape = len(x), problem.out_features * (2 if problem.gate else 1)
-    weight = weight._replace(data=weight.data[:, : x.shape[1]])
-    values = matmul(Operand(values), weight, shape, values.dtype, bias)
+    edges = 0, *problem.starts, problem.out_features * (2 if problem.gate else 1)
+    parts = [
+        matmul(
+            Operand(values),
+            w._replace(data=w.data[:, : x.shape[1]]),
+            (len(x), end - start),
+            values.dtype,
+        )
+        for w, start, end in zip(weights, edges, edges[1:], strict=False)
+    ]
+    values = torch.cat(parts, 1) + (0 if bias is None else bias)
     if problem.gate:
         values = (
             activate.reference(values, Activation(problem.gate, True, 0, 0, 0), wide).operand().data
@@ -44,7 +58,7 @@ def _skinny_linear(
 def skinny_linear(
     x: torch.Tensor,
     problem: SkinnyProblem,
-    weight: Operand,
+    weights: Sequence[Operand],
     gamma: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     addend: torch.Tensor | None = None,
@@ -53,9 +67,11 @@ def skinny_linear(
     if gamma is not None and len(x) > 1:
         normed, _ = normalize(x, gamma, None, Norm(False, problem.eps, 0.0), plain(x.dtype))
         x, gamma = normed.operand().data, None
-    data, capability = packed(weight.data), capabilities(x.device).capability
+    pieces = [t for weight in weights for t in (packed(weight.data), weight.scale)]
+    data: Any = pieces[0]
+    capability = capabilities(x.device).capability
     spec = kernels.skinny_gemm.skinny_spec(
         problem, (*x.shape,), data.shape[1], data.itemsize, dtype, capability
     )
     terms = (t if t is None else t.contiguous() for t in (gamma, bias, addend))
-    return launch(spec, x.contiguous(), data, weight.scale, *terms)[0]
+    return launch(spec, x.contiguous(), *[*pieces, None, None, None, None][:6], *terms)[0]

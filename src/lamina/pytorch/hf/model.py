@@ -1,0 +1,158 @@
+"""A converted ``PreTrainedModel``: its FP8 region, its head and its loss."""
+
+import inspect
+from contextlib import nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+
+from lamina.common.recipe import Recipe
+from lamina.pytorch.hf.attention import CACHE
+from lamina.pytorch.hf.logits import Logits, defer
+from lamina.pytorch.hf.override import has_hooks
+from lamina.pytorch.quantization.region import autocast
+from lamina.pytorch.runtime.autocast_state import current_region
+
+
+class Call:
+    """What the outermost model's call tells the modules inside it."""
+
+    def __init__(self, model: Any, kwargs: dict[str, Any]) -> None:
+        self.model, self.kwargs = model, kwargs
+        self.rows: Tensor | None = None
+        """The rows of the flattened batch that :meth:`reads` marked, if the host saw them."""
+        self.deferred: list[Any] = []
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether each token's output predicts the next label."""
+        return LOSS_MAPPING.get(self.model.loss_type or "ForCausalLM") is ForCausalLMLoss
+
+    def reads(self, real: Tensor) -> Tensor | None:
+        """The tokens whose output the head or the loss will read, padding or not."""
+        kwargs, kind = self.kwargs, self.model.loss_type
+        last = torch.arange(real.shape[1], device=real.device) == real.shape[1] - 1
+        if kind == "ForQuestionAnswering":
+            return torch.ones_like(real)
+        if kind == "ForSequenceClassification":
+            return self._pooled(real, last.expand_as(real))
+        labels, shifted = kwargs.get("labels"), kwargs.get("shift_labels")
+        if isinstance(labels, Tensor) and labels.shape == real.shape:
+            counts = (labels if shifted is None else shifted) != kwargs.get("ignore_index", -100)
+            if self.is_causal and shifted is None:
+                counts = F.pad(counts[:, 1:], (0, 1))
+            return counts.to(real.device).view_as(real)
+        generates = kwargs.get(CACHE, kwargs.get("past_key_values")) is not None
+        return last.expand_as(real) if generates else None
+
+    def _pooled(self, real: Tensor, last: Tensor) -> Tensor:
+        config, ids = self.model.config.get_text_config(), self.kwargs.get("input_ids")
+        if hasattr(config, "classifier_pooling"):  # an encoder's first token, or its real ones
+            return last.flip(1) if config.classifier_pooling == "cls" else real
+        if ids is None or config.pad_token_id is None or ids.shape != real.shape:
+            return last
+        places = torch.arange(real.shape[1], device=real.device)
+        return places == (places * (ids.to(real.device) != config.pad_token_id)).argmax(1, True)
+
+
+_CALL: ContextVar[Call | None] = ContextVar("lamina_hf_call", default=None)
+
+
+def current_call() -> Call | None:
+    """``None`` in compiled code."""
+    return None if torch.compiler.is_compiling() else _CALL.get()
+
+
+class Model:
+    """Enters the FP8 region, unless the caller has opened one."""
+
+    def __init__(self, model: Any) -> None:
+        self.recipe: Recipe | None = None
+        code = inspect.unwrap(type(model).forward).__code__
+        self.names = code.co_varnames[1 : code.co_argcount]
+
+    def __call__(self, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.region():
+            if len(args) > len(self.names) or any(n in kwargs for n in self.names[: len(args)]):
+                return own(model, *args, **kwargs)
+            named = dict(zip(self.names, args, strict=False)) | kwargs
+            if torch.compiler.is_compiling() or _CALL.get() is not None:
+                return self._run(model, own, args, kwargs, named)
+            token = _CALL.set(call := Call(model, named))
+            try:
+                return self._run(model, own, args, kwargs, dict(named))
+            finally:
+                _CALL.reset(token)
+                for source in call.deferred:
+                    source.keep()
+
+    def region(self) -> Any:
+        """The context that the model's GEMMs run in."""
+        if self.recipe is None or current_region().outer is not None:
+            return nullcontext()
+        return autocast(recipe=self.recipe)
+
+    def _run(self, model: Any, own: Any, args: Any, keywords: Any, kwargs: dict[str, Any]) -> Any:
+        """``kwargs`` has all arguments by name."""
+        return own(model, *args, **keywords)
+
+    def loss_function(self, own: Any) -> Any:
+        """What the model's ``loss_function`` gives."""
+        return _causal_loss if own is ForCausalLMLoss and current_call() is not None else own
+
+
+class Head:
+    """While a loss is being computed for training, the logits wait until someone reads them."""
+
+    def __call__(self, module: Any, own: Any, /, input: Tensor) -> Tensor:
+        call = current_call()
+        if call is None or call.kwargs.get("labels") is None or not torch.is_grad_enabled():
+            return own(module, input)
+        if declines_head(call.model, module) or type(input) is not Tensor:
+            return own(module, input)
+        logits = defer(input, module.weight, module.bias)
+        call.deferred.append(logits.source)
+        return logits
+
+
+def declines_head(model: Any, head: Any) -> str:
+    """Why the loss needs finished logits; nothing if it does not."""
+    if model.get_output_embeddings() is not head:
+        return "it is wrapped, as by an adapter"
+    if has_hooks(head, ()):
+        return "it has a hook or a wrapped forward"
+    if type(head.weight) not in (nn.Parameter, Tensor):
+        return f"its weight is a {type(head.weight).__name__}"
+    return ""
+
+
+def _causal_loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' ``ForCausalLMLoss``, which never finishes deferred logits."""
+    call = _CALL.get()
+    if call is None or not isinstance(logits, Logits) or not logits.is_pending(vocab_size):
+        arguments = vocab_size, num_items_in_batch, ignore_index, shift_labels
+        return ForCausalLMLoss(logits, labels, *arguments, **kwargs)
+    target = shift_labels
+    if target is None:
+        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    given = call.kwargs
+    as_given = labels is given["labels"] and shift_labels is given.get("shift_labels")
+    as_given = as_given and ignore_index == given.get("ignore_index", -100)
+    rows = call.rows if as_given and call.is_causal and logits.shape[:-1] == labels.shape else None
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    loss = logits.cross_entropy(target.to(logits.device).flatten(), rows, ignore_index, reduction)
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(loss.device)
+    return loss if num_items_in_batch is None else loss / num_items_in_batch

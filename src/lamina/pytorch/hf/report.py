@@ -1,0 +1,85 @@
+"""``explain``."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from lamina.pytorch.hf.attention import Attention
+from lamina.pytorch.hf.backbone import Backbone
+from lamina.pytorch.hf.conversion import role
+from lamina.pytorch.hf.layer import Layer
+from lamina.pytorch.hf.mlp import MLP, Experts
+from lamina.pytorch.hf.model import Head, Model, declines_head
+from lamina.pytorch.hf.override import is_watched, part_of
+from lamina.pytorch.hf.projection import Linear, Pieces
+
+
+def explain(model: nn.Module) -> str:
+    """A line for each kind of module: what Lamina does with it now, or why it does nothing."""
+    owners = [module for module in model.modules() if part_of(module, Model)]
+    if not owners:
+        return f"{type(model).__name__}: not converted"
+    lines: Counter[tuple[str, str]] = Counter()
+    for name, module in model.named_modules():
+        if ".lora_" not in name and (state := _state(module, owners)):
+            lines[re.sub(r"\b\d+\b", "*", name) or type(module).__name__, state] += 1
+    return "\n".join(
+        f"{name}{f' ({count})' if count > 1 else ''}: {state}"
+        for (name, state), count in lines.items()
+    )
+
+
+def _state(module: Any, owners: list[Any]) -> str:
+    part, kind = part_of(module, object), type(module).__name__
+    if isinstance(part, Model):
+        return _model_state(module, part)
+    if isinstance(part, Head):
+        reasons = [declines_head(owner, module) for owner in owners]
+        return f"not fused with the loss: {reasons[0]}" if all(reasons) else "fused with the loss"
+    if isinstance(part, Linear):
+        return "follows the FP8 recipe"
+    if part is None and isinstance(module, nn.Linear):
+        plain = type(module) is nn.Linear
+        why = "it is a router, or outside the layers" if plain else f"it is a {kind}"
+        return f"not converted: {why}"
+    if part is None:
+        return f"not fused: the forward of {kind} is not known" if role(module) else ""
+    if "forward" in vars(module):
+        return "not fused with its layer: its forward is wrapped"
+    if isinstance(part, Experts):
+        return f"not fused: {why}" if (why := part.declines(module)) else "grouped GEMMs"
+    if isinstance(part, Layer):
+        return "not fused: its branches share a norm" if part.form.parallel else "fused"
+    if is_watched(module):
+        return "not fused with its layer: it has a hook"
+    return _block_state(module, part) if isinstance(part, Attention | MLP) else "fused"
+
+
+def _model_state(module: Any, part: Model) -> str:
+    state = "FP8 inside autocast" if part.recipe is None else f"FP8 by {type(part.recipe).__name__}"
+    if not isinstance(part, Backbone):
+        unknown = role(module) == "backbone"
+        return state + "; transformers' attention: its forward is not known" * unknown
+    if reason := part.declines(module):
+        return f"{state}; transformers' attention: {reason}"
+    reason = part.keeps_padding(module)
+    return f"{state}; Lamina's attention; " + (
+        f"runs on padding: {reason}" if reason else "skips padding"
+    )
+
+
+def _block_state(module: Any, part: Attention | MLP) -> str:
+    if not part.form.inputs:
+        return "keeps its own forward around its converted children"
+    if isinstance(part, MLP) and part.activation(module) is None:
+        activation = type(getattr(module, part.form.activation)).__name__
+        return f"not fused: {activation} has a hook or no kernel"
+    groups = part.children(module)
+    names = {id(child): name for name, child in module.named_children()}
+    called = [names[id(c)] for group in groups for c in group if Pieces.of([c]) is None]
+    if called:
+        return f"calls {', '.join(called)}, for a hook, an adapter other than LoRA or a quantizer"
+    adapted = any(pieces.adapters for group in groups if (pieces := Pieces.of(group)))
+    return "fused, with LoRA" if adapted else "fused"
