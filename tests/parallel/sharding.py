@@ -73,8 +73,6 @@ class Pair:
             if (grad := parameter.grad) is None:
                 assert self.whole.get_parameter(name).grad is None, name
                 continue
-            if getattr(parameter, "sequence_parallel", False):
-                grad = self.ranks.summed(grad, self.group)
             yield name, grad, self.own(name, self.whole.get_parameter(name).grad, grad)
 
     def step(self, x, dims, recipe, tolerance, call=lambda module, x: module(x), needs_grad=True):

@@ -99,7 +99,7 @@ def test_llama_layer(ranks, sequence, recipe):
         pair.step(x, dims, recipe, tolerance, lambda layer, x: layer(x, rotary_pos_emb=angles))
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "llama"])
 @pytest.mark.parametrize("sequence", [False, True])
 def test_layer_variants(two, sequence, kind):
     pair = layer_pair(two, kind, torch.float64, sequence)
