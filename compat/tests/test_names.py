@@ -52,7 +52,7 @@ def test_the_jax_paths():
 
 def test_the_state_manager_follows_the_regions():
     state, recipe = FP8GlobalStateManager, DelayedScaling(margin=2)
-    assert not state.is_fp8_enabled() and state.get_fp8_recipe() == DelayedScaling()
+    assert not state.is_fp8_enabled() and state.get_fp8_recipe() == Float8CurrentScaling()
     with te.fp8_autocast(fp8_recipe=recipe):
         state.get_fp8_recipe().margin = 5
         assert state.is_fp8_enabled() and state.get_fp8_recipe() == recipe

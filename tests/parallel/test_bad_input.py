@@ -73,7 +73,7 @@ def test_calls_that_cannot_be_split(two):
 
 def test_an_amax_group_that_leaves_out_a_peer(four):
     tp_group, data_group = pairs()
-    across = te.autocast(amax_reduction_group=data_group)
+    across = te.autocast(recipe=DelayedScaling(), amax_reduction_group=data_group)
     with pytest.raises(ValueError, match="amax_reduction_group"), across:
         te.Linear(8, 8, tp_group=tp_group, **COLUMN)(torch.ones(4, 8))
 
@@ -142,6 +142,7 @@ def test_what_context_parallelism_lacks(two):
         partial(te.DotProductAttention, 2, 8, cp_group=two.group),
         torch.ones(3, 4, 1, 2, 8),
     )
+    alibi = {"core_attention_bias_type": "alibi"}
     with pytest.raises(ValueError, match="num_gqa_groups"):
         build(1, cp_comm_type="a2a")
     with pytest.raises(ValueError, match="cp_comm_type"):
@@ -150,7 +151,7 @@ def test_what_context_parallelism_lacks(two):
         (lambda: build(cp_comm_type="a2a+p2p"), r"a2a\+p2p"),
         (lambda: build(window_size=(2, 0))(*qkv), "window_size"),
         (lambda: build(attention_type="cross")(*qkv), "cross-attention"),
-        (lambda: build()(*qkv, core_attention_bias_type="alibi"), "alibi"),
+        (lambda: build(attn_mask_type="no_mask")(*qkv, **alibi), "alibi"),
     ):
         with pytest.raises(NotImplementedError, match=message):
             call()

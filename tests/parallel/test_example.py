@@ -28,7 +28,7 @@ def test_it_learns_under_torchrun():
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
     result = subprocess.run(
-        [*launcher, *address, ROOT / "examples/train_parallel.py", "--tensor=2", "--steps=3"],
+        [*launcher, *address, ROOT / "examples/train_parallel.py", "--tensor=2", "--steps=4"],
         env=os.environ | environment,
         capture_output=True,
         text=True,

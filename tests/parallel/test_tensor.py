@@ -42,7 +42,7 @@ def test_linear(ranks, mode, sequence, recipe):
     for flags in OVERLAPS.values() if sequence else [{}]:
         options = {"parallel_mode": mode, "sequence_parallel": sequence, "ub_name": "fc2", **flags}
         pair = Pair(ranks, build, **options)
-        for rows in (256 if ranks.size == 2 else 128, 25):  # whole blocks, and padded shards
+        for rows in (512 // ranks.size if sequence else 32, 25):  # whole blocks, and padded shards
             x = uneven((rows * ranks.size, 128), dtype, ranks.device)
             pair.step(x, DIMS[mode, sequence], recipe, tolerance)
 
@@ -94,7 +94,7 @@ def test_llama_layer(ranks, sequence, recipe):
     hidden = 512 if ranks.device.type == "cuda" else 64
     pair = layer_pair(ranks, "llama", dtype, sequence, hidden)
     angles = te.RotaryPositionEmbedding(hidden // 8)(32).to(ranks.device)
-    for _ in range(2):
+    for _ in range(2 if recipe == "delayed" else 1):  # the second step has a history
         x, dims = uneven((4, 32, hidden), dtype, ranks.device), (0, 0) if sequence else (None, None)
         pair.step(x, dims, recipe, tolerance, lambda layer, x: layer(x, rotary_pos_emb=angles))
 
@@ -125,7 +125,7 @@ def test_compiled(two, recipe):
         pair = Pair(two, build, set_parallel_mode=True, sequence_parallel=True, **OVERLAPS["bulk"])
     torch.compiler.reset()
     pair.shard.compile(backend="aot_eager", fullgraph=True)
-    for _ in range(2):
+    for _ in range(2 if recipe == "delayed" else 1):
         pair.step(uneven((4, 8, 64), dtype, "cpu"), (0, 0), recipe, tolerance)
 
 
