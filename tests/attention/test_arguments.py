@@ -73,7 +73,7 @@ def test_a_bad_option_is_named(name, value, kind):
         (WHOLE | {"qkv_layer": X}, "qkv_interleave_dim", 2, ValueError),
         ({}, "qkv_format", "hsd", ValueError),
         ({}, "attn_mask_type", "full", ValueError),
-        ({"attn_mask_type": "no_mask"}, "window_size", (3, -2), ValueError),
+        ({"attn_mask_type": "no_mask"}, "window_size", (3, -1), ValueError),
         (PADDED, "attention_mask", None, ValueError),
         (PADDED, "attention_mask", torch.zeros(2, 1, 1, 6), TypeError),
         (PADDED, "attention_mask", flags(2, 1, 6, 6), ValueError),

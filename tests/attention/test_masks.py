@@ -24,7 +24,7 @@ def check_against_the_oracle(seed, device):
     draw = random.Random(seed)
     kind = ["no_mask", "causal", "causal_bottom_right", "arbitrary"][seed % 4]
     shape = draw.choice([(2, 1, 1, 6), (1, 1, 5, 6), (2, 2, 5, 6), (5, 6)])
-    mask, window = torch.rand(shape) < 0.3, draw.choice([None, (-1, 0), (2, -1)])
+    mask, window = torch.rand(shape) < 0.3, draw.choice([None, (-1, 0), (2, 9)])
     lengths, keywords = [(5, 6), (5, 6)], {"attention_mask": mask.to(device)}
     if seed % 3 == 0:
         lengths = [(3, 4), (5, 2)]
@@ -43,7 +43,7 @@ def check_against_the_oracle(seed, device):
         allow = ~mask.expand(2, 2, 5, 6)[n, :, :rows, :keys]
         if "causal" in kind or window == (-1, 0):
             allow = allow & (distance <= 0)
-        if window == (2, -1):
+        if window == (2, 9):
             allow = allow & (distance >= -2)
         q, k, v = (t[n, :count] for t, count in zip(exact, (rows, keys, keys), strict=True))
         expected[n, :rows] = oracle.attend(q, k, v, allow)[0].flatten(1)

@@ -8,8 +8,7 @@ from torch.profiler import profile
 
 from lamina.common.attention_problem import AttentionProblem
 from lamina.pytorch import DotProductAttention
-from lamina.pytorch.attention.backends import dense_batch as twin
-from lamina.pytorch.attention.backends import reference
+from lamina.pytorch.attention.backends import dense_batch, reference
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from tests.attention import oracle
 from tests.attention.scenario import Call
@@ -23,7 +22,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 2e-6), (torch.float64, 1e-7)])
 def test_wide_types_in_many_small_blocks(monkeypatch, name, dtype, bound):
     """ALiBi's slopes and a learnable sink are float32, which bounds the float64 results."""
-    monkeypatch.setitem(twin._BLOCK_SCORES, "cpu", 2**11)
+    monkeypatch.setitem(dense_batch._BLOCK_SCORES, "cpu", 2**11)
     scenario = replace(VARIANTS[name], dtype=dtype)
     q_lengths, kv_lengths = (
         ((45, 9, 45), (30, 41, 30)) if scenario.padded else ((45,) * 2, (50,) * 2)

@@ -1,4 +1,4 @@
-"""The RoPE kernel and the scale update against their twins, on seeded random problems."""
+"""The RoPE kernel and the scale update against their references, on seeded random problems."""
 
 import random
 

@@ -273,7 +273,7 @@ def test_only_the_tail_is_padded(ranks):
     ("method", "layout", "recipe"),
     [
         ("p2p", "sbhd", "off"),
-        ("p2p", "thd", "delayed"),
+        ("p2p", "thd", "current"),
         ("all_gather", "bshd", "current"),
         ("a2a", "thd", "off"),
     ],

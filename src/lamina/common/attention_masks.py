@@ -39,8 +39,11 @@ def fit_window(mask_type: str, window: Sequence[int] | None) -> Window:
     ):
         raise TypeError(f"window_size is {window!r}; it must be two integers, (left, right)")
     left, right = int(window[0]), int(window[1])
-    if min(left, right) < -1:
-        raise ValueError(f"window_size is {window!r}; each side must be at least 0, or -1 for all")
+    if (left < 0 or (right < 0 and not causal)) and (left, right) not in ((-1, -1), (-1, 0)):
+        raise ValueError(
+            f"window_size is {window!r}; it must be (-1, -1), (-1, 0), or (left, right) with "
+            "nothing negative"
+        )
     return left, 0 if causal else right
 
 

@@ -293,7 +293,7 @@ class TransformerLayer(torch.nn.Module):
             calls.append(calls[0]._replace(core=cross, **changes))  # type: ignore[arg-type]
         if inference_params is None:
             return self._run(hidden_states, calls)
-        with watch(inference_params, self.layer_number or 1):
+        with watch(inference_params, self.self_attention.layer_number or 1):
             return self._run(hidden_states, calls)
 
     def _run(self, x: Tensor, calls: list[Call]) -> Tensor:

@@ -233,7 +233,8 @@ class DotProductAttention(BaseModule):
             pad_between_seqs,
             qkv_format,
         )
-        with cached.watch(inference_params, self.layer_number):
+        layer = self.layer_number if self.attention_type == "self" else None
+        with cached.watch(inference_params, layer):
             qkv = _qkv(
                 (query_layer, key_layer, value_layer), qkv_layer, kv_layer, qkv_interleave_dim
             )
@@ -249,9 +250,9 @@ class DotProductAttention(BaseModule):
         get = bound.arguments.__getitem__
         refuse_unbuilt(**{name: get(name) for name in _UNBUILT})
         packed = map(get, ("qkv_layer", "kv_layer", "qkv_interleave_dim"))
-        qkv = _qkv(tuple(map(get, arguments.QKV)), *packed)
+        q, k, v = _qkv(tuple(map(get, arguments.QKV)), *packed)
         given = Arguments(*map(get, Arguments._fields))
-        problem, inputs = self._inputs(self._plan(given, *qkv), given, *qkv)
+        problem, inputs = self._inputs(self._plan(given, q, k, v), given, q, k, v)
         sizes = cut_offsets(problem, inputs).sizes(problem)
         return selection.explain(problem, sizes, inputs.q.device)
 
@@ -314,7 +315,7 @@ class DotProductAttention(BaseModule):
         self, plan: Plan, given: Arguments, q: Tensor, k: Tensor, v: Tensor, draw: bool = False
     ) -> tuple[AttentionProblem, AttentionInputs]:
         problem, bias, mask = plan.problem, given.core_attention_bias, None
-        offsets: Sequence[Any] = None, None, None, None
+        offsets: Any = None, None, None, None
         if given.cu_seqlens_q is not None and problem.kv_format != "paged":
             cu = given.cu_seqlens_q.contiguous(), given.cu_seqlens_kv.contiguous()
             offsets = *cu, None, None
@@ -331,7 +332,7 @@ class DotProductAttention(BaseModule):
         trains = q.requires_grad or any(
             t is not None and t.requires_grad for t in (k, v, bias, sinks)
         )
-        inputs = AttentionInputs(q, k, v, bias, sinks, slopes, mask, *offsets, None, seed)
+        inputs = AttentionInputs._make((q, k, v, bias, sinks, slopes, mask, *offsets, None, seed))
         return plan.with_grad if trains else problem, inputs
 
     def _context_place(self) -> tuple[int, int]:

@@ -22,11 +22,11 @@ class _Forced:
         """This thread's choice. Autograd's own threads recompute under the latest block's."""
         name = _THREAD.name
         if name is None and not torch.compiler.is_compiling() and _OPEN and in_backward():
-            return "".join(_OPEN[-1:])
+            return ["", *_OPEN.values()][-1]
         return name or ""
 
 
-_THREAD, _OPEN, FORCED = _Thread(), list[str](), _Forced()
+_THREAD, _OPEN, FORCED = _Thread(), dict[object, str](), _Forced()
 
 
 def attention_backend(name: str) -> AbstractContextManager[None]:
@@ -43,11 +43,11 @@ def attention_backend(name: str) -> AbstractContextManager[None]:
 def forcing(name: str) -> Iterator[None]:
     """Force ``name``, unchecked, or nothing if it is empty."""
     outer, _THREAD.name = _THREAD.name, name
-    if shared := not (torch.compiler.is_compiling() or in_backward()):
-        _OPEN.append(name)
+    if block := None if torch.compiler.is_compiling() or in_backward() else object():
+        _OPEN[block] = name
     try:
         yield
     finally:
         _THREAD.name = outer
-        if shared:
-            del _OPEN[~_OPEN[::-1].index(name)]
+        if block:
+            del _OPEN[block]

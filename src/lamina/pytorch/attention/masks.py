@@ -29,7 +29,7 @@ def adds_nothing(
     rule = problem.q_format, problem.left, problem.right, problem.bottom_right
     offsets = given.cu_seqlens_q, given.cu_seqlens_kv
     slots = given.cu_seqlens_q_padded, given.cu_seqlens_kv_padded
-    key = (rule, shapes, place), *masks, *offsets, *slots
+    key: Any = (rule, shapes, place), *masks, *offsets, *slots
     if must:
         refuse_if(compute, _REFUSAL, *key)
     return must or read_once(compute, *key) is False
@@ -55,7 +55,7 @@ def _hides_more(problem: AttentionProblem, given: Arguments, shapes: Any, place:
         index, number = index if side else index[:, None], 0
         length = rows[side] * place[0] if cu is None else cu.diff()[:batch, None, None, None]
         if first is not None:
-            number = torch.searchsorted(first[1:-1].contiguous(), index, right=True)  # type: ignore[assignment]
+            number = torch.searchsorted(first[1:-1].contiguous(), index, right=True)
             index, length = index - first[number], cu.diff()[number]
         sides.append((number, index, length))
     (q_number, i, q_length), (kv_number, j, kv_length) = sides

@@ -14,7 +14,7 @@ from lamina.pytorch.attention.inference import Rotation
 from lamina.pytorch.attention.kv_cache.cached import Cache, find_cache, watch
 from lamina.pytorch.attention.plan import Plan
 from lamina.pytorch.attention.qk_norm import fused_operands, make_qk_norm
-from lamina.pytorch.attention.rope import angles_for, check_table, locate, rotate_heads
+from lamina.pytorch.attention.rope import check_table, locate, rotate_heads
 from lamina.pytorch.fused.heads import NO_TABLES, Split, split_heads
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
@@ -281,7 +281,8 @@ class MultiheadAttention(torch.nn.Module):
         )
         longest = max_seqlen_q, max_seqlen_kv
         call = Call(core, encoder_output, is_first_microbatch, rotary_pos_emb, *longest)
-        with watch(inference_params, self.layer_number or 1):
+        layer = (self.layer_number or 1) if self.attention_type == "self" else None
+        with watch(inference_params, layer):
             context, normed, _ = self._attend(hidden_states, call, self._check(hidden_states, call))
             projected = self.proj(context, is_first_microbatch=is_first_microbatch)
         if not self.return_layernorm_output:
@@ -308,8 +309,8 @@ class MultiheadAttention(torch.nn.Module):
                 raise TypeError(f"encoder_output has dtype {memory.dtype}, hidden_states {x.dtype}")
         q = Expected((*q_tokens, self._heads, size), dtype, device)
         k = Expected((*kv_tokens, self._groups, size), dtype, device)
-        core = self._modules["core_attention"]
-        plan = core._plan(given, q, k, k) if isinstance(core, DotProductAttention) else None
+        core: Any = self._modules["core_attention"]  # a wrapper hands attributes on
+        plan = core._plan(given, q, k, k) if hasattr(core, "_plan") else None
         if call.rotary_pos_emb is None:
             return Checked(plan, dtype, ())
         tables = rope_tables(call.rotary_pos_emb)
@@ -322,11 +323,11 @@ class MultiheadAttention(torch.nn.Module):
             (q, given.cu_seqlens_q, given.cu_seqlens_q_padded, call.max_seqlen_q),
             (k, given.cu_seqlens_kv, given.cu_seqlens_kv_padded, call.max_seqlen_kv),
         ]
-        place, places = core._context_place() if plan else (1, 0), []  # type: ignore[union-attr, operator]
+        place, places = core._context_place() if plan else (1, 0), []
         for side, (heads, cu, slots, longest) in enumerate(sides if cross else sides[:1]):
             own = tables[side : side + 1] if cross or tables[0] is tables[1] else tables
             cu, longest = (cu, longest) if slots is None else (slots, None)
-            places.append(locate(heads, own, layout, None, cu, *place, longest))
+            places.append(locate(heads, own, layout, None, cu, place[0], place[1], longest))
         return Checked(plan, dtype, places)
 
     def _tokens(self, name: str, x: Tensor) -> tuple[int, ...]:
@@ -353,26 +354,22 @@ class MultiheadAttention(torch.nn.Module):
         fuses_core, places = can_fuse(core, DotProductAttention), checked.places
         if tables and not places:  # a cache's lengths give the positions
             params: Any = find_cache(given.inference_params, "self").params  # type: ignore[union-attr]
-            if (
-                params._writes_pages
-                and fuses_core
-                and (self.qk_norm_before_rope or not self.q_norm)
-            ):
-                angles = [angles_for(table, projected) for table in tables]
-                rotation = Rotation(angles[0], angles[1], bool(self.rotary_pos_interleaved))
+            norm_last = self.q_norm is not None and not self.qk_norm_before_rope
+            if params._writes_pages and fuses_core and not norm_last:  # the append rotates
+                q_angles, k_angles = [table.flatten(1).contiguous() for table in tables]
+                rotation = Rotation(q_angles, k_angles, bool(self.rotary_pos_interleaved))
                 given, tables = given._replace(inference_params=Cache(params, rotation)), ()
             else:
                 places = [(params._positions(projected, self.qkv_format), False)]
         if self.attention_type == "self":
             q, k, v, whole = self._split(projected, self._heads, self._groups, tables, places[:1])
         else:
-            packed = self.key_value(
-                call.encoder_output.to(checked.dtype), is_first_microbatch=microbatch
-            )
+            memory = call.encoder_output.to(checked.dtype)
+            packed = self.key_value(memory, is_first_microbatch=microbatch)
             q = self._split(projected, self._heads, 0, tables[:1] * 2, places[:1])[0]
             _, k, v, _ = self._split(packed, 0, self._groups, tables[1:] * 2, places[1:])
             whole = False
-        if fused and whole and fuses_core:  # q, k and v are as the plan expects them
+        if fused and whole and fuses_core and q.dtype is checked.dtype:  # as the plan expects
             return core._attend(checked.plan, given, q, k, v), normed, x
         return core(q, k, v, **given._asdict()), normed, x
 
@@ -381,6 +378,7 @@ class MultiheadAttention(torch.nn.Module):
     ) -> tuple[Any, Any, Any, bool]:
         """q, k and v after their norms and RoPE, and whether one operator did it all."""
         size, layout = self.hidden_size_per_attention_head, self.qkv_format
+        check_input("the projection's output", projected, ((heads + 2 * kv_heads) * size,))
         groups = kv_heads if kv_heads and self.qkv_weight_interleaved else 1
         positions, offsets = places[0] if tables else (None, False)
         pairing, norm_first = bool(self.rotary_pos_interleaved), bool(self.qk_norm_before_rope)

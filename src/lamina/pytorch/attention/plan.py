@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from lamina.common.attention_masks import aligns_bottom_right, canonical_mask_type, fit_window
@@ -58,7 +57,7 @@ _PLANS: dict[tuple[Any, ...], Plan] = {}
 
 def plan_for(settings: Settings, given: Arguments, q: Heads, k: Heads, v: Heads) -> Plan:
     """The plan, or an error for a bad call. With a KV cache, its step is not checked here."""
-    if torch.compiler.is_compiling() or (isinstance(q, Tensor) and is_traced(q)):
+    if is_traced(q):  # type: ignore[arg-type]
         return _plan(settings, given, q, k, v)
     if given.inference_params is not None:
         given = given._replace(inference_params=None)

@@ -195,7 +195,7 @@ def locate(
         every: Any = (cu_seqlens.diff() - 1).clamp(min=0) if offsets else positions
         return torch.stack(torch.nn.functional.pad(every, (0, 1)).aminmax())
 
-    known = read_once(span, (*t.shape[:2], layout, cp_size, cp_rank), starts, where[3])
+    known = read_once(span, (*t.shape[:-2], layout, cp_size, cp_rank), starts, where[3])
     if known is None:
         low, high = span()
         torch._assert_async((low >= 0) & (high < rows), "a position lies outside the RoPE table")
@@ -257,12 +257,6 @@ def check_table(freqs: torch.Tensor, size: int, device: torch.device, positions:
         raise ValueError(f"{name} is on device {freqs.device}, and the input on {device}")
     if freqs.shape[0] < positions:
         raise ValueError(f"{name} has {freqs.shape[0]} positions; it needs {positions}")
-
-
-def angles_for(freqs: torch.Tensor, heads: torch.Tensor) -> torch.Tensor:
-    """A checked table as the kernels read it: contiguous ``[positions, channels]``."""
-    table = freqs.flatten(1)
-    return (table if heads.dtype == torch.float64 else table.float()).contiguous()
 
 
 def _check_heads(name: str, t: torch.Tensor, tensor_format: str) -> None:

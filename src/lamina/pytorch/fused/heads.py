@@ -97,7 +97,7 @@ def _forward(
     split: Split, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     projected, q_table, k_table, positions, *weights = inputs
-    tables, gammas, kept = (q_table, k_table, positions), weights[::2], []
+    tables, gammas, kept = (q_table, k_table, positions), weights[::2], list[Any]()
     bare = q_table is None and gammas[0] is None and gammas[1] is None
     if bare and (split.rope.groups == 1 or split.heads <= split.rope.groups):
         return as_three(head_views(_by_head(projected, split), split.rope)), (*tables, *gammas)
