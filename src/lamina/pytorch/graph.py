@@ -123,6 +123,10 @@ def _torch_autocast() -> torch.dtype | None:
 class _Graphed:
     """A module's new ``forward``. Whatever a graph has fixed is checked before each replay."""
 
+    def __reduce__(self) -> Any:
+        """A copy of the module runs eagerly: a graph holds the original's addresses."""
+        return self.eager.__reduce__()
+
     def __init__(self, module: Any, args: Any, kwargs: Mapping[str, Any], caching: bool) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"modules holds a {type(module).__name__}; each must be an nn.Module")

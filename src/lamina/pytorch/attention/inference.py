@@ -120,6 +120,11 @@ class InferenceParams:
         self._lengths = lasting_zeros((3 * batch + 2,), torch.int32, device)
         self.cu_seqlens_q, self.cu_seqlens_kv, self._cached = self._lengths.split(batch + 1)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # pickle gives each view a storage of its own
+        views = self._lengths.split(self.max_batch_size + 1)
+        self.cu_seqlens_q, self.cu_seqlens_kv, self._cached = views
+
     def __repr__(self) -> str:
         names = ["max_batch_size", "max_sequence_length", "num_heads_kv", "head_dim_k"]
         names += ["head_dim_v", "dtype", "is_paged"]
