@@ -308,3 +308,14 @@ def test_big_fp8_gemms_with_the_tiles_that_replace_the_first_suggestion(n):
     result = matmul(a, b, (16384, n), addend.dtype, addend=addend, fast_accumulation=True)
     rows = slice(60, None, 63)
     assert error(result[rows], x[rows].double() @ weight.double().t() + addend[rows]) < 4e-3
+
+
+@pytest.mark.gpu
+def test_every_small_token_count_in_all_three_gemms():
+    """Nearby counts share cuBLASLt's choice of kernel."""
+    weight = torch.randn(1536, 1024, device="cuda", dtype=torch.bfloat16)
+    for tokens in range(127, 2050, 37):
+        x, grad = (torch.randn(tokens, n, device="cuda").bfloat16() for n in (1024, 1536))
+        for a, b in ((x, weight), (grad, weight.t()), (grad.t(), x.t())):
+            result = matmul(Operand(a), Operand(b), (len(a), len(b)), a.dtype)
+            assert error(result, a.double() @ b.double().t()) < 4e-3

@@ -33,7 +33,7 @@ def one_by_one(module):
     """A copy that gives each expert to the dense path."""
     reference = copy.deepcopy(module)
     del reference._one_by_one
-    reference._together = reference._one_by_one
+    reference._suits_kernels = lambda *_: False
     return reference
 
 

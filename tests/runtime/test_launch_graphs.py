@@ -13,17 +13,19 @@ from tests.support.training import assert_same, region
 pytestmark = pytest.mark.gpu
 
 
+def step(layer, recipe, size):
+    x = torch.randn(64, 2, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with region(recipe):
+        y = layer(size * x)
+    y.backward(x.detach())
+    results = [t.detach().cpu() for t in (y, x.grad, *(p.grad for p in layer.parameters()))]
+    layer.zero_grad()
+    return results
+
+
 def trained(layer, recipe):
     torch.manual_seed(0)
-    results = []
-    for step in range(40):
-        x = torch.randn(64, 2, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        with region(recipe):
-            y = layer((1 + step) * x)
-        y.backward(x.detach())
-        results += [t.detach().cpu() for t in (y, x.grad, *(p.grad for p in layer.parameters()))]
-        layer.zero_grad()
-    return results
+    return [step(layer, recipe, size) for size in range(1, 40)]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

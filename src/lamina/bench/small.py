@@ -18,7 +18,7 @@ from lamina.common.recipe import DelayedScaling, Float8CurrentScaling
 RECIPES = {"bf16": None, "current": Float8CurrentScaling(), "delayed": DelayedScaling()}
 SMALL, BF16 = WORKLOADS["small"], torch.bfloat16
 _, TOKENS, HIDDEN, FFN, HEADS, KV_HEADS, _ = SMALL
-_WARM_UP = 12
+_WARM_UP = 24
 _LLAMA: dict[str, Any] = {
     "num_gqa_groups": KV_HEADS,
     "hidden_dropout": 0.0,

@@ -67,3 +67,5 @@ class Usage(NamedTuple):
     """Its transpose in FP8, which the backward GEMMs need."""
     sums: str | None = None
     """The type of its column sums, which are a bias's gradient."""
+    seldom: bool = False
+    """Whether this is a measuring pass that a delayed scale nearly always makes needless."""

@@ -50,7 +50,9 @@ def curve(x: tl.tensor, limit: tl.tensor, alpha: tl.tensor, FUNCTION: tl.constex
 
 
 @triton.jit
-def _linear(u: tl.tensor, limit: tl.tensor, offset: tl.tensor, FUNCTION: tl.constexpr) -> tl.tuple:
+def gate_factor(
+    u: tl.tensor, limit: tl.tensor, offset: tl.tensor, FUNCTION: tl.constexpr
+) -> tl.tuple:
     """The factor that a gated activation's second half contributes, and its slope."""
     slope = 1.0
     if FUNCTION == "clamped":
@@ -84,21 +86,26 @@ def activation_tiles(
     BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
+    TILES: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
     if is_needless(scales, slot, rowwise, columnwise):
         return
-    rows, columns = locate(tl.program_id(0), width, ROWS)
-    real = (rows < num_rows) & (columns < width)
-    first = x + rows * (width * (1 + GATED)) + columns
-    values, _ = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
-    if GATED:
-        factor, _ = _linear(tl.load(first + width, real).to(tl.float32), limit, offset, FUNCTION)
-        values *= factor
     pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
+    for step in range(TILES):
+        program = tl.program_id(0) * TILES + step
+        rows, columns = locate(program, width, ROWS)
+        real = (rows < num_rows) & (columns < width)
+        first = x + rows * (width * (1 + GATED)) + columns
+        values, _ = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+        if GATED:
+            factor, _ = gate_factor(
+                tl.load(first + width, real).to(tl.float32), limit, offset, FUNCTION
+            )
+            values *= factor
+        emit(values, program, 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -127,28 +134,31 @@ def activation_backward_tiles(
     BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
+    TILES: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
     if is_needless(scales, slot, rowwise, columnwise):
         return
-    # One program for both halves of a gated gradient needs too many registers. Neighbouring
-    # programs take one each, and share what they both read through the L2 cache.
-    tile, half = tl.program_id(0) // (1 + GATED), tl.program_id(0) % (1 + GATED)
-    rows, columns = locate(tile, width, ROWS)
-    real = (rows < num_rows) & (columns < width)
     total_width = width * (1 + GATED)
     pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, total_width, padded_rows, padded_width, slot, top, one)
-    first = x + rows * total_width + columns
-    values = tl.load(grad + rows * width + columns, real).to(tl.float32)
-    value, slope = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
-    if GATED:
-        needed = real & ((half == 0) | (FUNCTION == "clamped"))
-        u = tl.load(first + width, needed, 0.0).to(tl.float32)
-        factor, factor_slope = _linear(u, limit, offset, FUNCTION)
-        slope = tl.where(half == 0, slope * factor, value * factor_slope)
-    emit(values * slope, tile, half * width, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
+    for step in range(TILES):
+        program = tl.program_id(0) * TILES + step
+        # One program for both halves of a gated gradient needs too many registers. Neighbouring
+        # programs take one each, and share what they both read through the L2 cache.
+        tile, half = program // (1 + GATED), program % (1 + GATED)
+        rows, columns = locate(tile, width, ROWS)
+        real = (rows < num_rows) & (columns < width)
+        first = x + rows * total_width + columns
+        values = tl.load(grad + rows * width + columns, real).to(tl.float32)
+        value, slope = curve(tl.load(first, real).to(tl.float32), limit, alpha, FUNCTION)
+        if GATED:
+            needed = real & ((half == 0) | (FUNCTION == "clamped"))
+            u = tl.load(first + width, needed, 0.0).to(tl.float32)
+            factor, factor_slope = gate_factor(u, limit, offset, FUNCTION)
+            slope = tl.where(half == 0, slope * factor, value * factor_slope)
+        emit(values * slope, tile, half * width, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
@@ -164,9 +174,11 @@ def activation_spec(
         "GATED": int(activation.gated),
     }
     if not backward:
-        return producer_spec(activation_tiles, num_rows, width, usage, slot, scalars)
+        return producer_spec(activation_tiles, num_rows, width, usage, slot, scalars, repeats=True)
     parts = 1 + activation.gated
-    spec = producer_spec(activation_backward_tiles, num_rows, width, usage, slot, scalars, parts)
+    spec = producer_spec(
+        activation_backward_tiles, num_rows, width, usage, slot, scalars, parts, repeats=True
+    )
     if width % 16:  # such rows are read an element at a time, which takes more registers
         return spec
     return replace(spec, options={"maxnreg": 64, **spec.options})  # four programs a multiprocessor

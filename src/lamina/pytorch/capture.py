@@ -1,5 +1,6 @@
 """One call of a module and its backward, as a pair of CUDA graphs."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Capture:
         self.inputs, self.retain = inputs, retain
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         stream = torch.cuda.current_stream()
+        gc.collect()  # a dead graph that was destroyed during the capture would spoil it
         with torch.cuda.graph(self._forward, pool, stream):
             leaves, self.structure = pytree.tree_flatten(run())
         outputs = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -51,9 +51,8 @@ class _Writer(NamedTuple):
             scale = self.scales[slot : slot + 1]
         if usage.format is not None:
             if amax is None:  # this kernel returns at once if the delayed scale is known
-                amax = compute(
-                    producer, (option, Quantizer(Usage(), True)), (scale, None), *arrays
-                ).amax
+                first = Quantizer(Usage(seldom=scale is not None), True)
+                amax = compute(producer, (option, first), (scale, None), *arrays).amax
             amax = largest(amax, self.plan.place.axes)
         quantizer = Quantizer(usage, measure=scale is not None)
         stored: QuantizedStorage = compute(producer, (option, quantizer), (scale, amax), *arrays)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lamina.common.prologue import Activation
-from lamina.kernels.activation import _linear, curve
+from lamina.kernels.activation import curve, gate_factor
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
 
@@ -80,7 +80,7 @@ def weighted_gate(
             at = rows * (2 * width) + columns
             first, second = tl.load(x + at, real, 0.0), tl.load(x + at + width, real, 0.0)
         value, slope = curve(first.to(tl.float32), limit, alpha, FUNCTION)
-        factor, factor_slope = _linear(second.to(tl.float32), limit, offset, FUNCTION)
+        factor, factor_slope = gate_factor(second.to(tl.float32), limit, offset, FUNCTION)
         if grad is None:
             tl.store(out + rows * width + columns, (value * factor * weight).to(kind), real)
         else:

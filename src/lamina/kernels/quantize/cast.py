@@ -31,16 +31,19 @@ def cast_tiles(
     BLOCK_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr,
+    TILES: tl.constexpr,
     THROUGH: tl.constexpr,
 ) -> None:
     if is_needless(scales, slot, rowwise, columnwise):
         return
-    rows, columns = locate(tl.program_id(0), width, ROWS)
-    real = (rows < num_rows) & (columns < width)
-    values = tl.load(x + rows * stride + columns, real).to(THROUGH).to(tl.float32)
     pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
-    emit(values, tl.program_id(0), 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
+    for step in range(TILES):
+        program = tl.program_id(0) * TILES + step
+        rows, columns = locate(program, width, ROWS)
+        real = (rows < num_rows) & (columns < width)
+        values = tl.load(x + rows * stride + columns, real).to(THROUGH).to(tl.float32)
+        emit(values, program, 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
 
 @cached_spec
@@ -49,7 +52,7 @@ def cast_spec(
 ) -> KernelSpec:
     """Round to the type ``through`` first, which is how ``torch.autocast`` treats a weight."""
     scalars = {"stride": stride, "THROUGH": getattr(tl, through)}
-    return producer_spec(cast_tiles, num_rows, width, usage, slot, scalars)
+    return producer_spec(cast_tiles, num_rows, width, usage, slot, scalars, repeats=True)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "second_row", "third_row"])

@@ -24,6 +24,8 @@ from lamina.kernels.spec import Buffer, KernelSpec, ceil_div
 LARGEST = tl.constexpr(FLOAT32_MAX)
 ONE, EXPONENT = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)
 """The bits of the float32 1.0, and of any float32's exponent."""
+_SELDOM_TILES = 32
+"""Programs that return at once still take a nanosecond each, so a seldom pass has fewer."""
 VARYING = ["num_rows", "slot"]
 """Parameters whose values should not cause another compile."""
 
@@ -198,12 +200,13 @@ def producer_spec(
     slot: int,
     scalars: Mapping[str, Any],
     parts: int = 1,
+    repeats: bool = False,
 ) -> KernelSpec:
     """The launch of a producer of ``parts`` matrices side by side, each ``width`` wide.
 
     The outputs are the plain copy, the FP8 matrix and its inverse scales, the same for the
     transpose, and the column sums of each row of tiles. With several parts, FP8 needs a ``width``
-    that takes no padding.
+    that takes no padding. A kernel that ``repeats`` takes ``TILES`` tiles in each program.
     """
     fmt, total = usage.format, parts * width
     tile_rows = BLOCK if fmt and fmt.blocked else 64
@@ -223,7 +226,7 @@ def producer_spec(
         *fp8(usage.columnwise, total, num_rows),
         Buffer((down, total), "float32") if usage.sums else None,
     )
-    shared = {
+    shared: dict[str, Any] = {
         "num_rows": num_rows,
         "width": width,
         "padded_rows": padded[0],
@@ -235,7 +238,9 @@ def producer_spec(
         "POWER_OF_TWO": fmt is not None and fmt.power_of_two,
         "ROWS": tile_rows,
     }
-    grid = (parts * down * ceil_div(width, 128), 1, 1)
+    tiles = _SELDOM_TILES if repeats and usage.seldom else 1
+    shared |= {"TILES": tiles} if repeats else {}
+    grid = (ceil_div(parts * down * ceil_div(width, 128), tiles), 1, 1)
     # The cap keeps two programs on each multiprocessor, so that one loads while the other stores.
     options = {"num_warps": 8, "maxnreg": 128} if tile_rows == BLOCK else {"num_warps": 8}
     return KernelSpec(kernel, grid, outputs, {**shared, **scalars}, options)

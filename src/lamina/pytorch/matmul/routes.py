@@ -23,7 +23,7 @@ from lamina.common.gemm_problem import (
     Side,
     SplitKConfig,
 )
-from lamina.kernels.spec import Buffer
+from lamina.kernels.spec import Buffer, round_up
 from lamina.planning.gemm.candidates import better_tiles, split_k_configs
 from lamina.planning.gemm.shapes import Shape
 from lamina.planning.gemm.store import Lookup, Platform, Result, load, table_path
@@ -38,6 +38,7 @@ Route = Callable[[Operand, Operand, torch.Tensor, torch.Tensor | None, torch.Ten
 The last three are contiguous and aligned to 16 bytes, as are FP8 scales and 8-bit operands' rows.
 """
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_TOKEN_STEP, _FEW_TOKENS = 32, 2048
 _CLEAR_WIN = 0.9
 INT_MM_ROWS = 17
 """The fewest rows that ``torch._int_mm`` takes."""
@@ -253,9 +254,25 @@ def _choose(
     entry, route = lookup and lookup.find(problem), None
     if entry and _still_wins(router, *entry):
         route = router.route(entry[1].choice)
+    if route is None and (near := _rounded(problem)) and (kernel := ROUTES.untuned(near, device)):
+        route = router.lt_route(kernel)
     route = route or router.route(DEFAULT)
     assert route is not None
     return route
+
+
+def _rounded(problem: GemmProblem) -> GemmProblem | None:
+    """The problem with a few more tokens, if so few that asking cuBLASLt would outlast the GEMM.
+
+    Packed batches differ in length at every step, and nearby lengths then share one answer.
+    """
+    name = "k" if problem.a.transposed and problem.b.transposed else "m"
+    tokens = getattr(problem, name)
+    if (name == "m" and problem.a.transposed) or tokens % _TOKEN_STEP == 0:
+        return None
+    if not _TOKEN_STEP * 4 < tokens < _FEW_TOKENS or problem.out == "int32":
+        return None
+    return problem._replace(**{name: round_up(tokens, _TOKEN_STEP)})  # type: ignore[arg-type]
 
 
 def _still_wins(router: Router, shape: Shape, result: Result) -> bool:
@@ -271,7 +288,8 @@ class _Routes(threading.local):
     """Each thread's own routes, because a run writes to its plan."""
 
     def __init__(self) -> None:
-        self.find = lru_cache(maxsize=4096)(_choose)
+        self.find = lru_cache(maxsize=16384)(_choose)
+        self.untuned = lru_cache(maxsize=2048)(lambda *key: Router(*key).untuned())
         _CACHES.add(self.find)
 
 

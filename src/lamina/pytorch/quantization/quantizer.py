@@ -24,7 +24,7 @@ from lamina.pytorch.runtime.launch import launch, new_buffer
 
 SpecFor = Callable[[Usage, int], KernelSpec]
 """Gives a producer kernel's launch for a usage and a slot."""
-NOTHING = Usage()
+NOTHING, _SELDOM = Usage(), Usage(seldom=True)
 
 
 @dataclass(slots=True)
@@ -58,7 +58,8 @@ class Quantizer:
         if self.measures:
             if measured is None:
                 measured = new_amax(inputs[0])
-                launch(spec_for(NOTHING, self.slot), *inputs, scales, measured, None)
+                first = NOTHING if scales is None else _SELDOM
+                launch(spec_for(first, self.slot), *inputs, scales, measured, None)
             self._share(measured)
         outputs = launch(spec_for(usage, self.slot), *inputs, scales, measured, self.amax)
         if usage.sums:

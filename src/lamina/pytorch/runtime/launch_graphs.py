@@ -13,7 +13,6 @@ import torch
 
 PLAIN_RUNS = 8
 """The runs on one set of addresses before their capture, which costs what so many graphs save."""
-FEWEST_LAUNCHES = 3
 _MOST_SETS = 1024
 
 
@@ -37,9 +36,9 @@ class LaunchGraphs(dict[tuple[int, ...], Any]):
         found.launch(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
 
 
-def launch_graphs(launches: int, on_gpu: bool) -> LaunchGraphs | None:
-    """Graphs for a list of so many launches, if they can be made and would pay."""
-    return LaunchGraphs() if on_gpu and launches >= FEWEST_LAUNCHES and _has_driver() else None
+def launch_graphs() -> LaunchGraphs | None:
+    """Graphs for one launch list, unless the driver's bindings are missing."""
+    return LaunchGraphs() if _has_driver() else None
 
 
 @cache

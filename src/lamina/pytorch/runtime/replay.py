@@ -9,6 +9,7 @@ on it, view it or read its layout gets no list, and runs as written.
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from math import gcd
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ Place = tuple[int, int]
 """The number of a tensor, and an offset into it in bytes."""
 
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_Guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
 _ALIGNMENT = 512  # that of PyTorch's allocator
 PLAIN_CALLS = 8
 """The calls before a recording, which costs about what so many replays save."""
@@ -38,7 +40,7 @@ _VIEWS |= {"expand", "narrow", "transpose", "unbind", "unsqueeze"}
 
 
 class LaunchList(NamedTuple):
-    """Tensors are numbered from the arguments on, through those that a replay allocates."""
+    """Tensors are numbered from the present arguments on, through those that a replay allocates."""
 
     layouts: list[Layout]
     zeroed: list[int]
@@ -80,7 +82,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
         self.tensors, self.given = list(arguments), len(arguments)
-        self.numbers = {id(t): (n, t) for n, t in enumerate(arguments) if t is not None}
+        self.numbers = {id(t): (n, t) for n, t in enumerate(arguments)}
         self.launches: list[tuple[Launcher, list[Place | None]]] = []
         self.used: dict[int, tuple[int, int]] = {}
         """The first and the last launch that use each tensor."""
@@ -144,8 +146,7 @@ class _Recorder(TorchFunctionMode):
             if source and result is not self.tensors[source[0]]
         ]
         numbers = [homes[source[0]][0] if source else -1 for source in sources]
-        on_gpu = any(t is not None and t.is_cuda for t in self.tensors)
-        graphs = launch_graphs(len(launches) + len(zeroed), on_gpu)
+        graphs = launch_graphs() if launches and self.tensors[0].is_cuda else None
         return LaunchList(layouts, zeroed, places, launches, numbers, views, graphs)
 
     def _homes(
@@ -202,6 +203,16 @@ def _fills(view: Tensor, whole: Tensor) -> bool:
 class _Entry:
     calls = 0
     launches: LaunchList | None = None
+    guards: Any = None
+    """Tells in one call whether tensors are laid out like the recorded ones."""
+
+
+class _Site:
+    """A function with its options. It tries the layouts that came last before looking any up."""
+
+    last: _Entry | None = None
+    guards: Any = None
+    launches: Any = None
 
 
 class _Thread(threading.local):
@@ -209,7 +220,8 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.recorder: _Recorder | None = None
-        self.entry = lru_cache(maxsize=2048)(lambda *key: _Entry())
+        self.site = lru_cache(maxsize=2048)(lambda *key: _Site())
+        self.entry = lru_cache(maxsize=16384)(lambda *key: _Entry())
 
 
 _thread = _Thread()
@@ -255,17 +267,20 @@ def replayed(function: Body, options: Hashable, tensors: Sequence[Any]) -> Seque
     What it launches must follow from ``options`` and the tensors' layouts. It returns tensors or
     ``None``. The first of ``tensors`` that is present names the device.
     """
-    first = tensors[0] if tensors[0] is not None else next(t for t in tensors if t is not None)
-    if not _on_current_gpu(first):
+    present = [t for t in tensors if t is not None]
+    if not _on_current_gpu(present[0]):
         return plainly(function, options, tensors)
-    addresses = [0 if t is None else t.data_ptr() for t in tensors]
-    layouts = [
-        None if t is None else (t.shape, t.stride(), t.dtype, t.get_device(), address & 15)
-        for t, address in zip(tensors, addresses, strict=False)
-    ]
-    entry = _thread.entry(function, options, *layouts)
+    addresses = [*map(Tensor.data_ptr, present)]
+    site = _thread.site(function, options, *[t is None for t in tensors])
+    if site.guards is not None and not gcd(*addresses) & 15 and site.guards.check(*present):
+        return site.launches.replay(present, addresses)
+    layouts = [(t.shape, t.stride(), t.dtype, t.get_device()) for t in present]
+    entry = _thread.entry(site, *layouts, *[address & 15 for address in addresses])
     if entry.launches is not None:
-        return entry.launches.replay(tensors, addresses)
+        if site.last is entry and not gcd(*addresses) & 15:  # twice in a row
+            site.guards, site.launches = entry.guards, entry.launches
+        site.last = entry
+        return entry.launches.replay(present, addresses)
     entry.calls += 1
     if entry.calls != PLAIN_CALLS + 1:
         return plainly(function, options, tensors)
@@ -275,7 +290,10 @@ def replayed(function: Body, options: Hashable, tensors: Sequence[Any]) -> Seque
         t if t is None or seen.setdefault(id(t), n) == n else t.detach()
         for n, t in enumerate(tensors)
     ]
-    _thread.recorder = recorder = _Recorder(distinct)
+    present = [t for t in distinct if t is not None]
+    sizes, strides = [list(t.shape) for t in present], [list(t.stride()) for t in present]
+    entry.guards = _Guards(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    _thread.recorder = recorder = _Recorder(present)
     try:
         with recorder, torch._C._DisableAutocast():
             results = function(options, distinct)
