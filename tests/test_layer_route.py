@@ -17,8 +17,7 @@ CASES = {
     "padding": LLAMA | PADDED,
     "packed": LLAMA | PADDED | {"attn_input_format": "thd"},
     "qk norm": LLAMA | {"qk_norm_type": "RMSNorm", "qk_norm_before_rope": True},
-    "l2 norm": LLAMA | {"qk_norm_type": "L2Normalization"},
-    "autocast": LLAMA | {"params_dtype": torch.float32},
+    "autocast": LLAMA | {"params_dtype": torch.float32, "qk_norm_type": "L2Normalization"},
 }
 
 

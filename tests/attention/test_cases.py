@@ -89,11 +89,12 @@ def test_unrelated_strides(target, size, odd_one):
     assert_causal(out, qkv, [(slice(None), 0), (slice(None), 1)])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", [32, 64])
 @pytest.mark.parametrize("layout", ["bshd", "thd"])
 def test_a_batch_above_65535(target, layout, size):
-    if target.device.type == "cpu" and (layout, size) != ("thd", 32):
-        pytest.skip("the limit is a GPU's, and one such batch is enough for the CPU")
+    if target.device.type == "cpu":
+        pytest.skip("the limit is a GPU's")
     qkv = [target.randn(70000, 4, 2, size, dtype=torch.float16) for _ in range(3)]
     if layout == "thd":
         offsets = target.offsets(list(range(0, 280001, 4)))

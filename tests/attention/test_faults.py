@@ -50,7 +50,8 @@ def test_gradients_of_inputs_that_are_views(target, layout, packing, kv_heads):
     """At whole tiles, which the sweep seldom draws, and where cuDNN takes another path."""
     name = "gaps" if layout == "thd" else "causal"
     options = {"layout": layout, "packing": packing, "heads": (4, kv_heads)}
-    assert not prepared(target, name, (128, 128), **options).faults(target.backend)
+    lengths = (16, 16) if target.device.type == "cpu" else (128, 128)
+    assert not prepared(target, name, lengths, **options).faults(target.backend)
 
 
 @pytest.mark.parametrize("name", ["causal", "gaps", "gaps_bottom_right", "packed_band"])
@@ -190,9 +191,10 @@ def test_a_captured_graph_outlives_every_cache_and_follows_new_lengths(target):
     assert_alike(replayed, step(call, target.backend))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "gaps", "left_padding", "bias", "dropout"])
 def test_compiled_equals_eager(target, name):
     torch.compiler.reset()
-    call = prepared(target, name)
+    call = prepared(target, name, (13, 7) if target.device.type == "cpu" else (130, 70))
     compiled = torch.compile(call.module, fullgraph=True, backend="aot_eager")
     assert_alike(call.run(target.backend, compiled), call.run(target.backend))

@@ -77,6 +77,7 @@ def test_a_causal_mask_is_read_once_for_each_version(kernel_device, monkeypatch)
     assert module._plan(given, x, x, x).problem.mask and len(reads) == 2
 
 
+@pytest.mark.slow
 def test_a_compiled_call_follows_its_mask():
     torch.compiler.reset()
     module, x = te.DotProductAttention(2, 8), torch.randn(6, 2, 2, 8)

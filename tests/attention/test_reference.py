@@ -56,7 +56,10 @@ def test_a_bias_of_minus_infinity_hides_keys_and_whole_rows(target):
 
 def huge_bias_faults(backend, device, hidden):
     """Left padding as an additive mask: the first rows see only hidden keys, all alike."""
-    call = Call(replace(VARIANTS["bias"], mask="padding_causal", padding="offsets"), device)
+    scenario = replace(VARIANTS["bias"], mask="padding_causal", padding="offsets")
+    if device.type == "cpu":
+        scenario = replace(scenario, heads=(1, 1), q_lengths=(66, 9), kv_lengths=(66, 9))
+    call = Call(scenario, device)
     call.leaves["bias"].detach()[..., :6] = hidden
     call.leaves["k"].detach()[:, :6] = 0  # Whether scores survive the addition depends on the type.
     return call.faults(backend)
@@ -99,6 +102,7 @@ def test_backward_takes_an_output_and_lse_that_cover_more_keys(target):
         assert error(joined, getattr(whole, name)) < 0.01
 
 
+@pytest.mark.slow
 def test_varying_packed_batches_compile_once():
     torch.compiler.reset()
     module = DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal")

@@ -97,7 +97,7 @@ def test_switches_work_at_any_time_until_none_is_left(calls, monkeypatch):
     assert module.explain(X, X, X).startswith("no back end")
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_backward_uses_the_back_end_of_its_forward(calls, monkeypatch, compiled):
     torch.compiler.reset()
     module = te.DotProductAttention(4, 8)
@@ -134,6 +134,7 @@ def test_a_forced_back_end_that_cannot_run_raises_and_is_forgotten():
         te.attention_backend("flash")
 
 
+@pytest.mark.slow
 def test_debug_level_two_logs_the_call_the_refusals_and_the_choice():
     script = """
 import sys, torch, lamina.pytorch as te
@@ -170,6 +171,7 @@ def test_cudnn_plans_are_shared_by_buckets():
     assert len(set(extents.values())) <= 16
 
 
+@pytest.mark.slow
 @needs_cudnn
 def test_cudnn_path_is_used_or_explained(tmp_path):
     """A copy of the library stands in for another installation. PyTorch is not imported."""

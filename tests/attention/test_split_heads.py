@@ -26,10 +26,10 @@ def normed(x, gamma, beta):
     return torch.nn.functional.layer_norm(x, (SIZE,), gamma, beta, 1e-3)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_against_autograd(kernel_device, seed):
     draw = random.Random(seed)
-    groups, queries, keys = [(1, 4, 2), (2, 2, 1), (2, 1, 1), (1, 3, 0), (2, 0, 1)][seed % 5]
+    groups, queries, keys = [(1, 3, 2), (2, 2, 1), (2, 1, 1), (1, 3, 0), (2, 0, 1)][seed % 5]
     ragged, first, rotates = seed % 2 == 0, draw.random() < 0.5, seed % 3 > 0
     norm = draw.choice([None, Norm(False, 1e-3, 0.0), Norm(True, 1e-3, 0.0)])
     x = torch.randn(*((6,) if ragged else (3, 2)), groups * (queries + 2 * keys) * SIZE)

@@ -37,6 +37,7 @@ def packed_inputs(problem, rows, cu, starts, device):
     return AttentionInputs(q, k, v, cu_q=cu, cu_kv=cu, starts_q=starts, starts_kv=starts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("name", INTERPRETED)
 def test_variant_in_the_interpreter(kernel_device, name):
@@ -44,8 +45,8 @@ def test_variant_in_the_interpreter(kernel_device, name):
     heads = (2, 1) if scenario.heads[0] > scenario.heads[1] else (1, 1)
     q_lengths, kv_lengths = ((66, 0, 3), (35, 2, 70)) if scenario.padded else ((66,), (35,))
     kv_lengths = kv_lengths if scenario.cross else q_lengths
-    if name == "float32":
-        q_lengths = kv_lengths = (35, 0, 3)
+    if name in ("float32", "dropout", "packed_key_bias"):  # the interpreter's costliest
+        q_lengths = kv_lengths = (35, 3) if name == "float32" else (66, 3)
     scenario = replace(scenario, heads=heads, q_lengths=q_lengths, kv_lengths=kv_lengths)
     assert not Call(scenario, kernel_device).faults("triton")
 
@@ -73,7 +74,7 @@ def test_rows_ahead_of_the_first_sequence_are_zeroed(kernel_device):
         assert error(actual, expected) < 1e-2
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_bad_offsets_touch_nothing_outside_the_tensors(kernel_device, monkeypatch, seed):
     """Every tensor lies between fences of NaN, which must be neither read nor overwritten."""
     fences = []

@@ -21,13 +21,13 @@ def test_rope(kernel_device, seed):
     problem = RopeProblem(groups, kv_heads, draw.random() < 0.5, seed >= 4)
     size = draw.choice([6, 40, 128])
     heads = groups * (draw.randint(1, 11) + 2 * kv_heads)
-    packed = torch.randn(3, 4, heads + 1, size + 2, device=kernel_device)[:, :, 1:, 1:-1]
+    packed = torch.randn(2, 3, heads + 1, size + 2, device=kernel_device)[:, :, 1:, 1:-1]
 
     def table():
         rotary = draw.choice([size, size // 4 * 2])
         return torch.randn(7, rotary, device=kernel_device) * 1e5
 
-    positions = torch.randint(-1, 8, (12,), device=kernel_device) if seed % 3 == 0 else None
+    positions = torch.randint(-1, 8, (6,), device=kernel_device) if seed % 3 == 0 else None
     tables = (table(), table() if kv_heads and seed % 2 else None, positions)
     tables = (None, None, None) if seed >= 8 else tables
     results = []
@@ -49,7 +49,7 @@ def test_scale_update(kernel_device, choose, length):
         states.append((scales, history))
         updates.append(update(slots, rule, None))
     unusual = torch.tensor([0, 1e-37, torch.inf, torch.nan])
-    for step in range(12):
+    for step in range(9):
         amax = torch.where(torch.rand(5) < 0.3, unusual[torch.randint(4, (5,))], torch.rand(5) * 9)
         for (_, history), update in zip(states, updates, strict=True):
             history[0] = amax

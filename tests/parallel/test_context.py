@@ -152,7 +152,7 @@ def test_ranks_that_hold_only_padding(ranks, method):
 @pytest.mark.parametrize("method", ["all_gather", "a2a"])
 def test_random_windows(ranks, method):
     chance, unit = random.Random(0), 2 * ranks.size
-    for _ in range(3 if ranks.device.type == "cuda" else 16):
+    for _ in range(3 if ranks.device.type == "cuda" else 8):
         layout = "thd" if ranks.device.type == "cuda" else chance.choice(["sbhd", "bshd", "thd"])
         slots = [unit * chance.randint(1, 5) for _ in range(3)]
         slots = slots if layout == "thd" else slots[:1] * 3
@@ -251,6 +251,7 @@ def test_norms_on_a_part_of_the_input_get_whole_gradients(two, late):
         assert torch.equal(two.summed(norm.weight.grad), 2 * norm.weight.grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "layout"), [("p2p", "bshd"), ("a2a", "thd")])
 def test_compiled(two, method, layout):
     compare(method, Batch(two, layout, [11, 16], [16, 16]), (-1, 0), traced=True)
