@@ -53,17 +53,15 @@ def build(case, device):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_layer_is_five_nodes(device, case):
-    assert nodes(build(case, device)[1](0)[1]) == 5
+def test_a_layer_is_four_nodes_or_five_with_padding(device, case):
+    assert nodes(build(case, device)[1](0)[1]) == 4 + (case == "padding")
 
 
-@pytest.mark.parametrize(
-    ("child", "extra"), [("", 1), ("proj", 1), ("core_attention", 0), ("layernorm_qkv", 0)]
-)
-def test_a_hook_costs_at_most_one_add(child, extra):
+@pytest.mark.parametrize("child", ["", "proj", "core_attention", "layernorm_qkv"])
+def test_a_hook_costs_one_node(child):
     (layer, call), seen = build("defaults", torch.device("cpu")), []
     layer.self_attention.get_submodule(child).register_forward_hook(lambda *_: seen.append(child))
-    assert nodes(call(0)[1]) == 5 + extra and seen == [child]
+    assert nodes(call(0)[1]) == 5 and seen == [child]
 
 
 @pytest.mark.slow
@@ -80,7 +78,7 @@ def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypat
     step(2)
     assert not replays
     replayed = step(1)
-    assert list(replays.values()) == [1] * 10
+    assert list(replays.values()) == [1] * (10 if case == "padding" else 8)
     assert all(map(torch.equal, plain, replayed))
 
 

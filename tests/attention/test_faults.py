@@ -110,6 +110,10 @@ def test_hostile_offsets_stay_in_bounds(target, name):
     call = prepared(target, name)
     expected, good, top = call.run(target.backend), call.arguments, 2**31 - 1
     for values in ([0, 9999, 99999], [-500, 3, -top], [150, 100, 0], [top, -top, top], [9, 9, top]):
+        if name != "gaps":  # only packed input has slots
+            call.arguments = good | target.offsets(values)
+            call.run(target.backend)
+            continue
         for padded in (values, [0, 131, 200], [0, 0, 0]):
             call.arguments = good | target.offsets(values, padded)
             call.run(target.backend)

@@ -20,7 +20,7 @@ from lamina.common.errors import (
 )
 from lamina.common.formats import FLOAT32_MAX
 from lamina.planning.attention_choice import must_repeat, switched_off
-from lamina.pytorch.attention import arguments
+from lamina.pytorch.attention import arguments, projected
 from lamina.pytorch.attention.arguments import Arguments, Heads
 from lamina.pytorch.attention.backends import selection
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
@@ -33,6 +33,7 @@ from lamina.pytorch.attention.offsets import cut_offsets
 from lamina.pytorch.attention.operator import attention
 from lamina.pytorch.attention.plan import Plan, Settings, plan_for
 from lamina.pytorch.comm.collectives import Group
+from lamina.pytorch.fused.heads import Split, learns
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.module.tensor_parallel import group_size
 from lamina.pytorch.runtime.device import resolve
@@ -307,9 +308,21 @@ class DotProductAttention(BaseModule):
             out, top = attend_padded(problem, inputs, given.attention_mask)
         else:
             out, top = attention(problem, inputs)
-        if top is None:
-            return out
-        return out, top.detach().to(top.dtype if out.dtype is torch.float16 else out.dtype)
+        return out if top is None else _with_top_score(out, top)
+
+    def _takes_projected(self, plan: Plan, tables: Any) -> bool:
+        """Whether nothing needs q, k and v between their split and attention."""
+        plain = self._context is None and plan.problem.kv_format != "paged"
+        return plain and plan.mask != arguments.PADDING and not learns(tables)
+
+    def _attend_projected(
+        self, plan: Plan, given: Arguments, x: Tensor, split: Split, tables: Any, weights: Any
+    ) -> Any:
+        """:meth:`_attend`, on what ``split_heads`` would make of a projection's output ``x``."""
+        problem, inputs = self._inputs(plan, given, x, x, x, draw=True)
+        options = projected.Options(split, plan.with_grad if learns(weights) else problem)
+        out, top = projected.attend_projected(options, x, *tables, *weights, *inputs[3:])
+        return out if top is None else _with_top_score(out, top)
 
     def _inputs(
         self, plan: Plan, given: Arguments, q: Tensor, k: Tensor, v: Tensor, draw: bool = False
@@ -373,6 +386,10 @@ class DotProductAttention(BaseModule):
         if self._seeds is None or self.sequence_parallel:
             return draw_seed(q.device)
         return self._seeds.draw(q)
+
+
+def _with_top_score(out: Tensor, top: Tensor) -> tuple[Tensor, Tensor]:
+    return out, top.detach().to(top.dtype if out.dtype is torch.float16 else out.dtype)
 
 
 def _head_sizes(kv_channels: int | Sequence[int]) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from lamina.pytorch.attention.kv_cache.cached import Cache, find_cache, watch
 from lamina.pytorch.attention.plan import Plan
 from lamina.pytorch.attention.qk_norm import fused_operands, make_qk_norm
 from lamina.pytorch.attention.rope import check_table, locate, rotate_heads
-from lamina.pytorch.fused.heads import NO_TABLES, Split, split_heads
+from lamina.pytorch.fused.heads import NO_TABLES, NO_WEIGHTS, Split, split_heads
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
@@ -361,22 +361,29 @@ class MultiheadAttention(torch.nn.Module):
                 given, tables = given._replace(inference_params=Cache(params, rotation)), ()
             else:
                 places = [(params._positions(projected, self.qkv_format), False)]
+        direct = fused and fuses_core and projected.dtype is checked.dtype  # as the plan expects
         if self.attention_type == "self":
-            q, k, v, whole = self._split(projected, self._heads, self._groups, tables, places[:1])
+            how = self._how(projected, self._heads, self._groups, tables, places)
+            _, angles, weights = how
+            if direct and weights is not None and core._takes_projected(checked.plan, angles):
+                return core._attend_projected(checked.plan, given, projected, *how), normed, x
+            q, k, v = self._split(projected, *how)
+            direct = direct and weights is not None
         else:
             memory = call.encoder_output.to(checked.dtype)
             packed = self.key_value(memory, is_first_microbatch=microbatch)
-            q = self._split(projected, self._heads, 0, tables[:1] * 2, places[:1])[0]
-            _, k, v, _ = self._split(packed, 0, self._groups, tables[1:] * 2, places[1:])
-            whole = False
-        if fused and whole and fuses_core and q.dtype is checked.dtype:  # as the plan expects
+            how = self._how(projected, self._heads, 0, tables[:1] * 2, places)
+            q, direct = self._split(projected, *how)[0], False
+            how = self._how(packed, 0, self._groups, tables[1:] * 2, places[1:])
+            _, k, v = self._split(packed, *how)
+        if direct:
             return core._attend(checked.plan, given, q, k, v), normed, x
         return core(q, k, v, **given._asdict()), normed, x
 
-    def _split(
+    def _how(
         self, projected: Tensor, heads: int, kv_heads: int, tables: Any, places: Any
-    ) -> tuple[Any, Any, Any, bool]:
-        """q, k and v after their norms and RoPE, and whether one operator did it all."""
+    ) -> tuple[Split, Any, Any]:
+        """The arguments of ``split_heads``, without weights if the norms must be called."""
         size, layout = self.hidden_size_per_attention_head, self.qkv_format
         check_input("the projection's output", projected, ((heads + 2 * kv_heads) * size,))
         groups = kv_heads if kv_heads and self.qkv_weight_interleaved else 1
@@ -388,21 +395,27 @@ class MultiheadAttention(torch.nn.Module):
             angles = tables[0], None if tables[1] is tables[0] else tables[1], positions
         norms = self._modules.get("q_norm"), self._modules.get("k_norm")
         if norms[0] is None and norms[1] is None:
-            return *split_heads(projected, Split(size, heads, rope), angles), True  # type: ignore[return-value]
+            return Split(size, heads, rope), angles, NO_WEIGHTS
         q, k = fused_operands(norms[0], projected, size), fused_operands(norms[1], projected, size)
-        if q is not None and k is not None:
-            split = Split(size, heads, rope, q[0], k[0], norm_first)
-            weights = *(q[1:] if heads else (None, None)), *(k[1:] if kv_heads else (None, None))
-            return *split_heads(projected, split, angles, weights), True  # type: ignore[return-value]
-        early = NO_TABLES if norm_first else angles
-        parts = [*split_heads(projected, Split(size, heads, rope), early)]
-        for side, norm in enumerate(norms):
+        if q is None or k is None:
+            return Split(size, heads, rope, norm_first=norm_first), angles, None
+        weights = *(q[1:] if heads else (None, None)), *(k[1:] if kv_heads else (None, None))
+        return Split(size, heads, rope, q[0], k[0], norm_first), angles, weights
+
+    def _split(self, projected: Tensor, split: Split, angles: Any, weights: Any) -> Sequence[Any]:
+        """q, k and v after their norms and RoPE."""
+        if weights is not None:
+            return split_heads(projected, split, angles, weights)
+        late = split.norm_first and angles[0] is not None
+        parts = [*split_heads(projected, split, NO_TABLES if late else angles)]
+        for side, norm in enumerate((self.q_norm, self.k_norm)):
             if parts[side] is not None and norm is not None:
                 parts[side] = norm(parts[side])
-            if parts[side] is not None and tables and norm_first:
-                how = (tables[side],) * 2, positions, layout, pairing, 1, 0, offsets
-                (parts[side],) = rotate_heads(parts[side], *how)
-        return parts[0], parts[1], parts[2], False
+            if parts[side] is not None and late:
+                table, rope = angles[0] if angles[side] is None else angles[side], split.rope
+                how = (table, table), angles[2], self.qkv_format, rope.interleaved, 1, 0
+                (parts[side],) = rotate_heads(parts[side], *how, rope.offsets)
+        return parts
 
 
 def rope_tables(rotary_pos_emb: Any) -> tuple[Tensor, Tensor]:

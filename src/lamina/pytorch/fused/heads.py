@@ -55,10 +55,15 @@ def split_heads(
         bare = weights[0] is None and weights[2] is None
         if bare and (is_traced(projected) or not split.rope.kv_heads):
             return as_three(head_views(_by_head(projected, split), split.rope))
-    elif torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tables]:
+    elif learns(tables):
         # Autograd finds the gradient of learned angles.
         return _steps(rope_split.reference, apply_norm, projected, split, tables, weights)
     return _OPERATOR(split, projected, *tables, *weights)
+
+
+def learns(tensors: Tensors) -> bool:
+    """Whether any of ``tensors`` will want a gradient."""
+    return torch.is_grad_enabled() and True in [t is not None and t.requires_grad for t in tensors]
 
 
 def _by_head(projected: Tensor, split: Split) -> Tensor:
@@ -93,13 +98,20 @@ def _alone(split: Split) -> RopeProblem:
     return split.rope._replace(groups=1, kv_heads=0)
 
 
-def _forward(
+def gives_views(split: Split, inputs: Tensors) -> bool:
+    """Whether q, k and v are only views of the first of the operator's ``inputs``."""
+    _, q_table, _, _, q_gamma, _, k_gamma, _ = inputs
+    bare = q_table is None and q_gamma is None and k_gamma is None
+    return bare and (split.rope.groups == 1 or split.heads <= split.rope.groups)
+
+
+def forward(
     split: Split, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
+    """The operator's forward body, on ``projected``, the tables and the weights."""
     projected, q_table, k_table, positions, *weights = inputs
     tables, gammas, kept = (q_table, k_table, positions), weights[::2], list[Any]()
-    bare = q_table is None and gammas[0] is None and gammas[1] is None
-    if bare and (split.rope.groups == 1 or split.heads <= split.rope.groups):
+    if gives_views(split, inputs):
         return as_three(head_views(_by_head(projected, split), split.rope)), (*tables, *gammas)
 
     def norm(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: Norm) -> Tensor:
@@ -111,9 +123,10 @@ def _forward(
     return _steps(rope_split, norm, projected, split, tables, weights), (*tables, *gammas, *kept)
 
 
-def _backward(
+def backward(
     split: Split, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
+    """The operator's backward body."""
     q_table, k_table, positions, q_gamma, k_gamma, *kept = saved
     early, late = _sides(split, (q_table, k_table, positions), (q_gamma, k_gamma))
     some, kv_heads = (
@@ -139,4 +152,4 @@ def _backward(
     return packed.view(*tokens, packed.shape[2] * split.size), *NO_TABLES, *weight_grads
 
 
-_OPERATOR = Operator("split_heads", Split, _forward, _backward, outputs=3)
+_OPERATOR = Operator("split_heads", Split, forward, backward, outputs=3)

@@ -103,9 +103,9 @@ class Operator:
         self._forward, self._backward = flat_forward, flat_backward
         self.options, self.outputs, self.replays = options, outputs, replays
         self._apply = bare_apply(type(name, (_Eager,), {}))
-        self._nested = [hasattr(kind, "_fields") for kind in _kinds(options)]
+        self._nesting = _nesting(options)
         fake_forward, fake_backward = fakes or (self.forward, self.backward)
-        kinds = [leaf for kind in _kinds(options) for leaf in _kinds(kind)]
+        kinds = _leaves(_nesting(options, types=True), self._nesting)
         tail = "".join(f", {_SCHEMA_TYPES[kind]} option{n}" for n, kind in enumerate(kinds))
         head = "Tensor[] tensors, bool[] present, bool[] needs"
         self.forward_op = define(
@@ -126,8 +126,7 @@ class Operator:
         """Run the function and return its outputs."""
         needs = _needs(inputs)
         if is_traced(inputs[0]):
-            pairs = zip(options, self._nested, strict=True)
-            leaves = [leaf for value, nested in pairs for leaf in (value if nested else (value,))]
+            leaves = _leaves(options, self._nesting)
             results = self.forward_op(*_pack(inputs), list(needs), *leaves)
             return [None if t.dtype == _MARKER else t for t in results[: self.outputs]]
         if torch._C._are_functorch_transforms_active():
@@ -211,8 +210,20 @@ class _Eager(torch.autograd.Function):
 
 @cache
 def _kinds(kind: Any) -> list[Any]:
-    """The types of a record's fields; or the type itself, if it is no record."""
-    return list(typing.get_type_hints(kind).values()) if hasattr(kind, "_fields") else [kind]
+    return list(typing.get_type_hints(kind).values())
+
+
+def _nesting(kind: Any, types: bool = False) -> Any:
+    """A record as nested lists, with each leaf's type or ``None``."""
+    if hasattr(kind, "_fields"):
+        return [_nesting(field, types) for field in _kinds(kind)]
+    return kind if types else None
+
+
+def _leaves(record: Any, nesting: Any) -> list[Any]:
+    if nesting is None:
+        return [record]
+    return [leaf for n in range(len(nesting)) for leaf in _leaves(record[n], nesting[n])]
 
 
 def _rebuilt(kind: Any, leaves: Iterator[Any]) -> Any:
