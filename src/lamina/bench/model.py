@@ -3,7 +3,6 @@
 The contenders start and compile side by side, each in its own process, and are then timed in turns.
 """
 
-import argparse
 import json as json_format
 import statistics
 import subprocess
@@ -147,27 +146,3 @@ def run(
     """Time the ``workloads``, and list the kernels of the contenders in ``profile``."""
     rows = measure(workloads, contenders, rounds, seconds, profile)
     import_module("lamina.bench.report").publish("A training step, AdamW included", rows, json)
-
-
-def main() -> None:
-    """The same from a command line."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=())
-    parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=())
-    parser.add_argument("--rounds", type=int, default=2, choices=range(1, 100), metavar="N")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a timed turn")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--tiny", action="store_true", help="only try it, even without a GPU")
-    options = vars(parser.parse_args())
-    if options.pop("tiny"):
-        del options["json"]
-        measure(**options, tiny=True)
-    elif not import_module("torch").cuda.is_available():
-        parser.error("this benchmark needs a CUDA GPU, and PyTorch sees none; try --tiny")
-    else:
-        run(**options)
-
-
-if __name__ == "__main__":
-    main()

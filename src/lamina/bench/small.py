@@ -84,11 +84,11 @@ def _defaults() -> Case:
     return Case(ours, peer, [Batch(*_random(1, TOKENS, HIDDEN), {}, theirs)])
 
 
-def _packed() -> Case:
-    """Four documents a step, of 256 to 767 tokens in all; no two steps in 512 are equally long."""
+def _packed(lengths: int) -> Case:
+    """Four documents a step. Their total goes through so many ``lengths`` from 256 to 767."""
     draw, batches = random.Random(0), []
     table = te.RotaryPositionEmbedding(HIDDEN // HEADS)(2 * TOKENS)
-    for tokens in draw.sample(range(TOKENS // 2, TOKENS * 3 // 2), TOKENS):
+    for tokens in draw.sample(range(TOKENS // 2, TOKENS * 3 // 2), lengths):
         offsets = torch.tensor([0, *sorted(draw.sample(range(1, tokens), 3)), tokens]).int()
         ours = {"rotary_pos_emb": table, "cu_seqlens_q": offsets}
         core = partial(_attend_packed, offsets, tokens)
@@ -121,7 +121,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "padding": partial(_llama, padded=True),
     "qk-norm": partial(_llama, qk_norm=True),
     "autocast": partial(_llama, autocast=True),
-    "packed": _packed,
+    "packed": partial(_packed, TOKENS),
+    "packed-recurring": partial(_packed, 16),
     "linear": lambda: _lone(te.Linear, HIDDEN, nn.Linear(HIDDEN, HIDDEN)),
     "mlp": _mlp,
 }
@@ -136,7 +137,7 @@ def steps_of(name: str) -> dict[str, timing.Step]:
     for label, module in modules.items():
         batches, parameters = itertools.cycle(case.batches), [*module.parameters()]
         steps[label] = partial(_step, label, module, parameters, batches, case.autocast)
-        for _ in range(_WARM_UP):
+        for _ in range(_WARM_UP * (len(case.batches) if name == "packed-recurring" else 1)):
             steps[label]()
     return steps
 

@@ -88,6 +88,29 @@ def attention(
 
 
 @app.command()
+def model(
+    workload: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: all.")
+    ] = None,
+    contender: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: each workload's own.")
+    ] = None,
+    profile: Annotated[list[str] | None, typer.Option(help="List a contender's kernels.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The timed turns of each contender.")] = 2,
+    json: JsonPath = None,
+) -> None:
+    """A whole training step of a Hugging Face model, beside Liger, torchao and transformers."""
+    from lamina.bench.model import run
+    from lamina.bench.model_workloads import WORKLOADS
+
+    require_gpu(json)
+    try:
+        run(workload or list(WORKLOADS), contender or (), rounds, profile=profile or (), json=json)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+@app.command()
 def small(
     case: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: all.")] = None,
     seconds: Annotated[float, typer.Option(min=0.01, help="The length of a timed turn.")] = 0.1,
