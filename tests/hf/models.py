@@ -73,7 +73,7 @@ FAMILIES = {
     "modernbert": ("ModernBert", {"hidden_size": 64, "head_dim": 16, "local_attention": 6}),
     "cohere": ("Cohere", {}),  # its layers are not known
 }
-GENERATING = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "phi3", "olmo2", "smollm3"]
+GENERATING = ["llama-biased", "mistral", "qwen2", "qwen3", "gemma", "phi3", "olmo2", "smollm3"]
 """Those that ``hf.generate`` takes."""
 PADDING = {
     "none": [[1] * 12] * 3,

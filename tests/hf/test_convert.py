@@ -261,6 +261,8 @@ def test_bad_calls(build):
         hf.convert(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="recipe is 'fp8'"):
         hf.convert(ours, recipe="fp8")
+    with te.quantized_model_init(), pytest.raises(ValueError, match="meta device"):
+        hf.convert(build().to("meta"))
     with pytest.raises(ValueError, match=r"attention_mask has shape \[3, 7\]"):
         ours(ids(), attention_mask=torch.ones(3, 7))
 

@@ -105,3 +105,9 @@ def test_the_copy_of_the_head_goes_with_the_output(build):
         assert kept() is None and loss.requires_grad
     finally:
         gc.enable()
+
+
+def test_a_head_that_was_resized_after_convert_is_fused(build):
+    ours = hf.convert(build())
+    ours.resize_token_embeddings(100, mean_resizing=False)
+    assert ours(ids(), labels=ids()).logits.is_pending(100)

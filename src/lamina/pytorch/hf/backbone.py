@@ -111,7 +111,8 @@ class Backbone(Model):
         )
 
     def _takes(self, model: Any, kwargs: dict[str, Any]) -> bool:
-        ids, x = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+        ids: Any = kwargs.get("input_ids")
+        x = kwargs.get("inputs_embeds")
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         cache = kwargs.get(CACHE, kwargs.get("past_key_values"))
         if (ids is None) == (x is None) or (ids.dim() + 1 if x is None else x.dim()) != 3:

@@ -1,6 +1,7 @@
 """``convert``."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from lamina.pytorch.hf.attention import Attention
 from lamina.pytorch.hf.backbone import Backbone
 from lamina.pytorch.hf.layer import Layer
 from lamina.pytorch.hf.mlp import MLP, Experts
-from lamina.pytorch.hf.model import Head, Model
+from lamina.pytorch.hf.model import Model, convert_head
 from lamina.pytorch.hf.norm import RMSNorm
 from lamina.pytorch.hf.override import override, part_of
 from lamina.pytorch.hf.projection import Linear
@@ -45,6 +46,12 @@ def convert(model: Module, recipe: Recipe | None = None) -> Module:
         raise TypeError(
             f"model is a {type(model).__name__}; it must be, or hold, a model of transformers"
         )
+    storage = WEIGHT_STORAGE.get()
+    if storage and any(p.is_meta or hasattr(p, "device_mesh") for p in model.parameters()):
+        raise ValueError(
+            "model has weights on the meta device, or sharded ones; "
+            "under quantized_model_init, convert it when they are loaded and whole"
+        )
     for module in modules:
         if part_of(module, object) is None and (part := _part_for(module)) is not None:
             override(module, part)
@@ -53,10 +60,10 @@ def convert(model: Module, recipe: Recipe | None = None) -> Module:
         for linear in block_linears(owner, False):
             if part_of(linear, object) is None:
                 override(linear, Linear())
-        head = owner.get_output_embeddings() if owner.can_generate() else None
-        if _is_linear(head) and part_of(head, object) is None:
-            override(head, Head())
-    if (storage := WEIGHT_STORAGE.get()) is not None:
+        convert_head(owner)
+    if recipe is not None and not any(part_of(module, Linear) for module in modules):
+        warnings.warn("no GEMM will run in FP8: the layers have no plain nn.Linear", stacklevel=2)
+    if storage is not None:
         _store_weights(modules, storage)
     return model
 

@@ -15,6 +15,7 @@ from lamina.pytorch.hf.attention import Attention
 from lamina.pytorch.hf.backbone import Backbone
 from lamina.pytorch.hf.batch import rope_follows_length
 from lamina.pytorch.hf.mlp import MLP
+from lamina.pytorch.hf.model import convert_head
 from lamina.pytorch.hf.override import part_of
 from lamina.pytorch.hf.recognition import recognize
 from lamina.pytorch.hf.sampling import choose
@@ -94,6 +95,7 @@ def _find_model(model: Any) -> Any:
         raise TypeError(f"model is a {name}; it must be what hf.convert returned")
     if reason := _obstacle(model):
         raise TypeError(f"model is a {name}, whose {reason}; use model.generate")
+    convert_head(model)
     return model
 
 

@@ -45,8 +45,8 @@ class _Formula(NamedTuple):
 class Logits(Tensor):
     """To autograd and to any operator, an ordinary tensor.
 
-    Scaling, soft caps, widening and aliases are only noted, since models and their wrappers apply
-    them to all logits. Any other operator finishes the values first.
+    Scaling, soft caps, widening, copies and aliases are only noted, since models and their wrappers
+    apply them to all logits. Any other operator finishes the values first.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -111,7 +111,7 @@ class Logits(Tensor):
             formula = formula._replace(cap=1.0)
         elif func is aten._to_copy.default and kwargs == {"dtype": torch.float32}:
             formula = formula._replace(dtype=torch.float32)
-        else:
+        elif func is not aten.clone.default or kwargs:
             return None
         return Logits(self.source, formula, [])
 

@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 from lamina.common.recipe import Recipe
 from lamina.pytorch.hf.attention import CACHE
 from lamina.pytorch.hf.logits import Logits, defer
-from lamina.pytorch.hf.override import has_hooks
+from lamina.pytorch.hf.override import has_hooks, override
 from lamina.pytorch.quantization.region import autocast
 from lamina.pytorch.runtime.autocast_state import current_region
 
@@ -25,6 +25,8 @@ class Call:
         self.model, self.kwargs = model, kwargs
         self.rows: Tensor | None = None
         """The rows of the flattened batch that :meth:`reads` marked, if the host saw them."""
+        self.by_labels = False
+        """Whether those are the rows that predict a label."""
         self.deferred: list[Any] = []
 
     @property
@@ -43,6 +45,7 @@ class Call:
         labels, shifted = kwargs.get("labels"), kwargs.get("shift_labels")
         if isinstance(labels, Tensor) and labels.shape == real.shape:
             counts = (labels if shifted is None else shifted) != kwargs.get("ignore_index", -100)
+            self.by_labels = self.is_causal
             if self.is_causal and shifted is None:
                 counts = F.pad(counts[:, 1:], (0, 1))
             return counts.to(real.device).view_as(real)
@@ -82,6 +85,8 @@ class Model:
             named = dict(zip(self.names, args, strict=False)) | kwargs
             if torch.compiler.is_compiling() or _CALL.get() is not None:
                 return self._run(model, own, args, kwargs, named)
+            if named.get("labels") is not None:
+                convert_head(model)
             token = _CALL.set(call := Call(model, named))
             try:
                 return self._run(model, own, args, kwargs, dict(named))
@@ -119,9 +124,15 @@ class Head:
         return logits
 
 
+def convert_head(model: Any) -> None:
+    """Also called before each use, since ``resize_token_embeddings`` makes a new head."""
+    if type(head := getattr(model, "lm_head", None)) is nn.Linear:
+        override(head, Head())
+
+
 def declines_head(model: Any, head: Any) -> str:
     """Why the loss needs finished logits; nothing if it does not."""
-    if model.get_output_embeddings() is not head:
+    if model._modules.get("lm_head") != head:
         return "it is wrapped, as by an adapter"
     if has_hooks(head, ()):
         return "it has a hook or a wrapped forward"
@@ -150,7 +161,7 @@ def _causal_loss(
     given = call.kwargs
     as_given = labels is given["labels"] and shift_labels is given.get("shift_labels")
     as_given = as_given and ignore_index == given.get("ignore_index", -100)
-    rows = call.rows if as_given and call.is_causal and logits.shape[:-1] == labels.shape else None
+    rows = call.rows if as_given and call.by_labels and logits.shape[:-1] == labels.shape else None
     reduction = "mean" if num_items_in_batch is None else "sum"
     loss = logits.cross_entropy(target.to(logits.device).flatten(), rows, ignore_index, reduction)
     if isinstance(num_items_in_batch, Tensor):

@@ -21,7 +21,7 @@ COLLECTORS = ("transformers.utils.output_capturing",)
 def override(module: Any, part: object) -> None:
     """Let ``part`` compute the module's output."""
     if not hasattr(type(module), "_lamina"):
-        module.__class__ = _subclass(type(module))
+        module.__class__ = _subclass(module.__class__)
     module._lamina = part
 
 

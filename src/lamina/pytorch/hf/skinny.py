@@ -48,7 +48,7 @@ class Skinny:
         self._dtype = weight.dtype
         self._head: Any = self._gemm(Pieces([head.weight], [head.bias], []), decoder.norm)
         self._layers: Any = {layer: self._gemms(layer) for layer in decoder.layers}
-        gemms = [self._head, *(gemm for four in self._layers.values() for gemm in four)]
+        gemms: list[Any] = [self._head, *(gemm for four in self._layers.values() for gemm in four)]
         if not runs_kernels(weight) or any(gemm is None for gemm in gemms):
             return
         if all(gemm.weights[0].scale is None for gemm in gemms):
@@ -60,8 +60,8 @@ class Skinny:
         """What ``layer(x, **keywords)`` gives for ``x [rows, 1, features]``."""
         (qkv, out, up, down), attention, x = self._layers[layer], layer.self_attn, x[:, 0]
         context = attention._lamina.attend(attention, skinny_linear(x, *qkv)[:, None], keywords)
-        x = skinny_linear(context[:, 0], *out, x)
-        return skinny_linear(skinny_linear(x, *up), *down, x)[:, None]
+        x = skinny_linear(context[:, 0], *out, addend=x)
+        return skinny_linear(skinny_linear(x, *up), *down, addend=x)[:, None]
 
     def logits(self, x: Tensor) -> Tensor:
         """The final norm and the output projection."""

@@ -24,7 +24,7 @@ def store(owner: Any, names: Sequence[str], storage: WeightStorage) -> None:
     """Turn the weights of the children that make up one GEMM into FP8 ones."""
     children = [_base(owner, name)[0] for name in names]
     weights = [child.weight for child in children]
-    if any(type(weight) is not nn.Parameter or weight.is_meta for weight in weights):
+    if any(type(weight) is not nn.Parameter for weight in weights):
         return
     pieces = _quantize([weight.detach() for weight in weights], storage.format)
     for child, weight, piece in zip(children, weights, pieces, strict=True):
@@ -35,7 +35,10 @@ def store(owner: Any, names: Sequence[str], storage: WeightStorage) -> None:
             vars(parameter).update(
                 get_high_precision_init_val=first.get, clear_high_precision_init_val=first.clear
             )
-        torch.utils.swap_tensors(weight, parameter)  # an optimizer may hold the object
+        try:
+            torch.utils.swap_tensors(weight, parameter)  # an optimizer may hold the object
+        except RuntimeError:  # so does the graph of an earlier output, which needs the old values
+            child.weight = parameter
         child.register_state_dict_post_hook(_save_decoded)
     if len(names) > 1:
         owner.register_load_state_dict_pre_hook(partial(_load_together, tuple(names)))
@@ -170,6 +173,6 @@ def _input_grad(grad: Tensor, weight: Any, key: str, dtype: torch.dtype) -> Tens
     if operand.block == ROW_BLOCKS:
         return grad.to(dtype) @ weight.dequantize(dtype=dtype)
     incoming = cast(grad, dtype, q.gradient(0, True, False, False)).operand()
-    transposed = quantizer_of(operand).transpose(operand)
+    transposed: Any = quantizer_of(operand).transpose(operand)
     shape = len(grad), weight.shape[1]
     return matmul(incoming, transposed, shape, dtype, fast_accumulation=precision.fast[1])

@@ -27,7 +27,7 @@ def find_documents(starts: Tensor) -> Tokens:
     if len(found) == len(starts):
         return Tokens()
     offsets = np.append(found, starts.numel())
-    return Tokens(*_send([offsets], starts.device), int(np.diff(offsets).max()))
+    return Tokens(_send([offsets], starts.device)[0], int(np.diff(offsets).max()))
 
 
 def find_real(real: Tensor, read: Tensor | None, causal: bool, windowed: bool) -> Tokens | None:
