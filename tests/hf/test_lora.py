@@ -138,3 +138,19 @@ def test_generate(build):
     oracle, ours = pair(adapted(build()).eval())
     tokens = ids(2, 5)
     assert hf.generate(ours, tokens, 6) == oracle.generate(tokens, max_new_tokens=6)[:, 5:].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_fp8_on_the_kernels(build, kernel_device, lora):
+    """Padded on the left, so that some rows belong to no sequence."""
+    plain = build("qwen3", num_hidden_layers=1, hidden_size=32, intermediate_size=48)
+    plain = (adapted(plain) if lora else plain).half()
+    with te.quantized_model_init(lora):
+        ours = hf.convert(copy.deepcopy(plain).to(kernel_device), recipe=Float8CurrentScaling())
+    mask, tokens = torch.tensor(PADDING["left"]), ids()
+    inputs = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.where(mask == 1, -100)}
+    plain.double()(**inputs).loss.backward()
+    ours(**{name: value.to(kernel_device) for name, value in inputs.items()}).loss.backward()
+    flat = [torch.cat([g.flatten() for g in gradients(m).values()]) for m in (ours, plain)]
+    assert 0.01 < error(*flat) < 0.3
