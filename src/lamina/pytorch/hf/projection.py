@@ -134,6 +134,7 @@ def run(
         activation,
         recast=True,  # no stacked or cast copy of a weight lives until backward
         keep_residual_type=True,
+        remakes=2 if active_key(state.scales) else 1,
     )
     adds_input = kind is not None and residual is x
     result = linear(

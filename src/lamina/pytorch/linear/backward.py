@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lamina.pytorch.fused.activation import activate_backward
+from lamina.pytorch.fused.activation import activate, activate_backward
 from lamina.pytorch.fused.dropout import dropout_add
-from lamina.pytorch.fused.norm import normalize_backward
+from lamina.pytorch.fused.norm import normalize, normalize_backward
 from lamina.pytorch.linear.forward import run
 from lamina.pytorch.linear.plan import (
     Extras,
@@ -40,6 +40,7 @@ class _Pass(NamedTuple):
     """With ``recast``, the pieces of all weights."""
     main_grads: Tensors
     delayed: DelayedGrads | None
+    gamma: Tensor | None
 
 
 def backward(
@@ -64,7 +65,7 @@ def backward(
     grad, found = as_matrix(normed_grad), [(None, None)] * count
     if output_grad is not None:
         q = GemmQuantizers.of(plan.recipe_key, plan.dtype, scales, amax, plan.first_gemm)
-        step = _Pass(plan, q, gemms, saved[end:], main_grads, delayed)
+        step = _Pass(plan, q, gemms, saved[end:], main_grads, delayed, own.gamma)
         wants = wanted(len(plan.rows), count, needs)
         grad, found = _through_gemms(step, wants, as_matrix(output_grad), own.seed, grad)
     gamma_grad = beta_grad = None
@@ -118,15 +119,32 @@ def _through_gemms(
             grad = place.dgrad(q, incoming, weight, shape, None if index else normed_grad)
             del weight
         if want.weight:
+            if saved.input is None:
+                saved = _remade(step, index, saved)
             operands = place.wgrad_operands(q, incoming, saved, shape)
             wgrad = _wgrad(step, index, operands, (outputs, shape[1]))
-            del operands
+            del operands, saved
         found[index] = wgrad, incoming.sums if sums is None else sums
         del incoming  # before the next GEMM allocates its own
         if grad is None:
             break
         grad = place.finish(grad)
     return grad, found
+
+
+def _remade(step: _Pass, index: int, saved: GemmSaved) -> GemmSaved:
+    """With the input that forward did not keep. Its scale spares a search for the amax."""
+    q, x = step.q, as_matrix(saved.source)
+    quantizer = q._replace(scales=None, amax=None).input(index, for_backward=True)
+    if q.precision.gradient is not None:
+        quantizer = quantizer.using(rowwise=False)
+        quantizer.scales = None if saved.input_scale is None else saved.input_scale.reciprocal()
+    if index:
+        matrix = activate(x, step.plan.activation, quantizer)
+    else:
+        matrix = normalize(x, step.gamma, None, step.plan.norm, quantizer)[0]
+    data, scale = q.keep(matrix)
+    return saved._replace(input=data, input_scale=scale)
 
 
 def _transposed_weight(step: _Pass, index: int, shape: tuple[int, int]) -> Operand:

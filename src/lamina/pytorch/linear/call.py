@@ -25,7 +25,7 @@ from lamina.pytorch.quantization.delayed.state import ScaleState, amax_to_record
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
 from lamina.pytorch.quantization.recompute import active_key, begin_call
 from lamina.pytorch.quantization.tensor import QuantizedTensor
-from lamina.pytorch.runtime.autocast_state import traits
+from lamina.pytorch.runtime.autocast_state import SETTINGS, traits
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.runtime.operator import is_traced
 from lamina.pytorch.runtime.rng import draw_seed
@@ -160,6 +160,7 @@ def _plan(
         options.recast,
         options.splits,
         options.first_gemm,
+        options.remakes if _can_remake(options, recipe_key) else 0,
     )
     has_extras = (
         options.main_grad
@@ -169,6 +170,17 @@ def _plan(
     )
     all_passed = all(used or p is None for p, used in zip(parameters, passed, strict=True))
     return _Planned(plan, None if all_passed else passed, left_out, has_extras)
+
+
+def _can_remake(options: LinearOptions, recipe_key: str) -> bool:
+    rms = options.norm is not None and not options.norm.centered
+    return rms and not (options.return_norm or options.splits or _overrides_backward(recipe_key))
+
+
+@torch.compiler.assume_constant_result
+def _overrides_backward(recipe_key: str) -> bool:
+    precision = SETTINGS[recipe_key].precision
+    return precision.input is not None and precision.gradient is None
 
 
 def _with_extras(

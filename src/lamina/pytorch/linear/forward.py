@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lamina.common.formats import PER_TENSOR
 from lamina.pytorch.fused.activation import activate
 from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize
@@ -60,7 +61,10 @@ def run(
     saved: list[Any] = []
     for index, (gemm, want) in enumerate(zip(gemms, wanted(*counts, needs), strict=True)):
         place, last = placement(plan.splits, index, q), index == len(gemms) - 1
-        quantizer = q.input(index, want.weight, plain=index == 0 and plan.return_norm)
+        remade = index < plan.remakes and want.input and want.weight
+        quantizer = q.input(
+            index, want.weight and not remade, plain=index == 0 and plan.return_norm
+        )
         quantizer = place.input(quantizer, x.shape[0])
         source = x if want.input else None
         if index > 0:
@@ -74,7 +78,9 @@ def run(
             operand, source = cast(x, dtype, quantizer), None
         keeps_weight = want.input and not plan.recast
         weight = _weight(q, index, gemm, keeps_weight)
-        kept = place.keep(q, operand) if want.weight else (None, None)
+        kept = place.keep(q, operand) if want.weight and not remade else (None, None)
+        if remade and operand.rowwise is not None and operand.rowwise.block == PER_TENSOR:
+            kept = None, operand.rowwise.scale
         saved += GemmSaved(source, *kept, *(q.keep(weight) if keeps_weight else (None, None)))
         if finish or not last:
             width = gemm.weights[0].shape[0] if index else sum(plan.rows)

@@ -45,6 +45,8 @@ class LinearOptions(NamedTuple):
     """How the GEMMs are split among tensor-parallel ranks, if they are."""
     first_gemm: int = 0
     """The first GEMM's place among those that share delayed scales."""
+    remakes: int = 0
+    """So many GEMMs do not keep their input: backward runs the RMSNorm or the activation again."""
 
 
 class LinearPlan(NamedTuple):
@@ -72,6 +74,7 @@ class LinearPlan(NamedTuple):
     recast: bool
     splits: str
     first_gemm: int
+    remakes: int
     overwrite: tuple[int, ...] = ()
     """In backward, whether each GEMM overwrites its ``main_grad``."""
 
