@@ -249,6 +249,7 @@ def _store(weight: QuantizedTensor, source: QuantizedTensor) -> None:
     weight._shared.note_write()
     weight._fp8.copy_(source._fp8)
     weight._scale.copy_(source._scale)
+    torch.autograd.graph.increment_version(weight._scale)  # below autograd, a copy does not
 
 
 def _views(source: _Encoded, view: Callable[[Tensor], Any]) -> Any:
