@@ -79,12 +79,11 @@ def test_the_parallel_samples_run_on_two_ranks(tmp_path):
 
 
 def test_no_sample_escapes():
-    """The exception is a fragment, which tests/layers/test_state_dict.py gives a checkpoint."""
     missed = []
     for page, path in PAGES.items():
         rest = SAMPLE.sub("", path.read_text(encoding="utf-8"))
         missed += [page for _ in re.findall(r"(?:```|~~~) *py", rest, re.IGNORECASE)]
-    assert missed == ["fp8.md"]
+    assert missed == []
 
 
 @pytest.mark.parametrize("chart", sorted(DOCS.glob("charts/*.svg")), ids=lambda path: path.name)
