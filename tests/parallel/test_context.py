@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import lamina.pytorch as te
 from lamina.pytorch.distributed import pad_sequences, shard_sequences, unshard_sequences
 from tests.attention.oracle import attend, distances
-from tests.parallel.sharding import Pair, assert_close, precision, region
+from tests.parallel.sharding import Pair, assert_close, precision, region, start_scales
 from tests.parallel.world import pairs
 from tests.support.oracle import randomize
 
@@ -274,7 +274,7 @@ def test_only_the_tail_is_padded(ranks):
     ("method", "layout", "recipe"),
     [
         ("p2p", "sbhd", "off"),
-        ("p2p", "thd", "current"),
+        ("p2p", "thd", "delayed"),
         ("all_gather", "bshd", "current"),
         ("a2a", "thd", "off"),
     ],
@@ -298,13 +298,16 @@ def test_layer_with_rope_and_tensor_parallelism(four, method, layout, recipe):
 
     x, grad = torch.randn(shape, dtype=dtype, requires_grad=True), torch.randn(shape, dtype=dtype)
     part = own(x).detach().requires_grad_()
-    with region(recipe):
-        expected, actual = pair.whole(x, **keywords), pair.shard(part, **keywords)
-    torch.autograd.backward([expected, actual], [grad, own(grad)])
-    assert_close(actual, own(expected), tolerance)
-    assert_close(part.grad, own(x.grad), tolerance)
-    for name, ours, theirs in pair.gradients():
-        assert_close(four.summed(ours, cp_group), theirs, tolerance, name)
+    if recipe == "delayed":
+        start_scales(pair.whole, pair.shard)
+    for _ in range(2 if recipe == "delayed" else 1):  # the second step has a shared history
+        with region(recipe):
+            expected, actual = pair.whole(x, **keywords), pair.shard(part, **keywords)
+        torch.autograd.backward([expected, actual], [grad, own(grad)])
+        assert_close(actual, own(expected), tolerance)
+        assert_close(part.grad, own(x.grad), tolerance)
+        for name, ours, theirs in pair.gradients():
+            assert_close(four.summed(ours, cp_group), theirs, tolerance, name)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

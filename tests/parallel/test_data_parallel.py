@@ -169,7 +169,7 @@ def test_parameters_keep_their_marks(two):
     model, loaded = build("cpu"), build("meta")
     loaded.load_state_dict(model.state_dict(), assign=True)
     sharded = fully_shard(build("cpu"), mesh=DeviceMesh.from_group(two.group, "cpu"))
-    assert [True, None] in marks(model) and [None, 1] in marks(model)
+    assert [False, None] in marks(model) and [None, 1] in marks(model)
     for other in (loaded, sharded, build("meta").to_empty(device="cpu"), copy.deepcopy(model)):
         assert marks(other) == marks(model)
 
@@ -202,11 +202,10 @@ def test_one_rank_may_save_and_evaluate_alone(ranks, gradients):
 
 @pytest.mark.parametrize("kind", ["weights", "count"])
 def test_different_modules_share_no_scales(two, kind):
+    gc.collect()  # an earlier test's module, of the same weights, would pass for a replica
     common, x = te.Linear(16, 16, device="cpu"), torch.randn(4, 16) * 1e6**two.rank
     torch.manual_seed(two.rank)
     own = [te.Linear(16, 16, device="cpu") for _ in range(1 if kind == "weights" else two.rank)]
-    for module in (common, *own):
-        module._linear_state.scales.replicated = True
     for _ in range(3):
         with region("delayed"):
             loss = common(torch.ones(4, 16) * (1 + two.rank)).sum()

@@ -159,7 +159,7 @@ class _Graphed:
                     "move it, or pass plain numbers"
                 )
         self.captures: dict[bool | None, Capture] = {}
-        self.key, self.forced = "", _torch_autocast()
+        self.recipe_key, self.forced = "", _torch_autocast()
         self.replays = 0
         self._stamp: Any = None
         """That of the weights when a replay last cast them."""
@@ -182,7 +182,7 @@ class _Graphed:
     ) -> None:
         """Warm up and capture each variant. On a CPU there is nothing to capture."""
         with amax_buffer.paused(), region():
-            self.key = current_region().key
+            self.recipe_key = current_region().key
         if self.device.type != "cuda":
             return
         with amax_buffer.paused(), self._trial(), torch.enable_grad():
@@ -214,10 +214,12 @@ class _Graphed:
     def _trial(self) -> Iterator[None]:
         """A side stream for runs that leave no trace in amax, buffers, ``main_grad`` or the RNG."""
         states = (
-            [layer._linear_state.scales for layer in self.layers] if traits(self.key)[1] else []
+            [layer._linear_state.scales for layer in self.layers]
+            if traits(self.recipe_key).delayed
+            else []
         )
         for state in states:
-            state.join(self.key, self.device, THREAD.state)
+            state.join(self.recipe_key, self.device, THREAD.state)
         self._histories = [(state, state.history) for state in states]
         main_grads = [parameter.main_grad for parameter, _ in self._main_grads]
         written = [*(state.amax for state in states), *self.module.buffers(), *main_grads]
@@ -255,7 +257,7 @@ class _Graphed:
         self._check(leaves, structure, first)
         if not self.captures:
             return self.eager(*args, **kwargs)
-        if len(self.variants) > 1 and self.key:
+        if len(self.variants) > 1 and self.recipe_key:
             stamp = stamp_of(self.weights)
             if not first and stamp != self._stamp:  # the graphs' FP8 weights are out of date
                 return self.eager(*args, **kwargs)
@@ -263,7 +265,7 @@ class _Graphed:
             for layer in self.layers if first else ():
                 layer._linear_state.weight_cache.clear()
         for state, history in self._histories:
-            state.forward_scales(self.key, self.device, current_region().calibrating)
+            state.forward_scales(self.recipe_key, self.device, current_region().calibrating)
             if state.history is not history:
                 raise RuntimeError("the module has run under another recipe since it was graphed")
         self.replays += 1
@@ -281,7 +283,7 @@ class _Graphed:
                 raise ValueError("an argument requires a gradient, and its sample did not")
         if first not in self.variants:
             raise ValueError(f"{_FIRST} is {first!r}; the graphs were made for {self.variants}")
-        if current_region().key != self.key or _torch_autocast() != self.forced:
+        if current_region().key != self.recipe_key or _torch_autocast() != self.forced:
             raise ValueError("autocast, its recipe or torch.autocast is not what was graphed")
         if self._glance() != self._last_glance:
             if self._current_addresses() != self._addresses:
@@ -306,7 +308,7 @@ class _Graphed:
     def before_backward(self) -> None:
         """Do what the captured backward's Python would have done."""
         for state, _ in self._histories:
-            gradient_scales(state.handle, self.key, state.scales)
+            gradient_scales(state.handle, self.recipe_key, state.scales)
         for parameter in self._flagged:
             parameter.grad_added_to_main_grad = True
 

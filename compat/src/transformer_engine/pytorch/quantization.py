@@ -46,12 +46,12 @@ class FP8GlobalStateManager:
     @staticmethod
     def is_fp8_enabled() -> bool:
         """Whether GEMMs run in FP8 here."""
-        return _scope.traits(_scope.current_region().key)[0]
+        return _scope.traits(_scope.current_region().key).fp8
 
     @staticmethod
     def is_fp8_calibration() -> bool:
         """Whether GEMMs only record amax here."""
-        return _scope.traits(_scope.current_region().key) == (False, True)
+        return _scope.traits(_scope.current_region().key) == _scope.Traits(fp8=False, delayed=True)
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:

@@ -165,7 +165,7 @@ def _plan(
     has_extras = (
         options.main_grad
         or options.delay_wgrad
-        or (len(rows) > 1 if traced else first_microbatch is not None and traits(recipe_key)[0])
+        or (len(rows) > 1 if traced else first_microbatch is not None and traits(recipe_key).fp8)
         or any(isinstance(p, QuantizedTensor) for p in parameters)
     )
     all_passed = all(used or p is None for p, used in zip(parameters, passed, strict=True))
@@ -196,7 +196,7 @@ def _with_extras(
     weights, biases = [list(gemm.weights) for gemm in gemms], [gemm.biases for gemm in gemms]
     quantized = any(isinstance(w, QuantizedTensor) for pieces in weights for w in pieces)
     forms: list[Sequence[Any]] = [()] * len(gemms)
-    if first is not None and not (traced or quantized) and traits(plan.recipe_key)[0]:
+    if first is not None and not (traced or quantized) and traits(plan.recipe_key).fp8:
         scaling = head.scales, amax_to_record(head.handle), plan.first_gemm
         q = GemmQuantizers.of(plan.recipe_key, plan.dtype, *scaling)
         forms = state.weight_cache.forms(

@@ -76,8 +76,8 @@ def stored_bytes(
 
 
 @torch.compiler.assume_constant_result
-def _takes_bytes(key: str, stored: BlockShape, dgrad: bool) -> bool:
-    precision = SETTINGS[key].precision
+def _takes_bytes(recipe_key: str, stored: BlockShape, dgrad: bool) -> bool:
+    precision = SETTINGS[recipe_key].precision
     if precision.weight is None or (dgrad and (precision.gradient is None or stored == ROW_BLOCKS)):
         return False
     return stored == precision.weight.block

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from lamina.pytorch.comm.userbuffers import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from lamina.pytorch.module.distributed_checkpoint import extend_planners
+from lamina.pytorch.runtime.rng import SavedTracker
 
 # Transformer Engine's users know these three as ``module.base.initialize_ub`` and so on.
 __all__ = ["UserBufferQuantizationMode", "destroy_ub", "initialize_ub"]
@@ -37,10 +38,13 @@ class BaseModule(torch.nn.Module):
         """Restore what :meth:`get_extra_state` gave."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
+        state = {
             name: _GroupName(value.group_name) if isinstance(value, dist.ProcessGroup) else value
             for name, value in super().__getstate__().items()
         }
+        if get_tracker := state.get("get_rng_state_tracker"):
+            state["get_rng_state_tracker"] = SavedTracker(get_tracker)
+        return state
 
     def __copy__(self) -> Any:
         copy = object.__new__(type(self))

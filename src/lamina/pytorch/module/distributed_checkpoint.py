@@ -32,7 +32,8 @@ def _after_set_up(cls: Any, prepare: Callable[[Any, dict[str, Weights]], None]) 
         set_up(self, *args, **kwargs)
         if self.flatten_state_dict:  # else the planner may be holding the caller's own dict
             found = {k: weights_of(v) for k, v in self.state_dict.items() if "_extra_state" in k}
-            prepare(self, {key: weights for key, weights in found.items() if weights})
+            if entries := {key: weights for key, weights in found.items() if weights}:
+                prepare(self, entries)
 
     cls.set_up_planner = set_up_planner
 

@@ -63,7 +63,7 @@ class GemmModule(ParameterModule):
         name: str | None,
     ) -> None:
         super().__init__(params_dtype, device)
-        self.get_rng_state_tracker = get_rng_state_tracker and InitOnly(get_rng_state_tracker)
+        self.get_rng_state_tracker = get_rng_state_tracker
         self.rng_tracker_name = rng_tracker_name
         self._early_draws: dict[str, ShardDraw] = {}
         """The shards that were initialised before the group came."""
@@ -95,14 +95,18 @@ class GemmModule(ParameterModule):
         """Set the group that the parameters are sharded over, which has ``tp_size`` ranks."""
         self._parallel.join(tp_group)
         self.tp_group = tp_group
+        self._note_shard()
         while tp_group is not None and self._early_draws:
             name, draw = self._early_draws.popitem()
             if draw.rank != self._parallel.rank:
                 draw.redo(getattr(self, name), self._parallel.rank)
 
+    def _note_shard(self) -> None:
+        self._linear_state.scales.first_shard = not (self._parallel.sharded and self._parallel.rank)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._linear_state.scales.replicated = not self._parallel.sharded
+        self._note_shard()
         group, saved = self.tp_group, self._parallel.group
         if saved is not None and (group is None or Group.of("tp_group", group) != saved):
             self.set_tensor_parallel_group(None)  # another process has loaded the pickle
@@ -120,23 +124,23 @@ class GemmModule(ParameterModule):
     @property
     def fp8(self) -> bool:
         """Whether the last eager call ran in FP8."""
-        return traits(self._linear_state.scales.key)[0]
+        return traits(self._linear_state.scales.recipe_key).fp8
 
     @property
     def fp8_calibration(self) -> bool:
         """Whether the last eager call only recorded amax."""
-        return traits(self._linear_state.scales.key) == (False, True)
+        return traits(self._linear_state.scales.recipe_key).delayed and not self.fp8
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
         """The last recipe, and copies of the delayed scales that the next step will use."""
         state = self._linear_state.scales
-        meta: dict[str, Any] = {"recipe": SETTINGS[state.key].recipe, "num_gemms": state.gemms}
+        meta: dict[str, Any] = {"recipe": SETTINGS[state.recipe_key].recipe}
         if (snapshot := state.snapshot()) is not None:
             slots = state.slots(snapshot.scales, snapshot.history)
             for name, (scale, history, _) in zip(("fwd", "bwd"), slots, strict=True):
                 meta[f"scaling_{name}"] = SimpleNamespace(scale=scale, amax_history=history)
-        return {**meta, "fp8_checkpoint": snapshot is not None}
+        return {**meta, "num_gemms": state.gemms, "fp8_checkpoint": snapshot is not None}
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialise the parameters; those on the meta device get memory on the default device."""
@@ -249,7 +253,7 @@ class GemmModule(ParameterModule):
             else:
                 device = "cpu" if self._first_device.type == "meta" else self._first_device
                 setattr(self, name, torch.empty(0, dtype=self.params_dtype, device=device))
-        self._linear_state.scales.replicated = not self._parallel.sharded
+        self._note_shard()
         self.weight_names += weights
         self.bias_names += biases
         self._gemms.append((Gemm(in_features, rows), (*weights, *biases)))
@@ -313,7 +317,7 @@ class GemmModule(ParameterModule):
                 )
 
     def _refuse_quantized_io(self, fp8_output: bool, fp8_grad: bool) -> None:
-        if traits(active_key(self._linear_state.scales))[0]:
+        if traits(active_key(self._linear_state.scales)).fp8:
             refuse_unbuilt(fp8_output=fp8_output, fp8_grad=fp8_grad)
 
     def _returned(self, result: Result, no_bias: Any = None) -> Any:

@@ -1,6 +1,5 @@
 """Making a module's parameters, at once or later from the meta device."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import nn
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.runtime.device import DeviceLike, resolve
 from lamina.pytorch.runtime.inputs import FLOATS
+from lamina.pytorch.runtime.rng import can_pickle
 
 Initializer = Callable[[torch.Tensor], Any]
 
@@ -29,8 +29,8 @@ class InitOnly:
     def __call__(self, *args: Any) -> Any:
         if self.function is None:
             raise RuntimeError(
-                "this module was pickled without its init_method or get_rng_state_tracker; "
-                "reset_parameters needs them to be functions that pickle can name"
+                "this module was pickled without its init_method; reset_parameters needs it to "
+                "be a function that pickle can name"
             )
         return self.function(*args)
 
@@ -38,11 +38,7 @@ class InitOnly:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        try:
-            pickle.dumps(self.function)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            return InitOnly, (None,)
-        return InitOnly, (self.function,)
+        return InitOnly, (self.function if can_pickle(self.function) else None,)
 
 
 class ParameterModule(BaseModule):

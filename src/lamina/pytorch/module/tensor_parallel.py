@@ -100,8 +100,8 @@ class TensorParallel:
             splits = [Split(group, mode, self.sequence, *rest) for mode, *rest in self._stages]  # type: ignore[arg-type]
             self.splits = json.dumps(splits)
 
-    def check(self, inp: torch.Tensor, key: str) -> None:
-        """Check a call under the settings ``key``."""
+    def check(self, inp: torch.Tensor, recipe_key: str) -> None:
+        """Check a call under the settings ``recipe_key``."""
         if self.group is None:
             raise RuntimeError(
                 f"tp_size is {self.size} and there is no tp_group; pass one, or call "
@@ -114,7 +114,7 @@ class TensorParallel:
             self.group.check_same_shape("inp", inp)
         if not self.sequence:
             return
-        if problem := _scales_problem(key, self.group.name):
+        if problem := _scales_problem(recipe_key, self.group.name):
             raise ValueError(problem)
         if not shape:
             raise ValueError("inp is a vector; sequence_parallel needs tokens along dimension 0")
@@ -124,14 +124,14 @@ class TensorParallel:
 
 
 @torch.compiler.assume_constant_result
-def _scales_problem(key: str, name: str) -> str:
-    return _unshared_scales(key, Group(name, 0, 0).process_group)
+def _scales_problem(recipe_key: str, name: str) -> str:
+    return _unshared_scales(recipe_key, Group(name, 0, 0).process_group)
 
 
 @cache
-def _unshared_scales(key: str, tp_group: Any) -> str:
+def _unshared_scales(recipe_key: str, tp_group: Any) -> str:
     """Why ranks that gather each other's FP8 bytes could have different scales; or empty."""
-    precision, _, amax_group = SETTINGS[key]
+    precision, _, amax_group = SETTINGS[recipe_key]
     if precision.rule is None or precision.input is None:
         return ""
     if not precision.rule.reduce:

@@ -8,7 +8,12 @@ import torch
 
 from lamina.pytorch.quantization.delayed.state import SLOTS, ScaleState
 from lamina.pytorch.runtime.autocast_state import EVALUATION_KEYS, THREAD, in_backward, traits
-from lamina.pytorch.runtime.checkpoints import in_reentrant_pass, recall, watch_checkpoints
+from lamina.pytorch.runtime.checkpoints import (
+    in_reentrant_pass,
+    recall,
+    watch_checkpoints,
+    watch_torch_checkpoints,
+)
 from lamina.pytorch.runtime.operator import define, is_traced
 
 _UNKNOWN_RECOMPUTE = (
@@ -25,39 +30,41 @@ def active_key(state: ScaleState, tensors: Iterable[Any] | None = None) -> str:
     """
     thread = THREAD.state
     region = thread.region
-    key = region.key
+    recipe_key = region.key
     if torch.compiler.is_compiling():
-        return key
+        return recipe_key
     if in_backward() and thread.recompute is None and not region.in_backward:
         if state.has_quantized:
             raise RuntimeError(_UNKNOWN_RECOMPUTE.format("recipe"))
         return ""
-    if key in EVALUATION_KEYS and not region.calibrating:
+    if recipe_key in EVALUATION_KEYS and not region.calibrating:
         # A reentrant checkpoint's first pass could not see what is frozen, nor may its second.
         blind = tensors is None or (thread.recompute and thread.recompute.record.reentrant)
         trains = torch.is_grad_enabled() and (
             blind or any(t is not None and t.requires_grad for t in tensors or ())
         )
         if not trains and _is_evaluation():
-            return EVALUATION_KEYS[key]
-    return key
+            return EVALUATION_KEYS[recipe_key]
+    return recipe_key
 
 
-def begin_call(state: ScaleState, key: str, like: torch.Tensor) -> tuple[Any, Any]:
+def begin_call(state: ScaleState, recipe_key: str, like: torch.Tensor) -> tuple[Any, Any]:
     """Note a checked call's settings. Under delayed scaling, give its scales and the handle."""
     region = THREAD.state.region
     if not torch.compiler.is_compiling():
         watch_checkpoints()
         if not in_backward():
-            state.key = region.key
-            state.has_quantized |= key != ""
-    if not key or not traits(key)[1] or like.is_meta:
+            state.recipe_key = region.key
+            state.has_quantized |= recipe_key != ""
+    elif recipe_key:
+        watch_torch_checkpoints()
+    if not recipe_key or not traits(recipe_key).delayed or like.is_meta:
         return None, None
     if not is_traced(like):
-        return _read(state, key, like.device, region.calibrating), state.handle
+        return _read(state, recipe_key, like.device, region.calibrating), state.handle
     records = torch.is_grad_enabled() or region.calibrating
     handle = state.handle if records else state.no_grad_handle
-    return READ_SCALES(handle, like.detach(), key, state.gemms, region.calibrating), handle
+    return READ_SCALES(handle, like.detach(), recipe_key, state.gemms, region.calibrating), handle
 
 
 def may_be_replayed() -> bool:
@@ -77,22 +84,26 @@ def _is_evaluation() -> bool:
     return True
 
 
-def _read(state: ScaleState, key: str, device: torch.device, calibrating: bool) -> torch.Tensor:
+def _read(
+    state: ScaleState, recipe_key: str, device: torch.device, calibrating: bool
+) -> torch.Tensor:
     if in_backward() and THREAD.state.recompute is None:
         raise RuntimeError(_UNKNOWN_RECOMPUTE.format("delayed scales"))
-    return recall((state, key), partial(state.forward_scales, key, device, calibrating))
+    return recall(
+        (state, recipe_key), partial(state.forward_scales, recipe_key, device, calibrating)
+    )
 
 
 def _read_opaquely(
-    handle: torch.Tensor, like: torch.Tensor, key: str, gemms: int, calibrating: bool
+    handle: torch.Tensor, like: torch.Tensor, recipe_key: str, gemms: int, calibrating: bool
 ) -> torch.Tensor:
     if handle.dim() == 0 and _is_evaluation():
         return like.new_ones(SLOTS * gemms, dtype=torch.float32)  # each tensor's own amax
-    return _read(ScaleState.behind(handle), key, like.device, calibrating).clone()
+    return _read(ScaleState.behind(handle), recipe_key, like.device, calibrating).clone()
 
 
 READ_SCALES = define(
     "read_scales(Tensor handle, Tensor like, str key, int gemms, bool calibrating) -> Tensor",
     _read_opaquely,
-    lambda handle, like, key, gemms, _: like.new_empty(SLOTS * gemms, dtype=torch.float32),
+    lambda handle, like, recipe_key, gemms, _: like.new_empty(SLOTS * gemms, dtype=torch.float32),
 )

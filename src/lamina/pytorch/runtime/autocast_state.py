@@ -25,7 +25,14 @@ class Settings(NamedTuple):
     """The ranks that share their amax."""
 
 
-SETTINGS = {"": Settings(Precision())}
+class Traits(NamedTuple):
+    """Whether GEMMs run in FP8, and whether modules keep delayed scales."""
+
+    fp8: bool
+    delayed: bool
+
+
+SETTINGS, _TRAITS = {"": Settings(Precision())}, {"": Traits(False, False)}
 EVALUATION_KEYS: dict[str, str] = {}
 """For each key of delayed scaling, that of current scaling with the same formats."""
 _KEYS: dict[tuple[Any, ...], str] = {}
@@ -69,6 +76,7 @@ def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values
             if precision.rule and precision.rule.compute:
                 key += f" {values}"
             SETTINGS[key] = Settings(precision, recipe, group)
+            _TRAITS[key] = Traits(precision.input is not None, precision.rule is not None)
         if precision.rule and enabled:
             current = Float8CurrentScaling(use_power_2_scales=False, fp8_format=recipe.fp8_format)
             EVALUATION_KEYS[key] = settings_key(current, True, group)
@@ -77,10 +85,9 @@ def _intern(cls: Any, enabled: bool, group: Any, names: tuple[str, ...], *values
 
 
 @torch.compiler.assume_constant_result
-def traits(key: str) -> tuple[bool, bool]:
-    """Whether GEMMs run in FP8 under these settings, and whether modules keep delayed scales."""
-    precision = SETTINGS[key].precision
-    return precision.input is not None, precision.rule is not None
+def traits(recipe_key: str) -> Traits:
+    """What a call must know of a region's settings."""
+    return _TRAITS[recipe_key]
 
 
 class Region:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils.checkpoint import _CheckpointFrame
+from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
 from lamina.pytorch.runtime.autocast_state import THREAD
 
@@ -84,6 +84,30 @@ def watch_checkpoints() -> None:
             _function_records(compiled=False)
 
 
+@torch.compiler.assume_constant_result
+def watch_torch_checkpoints() -> bool:
+    """Make PyTorch's own checkpoints keep their region from now on, whatever they call.
+
+    Compiled code that is replayed as a CUDA graph runs no Python that could look for them.
+    """
+    first_pass, set_up = CheckpointFunction.forward, _CheckpointFrame.__init__
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        watch_checkpoints()
+        return first_pass(ctx, *args)
+
+    def __init__(frame: Any, *args: Any, **kwargs: Any) -> None:
+        set_up(frame, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _record_of(frame)
+
+    if not hasattr(CheckpointFunction, "lamina_watches"):
+        classes: Any = CheckpointFunction, _CheckpointFrame
+        classes[0].forward, classes[0].lamina_watches = staticmethod(forward), True
+        classes[1].__init__ = __init__
+    return True
+
+
 def recall(name: Hashable, read: Callable[[], _T]) -> _T:
     """``read()``; or in a recompute, what that gave at the same point of the first pass."""
     recompute = THREAD.state.recompute
@@ -129,11 +153,15 @@ def _hooked_records() -> list[Record]:
         for cell in pack.__closure__ or ():
             frame: Any = cell.cell_contents
             if type(frame) is _CheckpointFrame:
-                if "lamina_record" not in vars(frame):
-                    record = vars(frame)["lamina_record"] = Record(reentrant=False, ordered=True)
-                    frame.recompute_fn = partial(record.run, frame.recompute_fn)
-                records.append(vars(frame)["lamina_record"])
+                records.append(_record_of(frame))
     return records
+
+
+def _record_of(frame: Any) -> Record:
+    if "lamina_record" not in vars(frame):
+        frame.lamina_record = Record(reentrant=False, ordered=True)
+        frame.recompute_fn = partial(frame.lamina_record.run, frame.recompute_fn)
+    return frame.lamina_record
 
 
 def _function_records(compiled: bool) -> list[Record]:

@@ -1,8 +1,10 @@
 """Seeds for dropout, and named random streams."""
 
+import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +24,32 @@ def draw_seed(device: torch.device) -> torch.Tensor:
     return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
 
 
+def can_pickle(function: Any) -> bool:
+    """False for a lambda and the like."""
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+class SavedTracker(NamedTuple):
+    """A copy or a pickle of this is ``get_tracker``; a lambda's pickle holds the tracker itself."""
+
+    get_tracker: Any
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.get_tracker
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        get = self.get_tracker
+        return _same, (get if can_pickle(get) else partial(_same, get()),)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
 class TrackedSeeds(Handled):
     """Seeds from a tracker's model-parallel stream, whose swap the compiler cannot trace."""
 
@@ -30,7 +58,7 @@ class TrackedSeeds(Handled):
         self.get_tracker = get_tracker
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrackedSeeds, (self.get_tracker,)
+        return TrackedSeeds, (SavedTracker(self.get_tracker),)
 
     def draw(self, like: torch.Tensor) -> torch.Tensor:
         """A seed on the device of ``like``."""

@@ -1,8 +1,9 @@
 """Sharing amax between ranks that may have run different modules.
 
 The table has a fixed size, so the collective fits whatever each rank ran, and the host never reads
-it. Beside each amax is a tag of its GEMM. Where the ranks' tags differ, or a rank has none, every
-rank drops the amax and returns the scale to 1: that tensor is scaled by its own.
+it. Beside each amax is a tag: the amax of its GEMM's weight, which replicas have in common. Where
+the ranks' tags differ, or a rank has none, every rank drops the amax and returns the scale to 1:
+that tensor is scaled by its own. Of a tensor-parallel module only the first shard is compared.
 """
 
 from collections.abc import Sequence
@@ -30,13 +31,13 @@ class AmaxReduction:
             return
         amax = torch.cat([state.amax for state in states])
         scales = torch.cat([state.scales for state in states])
-        shapes, weights, replicated = self._describe(states)
-        # Replicas have equal weights. A step that cast none leaves the scale of an earlier one.
-        weight_bits = torch.where(amax > 0, amax, scales).view(torch.int32)[weights]
-        tags = (shapes ^ (weight_bits * replicated)).clamp_(min=1)
+        weights, compared = self._describe(states)
+        # A step that cast no weight leaves the scale of an earlier one.
+        tags = torch.where(amax > 0, amax, scales).view(torch.int32)[weights]
+        bounds = torch.where(compared, tags, 1), torch.where(compared, -tags, 1 - 2**31)
         table = tags.new_zeros(3, CAPACITY)
         # As integers, NaN is the largest amax and survives the reduction.
-        table[:, : len(tags)] = torch.stack([amax.view(torch.int32), tags, -tags])[:, :CAPACITY]
+        table[:, : len(tags)] = torch.stack([amax.view(torch.int32), *bounds])[:, :CAPACITY]
         work = dist.all_reduce(table, dist.ReduceOp.MAX, self.group, async_op=True)
         self._running = work, table, amax, scales, [(s.amax, s.scales) for s in states]
         for state in states:
@@ -55,8 +56,8 @@ class AmaxReduction:
                 "DelayedScaling; pass a group of ranks that do, or reduce_amax=False"
             ) from error
         largest, highest, lowest = torch.nn.functional.pad(table, (0, len(amax) - CAPACITY))
-        agreed = (highest == -lowest) & (highest > 0)
-        is_weight = self._layout[2] == torch.arange(len(amax), device=amax.device)
+        agreed = (highest <= -lowest) & (highest > 0)
+        is_weight = self._layout[1] == torch.arange(len(amax), device=amax.device)
         amax = torch.where(agreed, largest.view(torch.float32), torch.where(is_weight, amax, 0))
         scales = torch.where(agreed | is_weight, scales, 1)
         rows, old_scales = zip(*targets, strict=True)
@@ -64,14 +65,13 @@ class AmaxReduction:
         torch._foreach_copy_([*rows, *old_scales], [*amax.split(sizes), *scales.split(sizes)])
 
     def _describe(self, states: Sequence[Any]) -> tuple[Any, ...]:
-        """For each slot: a number for its module's shape, its GEMM's weight slot, and whether
-        replicas of the module hold the same weights."""
-        key = [(state.gemms, state.replicated) for state in states]
+        """For each slot, that of its GEMM's weight, and whether its tag is compared."""
+        key = [(state.gemms, state.first_shard) for state in states]
         if key != self._layout[0]:
-            rows: list[tuple[int, int, int]] = []
+            rows: list[tuple[int, bool]] = []
             for state in states:
                 first = len(rows)
-                rows += [(state.gemms, first + n, state.replicated) for n in state.weight_slots()]
-            columns = torch.tensor(rows, dtype=torch.int32, device=states[0].amax.device).t()
-            self._layout = key, *columns
+                rows += [(first + n, state.first_shard) for n in state.weight_slots()]
+            weights, compared = torch.tensor(rows, device=states[0].amax.device).t()
+            self._layout = key, weights, compared.bool()
         return self._layout[1:]

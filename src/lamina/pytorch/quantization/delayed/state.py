@@ -41,13 +41,13 @@ class ScaleState(Handled):
         self.scales_copy: Any = None
         """The scales for forward passes to keep, which an update replaces and never changes."""
         self.buffer: AmaxBuffer | None = None
-        self.key = ""
+        self.recipe_key = ""
         """The region of the last forward pass."""
         self.has_quantized = False
         self.has_run = False
         """Whether there is amax that other ranks have not seen."""
-        self.replicated = False
-        """Whether all ranks that run this module hold the same weights, and can be told by them."""
+        self.first_shard = True
+        """False for a tensor-parallel module on all ranks of its group but the first."""
         with torch.inference_mode(False):
             self.no_grad_handle = torch.tensor(self.number, device="cpu")
             """The handle of a compiled call without gradients. It has no dimensions."""
@@ -60,25 +60,27 @@ class ScaleState(Handled):
     def __setstate__(self, snapshot: Snapshot) -> None:
         self.restore(snapshot)
 
-    def join(self, key: str, device: torch.device, thread: ThreadState) -> AmaxBuffer:
-        """Get ready to run on ``device`` under the settings ``key``, as a part of ``thread``."""
-        if self.buffer is not None and self._joined == (key, device, thread):
+    def join(self, recipe_key: str, device: torch.device, thread: ThreadState) -> AmaxBuffer:
+        """Get ready to run on ``device`` under these settings, as a part of ``thread``."""
+        if self.buffer is not None and self._joined == (recipe_key, device, thread):
             return self.buffer
-        buffer = AmaxBuffer.of(SETTINGS[key], device, thread)
+        buffer = AmaxBuffer.of(SETTINGS[recipe_key], device, thread)
         if buffer is not self.buffer:
             self._leave()
             self._reallocate(buffer.rule.length, device)
             self._fit_gradients(buffer.rule.backward_max)
             buffer.add(self)
-        self.buffer, self._joined = buffer, (key, device, thread)
+        self.buffer, self._joined = buffer, (recipe_key, device, thread)
         return buffer
 
-    def forward_scales(self, key: str, device: torch.device, calibrating: bool) -> torch.Tensor:
+    def forward_scales(
+        self, recipe_key: str, device: torch.device, calibrating: bool
+    ) -> torch.Tensor:
         """The scales for a forward pass that records amax, which no update will change."""
         thread = THREAD.state
         if thread.step_ended and not thread.paused:
             update_scales(thread)
-        self.join(key, device, thread).note_forward(self, calibrating)
+        self.join(recipe_key, device, thread).note_forward(self, calibrating)
         if thread.paused:
             return self.scales.clone()  # each replay of the graph copies them anew
         if self.scales_copy is None:
