@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from lamina.common.errors import refuse_unbuilt
 from lamina.pytorch.linear.plan import LinearOptions
@@ -146,6 +147,10 @@ def weight_grad_mode(
     if not options.delay_wgrad:
         return none, main_grads
     refuse_unbuilt(**{"delay_wgrad_compute under FSDP": options.recast})
+    if (ddp := DistributedDataParallel._active_ddp_module) is not None:  # it would count no use
+        searches = ddp.find_unused_parameters or ddp.static_graph
+        name = "delay_wgrad_compute with DDP's find_unused_parameters or static_graph"
+        refuse_unbuilt(**{name: searches})
     # The weights stay out of the graph, so their hooks fire only once there is a gradient.
     proxies = [
         torch.empty((), dtype=w.dtype, device=w.device).expand(w.shape).requires_grad_()
