@@ -8,6 +8,15 @@ def flag(name: str, default: bool) -> bool:
     return bool(integer(name, int(default)))
 
 
+def zeroed(names: tuple[str, ...]) -> str:
+    """Those of these switches that are 0, in few calls: ``os.environ.get`` raises for each miss."""
+    found, variables = "", getattr(os.environ, "_data", None) if os.name == "posix" else None
+    for name in names:
+        if (variables is None or name.encode() in variables) and not flag(name, True):
+            found += f"{name} "
+    return found.rstrip()
+
+
 def integer(name: str, default: int) -> int:
     """Read a whole number; an empty variable counts as unset."""
     value = text(name)

@@ -23,7 +23,7 @@ _LOGGER = logging.getLogger("DotProductAttention")
 
 def switched_off() -> str:
     """The switches that are 0 now. Clients set them at any time after import."""
-    return " ".join([name for name in _VARIABLES if not env.flag(name, True)])
+    return env.zeroed(_VARIABLES)
 
 
 def must_repeat() -> bool:

@@ -33,7 +33,7 @@ from lamina.pytorch.attention.offsets import cut_offsets
 from lamina.pytorch.attention.operator import attention
 from lamina.pytorch.attention.plan import Plan, Settings, plan_for
 from lamina.pytorch.comm.collectives import Group
-from lamina.pytorch.fused.heads import Split, learns
+from lamina.pytorch.fused.heads import NO_WEIGHTS, Split, learns
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.module.tensor_parallel import group_size
 from lamina.pytorch.runtime.device import resolve
@@ -128,14 +128,18 @@ class DotProductAttention(BaseModule):
         self.deterministic = must_repeat()
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
-            offsets = torch.zeros(self.num_attention_heads, device=resolve(None))
-            self.softmax_offset = torch.nn.Parameter(offsets)
+            self._new_offset(torch.zeros(self.num_attention_heads, device=resolve(None)))
+
+    def _new_offset(self, values: Tensor) -> None:
+        self.softmax_offset = offset = torch.nn.Parameter(values)
+        if self.tp_size > 1:  # so that a trainer does not take it for a replica
+            vars(offset).update(tensor_model_parallel=True, partition_dim=0, partition_stride=1)
 
     def reset_parameters(self) -> None:
         """Set a learnable ``softmax_offset`` to zero, allocating it if it is on the meta device."""
         offset = self.softmax_offset
         if offset is not None and offset.is_meta:
-            self.softmax_offset = torch.nn.Parameter(torch.zeros_like(offset, device=resolve(None)))
+            self._new_offset(torch.zeros_like(offset, device=resolve(None)))
         elif offset is not None:
             torch.nn.init.zeros_(offset)
 
@@ -320,7 +324,9 @@ class DotProductAttention(BaseModule):
     ) -> Any:
         """:meth:`_attend`, on what ``split_heads`` would make of a projection's output ``x``."""
         problem, inputs = self._inputs(plan, given, x, x, x, draw=True)
-        options = projected.Options(split, plan.with_grad if learns(weights) else problem)
+        if weights is not NO_WEIGHTS and learns(weights):
+            problem = plan.with_grad
+        options = projected.Options(split, problem)
         out, top = projected.attend_projected(options, x, *tables, *weights, *inputs[3:])
         return out if top is None else _with_top_score(out, top)
 
