@@ -89,7 +89,7 @@ def random_step(rng, lengths, fresh):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_steps_with_failures(device, page_size, pages, seed):
     rng, server = random.Random(seed), Server(device, page_size=page_size, pages=pages)
-    cache, last_stop, left_out = server.cache, None, set()
+    cache, left_out = server.cache, set()
     server.succeed({"first": 4})
     for number in range(70):
         lengths = {name: len(x) for name, x in server.history.items()}
@@ -106,11 +106,13 @@ def test_random_steps_with_failures(device, page_size, pages, seed):
             assert "was lost" in str(refusal) and left_out & step.keys()
             continue
         stop = rng.randrange(3), rng.choice(("before", "inside"))
-        if rng.random() < 0.5 and stop != last_stop and any(step.values()):
+        if rng.random() < 0.5 and any(step.values()):
             with pytest.raises(Injected):
                 server.model(server.draw(step), stop)
-            last_stop, left_out = stop, left_out | (lengths.keys() - step.keys())
+            left_out |= lengths.keys() - step.keys()
             retry = rng.choice(("other step", "same step", "forward"))
+            if retry != "forward" and stop in ((1, "before"), (2, "before")):
+                cache.cancel_step()
             if retry == "other step":
                 continue
             if retry == "same step":
@@ -118,10 +120,10 @@ def test_random_steps_with_failures(device, page_size, pages, seed):
             elif stop[1] == "before":  # no layer saw it, so only the same input may be repeated
                 x = batched(list(server.new.values()), "bshd", MAX_BATCH, 5, fill=0)[0]
                 server.verify(server.model(x))
-                last_stop, left_out = None, set()
+                left_out = set()
                 continue
         server.verify(server.model(server.draw(step)))
-        last_stop, left_out = None, set()
+        left_out = set()
 
 
 @pytest.mark.parametrize("where", [(0, "before"), (0, "inside"), (2, "inside")])
@@ -201,17 +203,16 @@ def test_a_manager_with_books_of_its_own_is_not_rewound():
 
     server = Server(page_size=2, custom_cache_manager=Own)
     server.succeed({"a": 3})
-    server.stop({"a": 1}, (1, "before"))
+    server.stop({"a": 1}, (1, "inside"))
     with pytest.raises(ValueError, match="custom manager"):
         server.cache.pre_step({"a": 1})
     server.succeed({"b": 2})
 
 
-def test_layers_that_are_left_out_again_and_again_are_refused():
+def test_a_step_that_leaves_out_a_layer_is_refused_until_it_is_cancelled():
     server = Server()
     server.succeed({"a": 3})
-    for _ in range(2):
-        server.stop({"a": 1}, (1, "before"))
+    server.stop({"a": 1}, (1, "before"))
     with pytest.raises(ValueError, match="left out layer_number=2"):
         server.cache.pre_step({"a": 1})
     server.cache.cancel_step()
@@ -313,7 +314,7 @@ def test_failures_between_replays(device):
     server.stop({"a": 1, "b": 4}, (0, "before"))  # too long for the graph
     server.succeed({"a": 1, "b": 4})
     server.succeed({"b": 1, "a": 1}, replay)
-    server.stop({"a": 1, "b": 1}, (1, "before"))
+    server.stop({"a": 1, "b": 1}, (1, "inside"))
     server.cache.pre_step({"a": 1, "b": 1})
     server.cache.cancel_step()
     for _ in range(2):

@@ -1,6 +1,7 @@
 """``InferenceParams``: a KV cache, and the lengths of the step at hand."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from lamina.pytorch.attention.kv_cache.managers import (
     Step,
     lengths_after,
 )
-from lamina.pytorch.attention.kv_cache.progress import Extents, Progress, note_store, read_counts
+from lamina.pytorch.attention.kv_cache.progress import BY_ADDRESS, Extents, Progress, note_store
 from lamina.pytorch.attention.rope import token_positions
 from lamina.pytorch.runtime.device import resolve
 from lamina.pytorch.runtime.inputs import FLOATS
@@ -148,7 +149,7 @@ class InferenceParams:
         return self._before if self._progress.interrupted else self._after
 
     def cancel_step(self) -> None:
-        """Discard the step, after a failure that no layer can see, such as one in sampling."""
+        """Discard the step, after a failure outside the layers: between them, or in sampling."""
         self._progress.failed = True
 
     def allocate_memory(self, layer_number: int) -> None:
@@ -159,14 +160,14 @@ class InferenceParams:
         """Start a step, in which each sequence of ``step_dict`` grows by its count.
 
         The batch follows the mapping's order, and a sequence that is absent is finished. A step
-        that exceeds a limit raises ``ValueError`` and changes nothing. If the last step did not
-        get through every layer, this one takes its place.
+        that exceeds a limit raises ``ValueError`` and changes nothing. If a layer raised in the
+        last step, or that step was cancelled, this one takes its place.
         """
         if self._lengths.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "pre_step cannot be captured in a CUDA graph; call it before each replay"
             )
-        step = read_counts(step_dict)
+        step = _read_counts(step_dict)
         if len(step) > self.max_batch_size:
             raise ValueError(
                 f"step_dict has {len(step)} sequences, which exceeds "
@@ -198,7 +199,8 @@ class InferenceParams:
             raise
         self._before, self._after, self._books_before, self._lost = before, lengths, start, lost
         extents = Extents(len(step), max(new), sum(new), longest, any(cached))
-        self._progress.begin(step, extents, done, self.cu_seqlens_q)
+        self._progress.begin(step, extents, done)
+        BY_ADDRESS[self.cu_seqlens_q.data_ptr()] = self._progress
 
     def _lost_sequences(self, step: Step) -> set[Any]:
         """Those that cannot go back to before a failed step. Raises if ``step`` names one."""
@@ -349,6 +351,20 @@ class InferenceParams:
         return q if rotated is None else rotated, k_cache, v_cache, manager.page_table
 
 
-def _count(name: str, value: Any) -> int:
-    check_count(name, value)
+def _count(name: str, value: Any, least: int = 1) -> int:
+    check_count(name, value, least=least)
     return int(value)
+
+
+def _read_counts(step_dict: Any) -> dict[Any, int]:
+    if not isinstance(step_dict, Mapping):
+        raise TypeError(
+            f"step_dict is a {type(step_dict).__name__}; it must map sequence ids to new tokens"
+        )
+    step = dict(step_dict)
+    for name, count in step_dict.items():
+        if isinstance(name, Tensor):  # these hash by identity, so each step would start anew
+            raise TypeError(f"step_dict has the tensor {name} as an id; use plain integers")
+        if type(count) is not int or count < 0:
+            step[name] = _count(f"step_dict[{name!r}]", count, 0)
+    return step

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lamina.pytorch.attention.arguments import Arguments
+from lamina.pytorch.attention.arguments import Arguments, mask_sides
 from lamina.pytorch.attention.inference import InferenceParams
 from lamina.pytorch.attention.kv_cache.buffers import is_capturing
 from lamina.pytorch.comm.collectives import may_inspect
@@ -15,13 +15,8 @@ _OFFSETS = "cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_k
 
 def check_descriptions(params: InferenceParams, given: Arguments, q: Tensor, layout: str) -> None:
     """Raise unless they say what ``pre_step`` was told. On a GPU the device asserts it."""
-    masks = given.attention_mask
-    if masks is given.cu_seqlens_q is given.cu_seqlens_kv is None and (
-        given.cu_seqlens_q_padded is given.cu_seqlens_kv_padded is None
-    ):
-        return
     named = [(name, getattr(given, name)) for name in _OFFSETS]
-    named += [("mask", mask) for mask in (masks if isinstance(masks, tuple | list) else [masks])]
+    named += [("mask", mask) for mask in mask_sides(given.attention_mask)]
     for name, tensor in named:
         if tensor is None:
             continue

@@ -1,14 +1,13 @@
 """Which layers have stored a step's tokens, and so whether the step counts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from lamina.common.errors import check_count
 from lamina.pytorch.attention.kv_cache.buffers import is_capturing
 from lamina.pytorch.attention.kv_cache.managers import KVCacheManager, Step
 from lamina.pytorch.runtime.operator import define
@@ -51,25 +50,20 @@ class Progress:
         """Forget the steps so far. CUDA graphs outlive them."""
         self.layers: set[int] = set()  # those that hold every running sequence's tokens
         self.unobserved = False  # whether the last step counted though no layer was seen
-        self.stopped_at: set[int] = set()
-        self._begin({}, None)
+        self.begin({}, None, None)
 
-    def _begin(self, counts: Step, step: Extents | None) -> None:
-        self.counts, self.step, self.failed, self.stores = counts, step, False, 0
+    def begin(self, counts: Step, step: Extents | None, done: set[int] | None) -> None:
+        """Start a step. ``done`` is what :meth:`outcome` said of the last."""
+        if done is not None and any(self.counts.values()):
+            self.layers, self.unobserved = done, not done
+        self.counts: Step = counts
+        self.step, self.failed, self.stores = step, False, 0
         self.in_compiled_call: bool | None = None
         self.stored: dict[int, Tensor | None] = {}  # if repeated, the checksum of the first time
         self.captured: dict[int, Room] = {}
         self.writers: dict[int, object] = {}
         self.checked: dict[Any, Tensor] = {}  # masks and offsets that agree with the step
         self.edits = self._count_edits()
-
-    def begin(self, counts: Step, step: Extents, done: set[int] | None, cu_q: Tensor) -> None:
-        """Start a step. ``done`` is what :meth:`outcome` said of the last."""
-        self.stopped_at = set(self.stored) if done is None and not self.interrupted else set()
-        if done is not None and any(self.counts.values()):
-            self.layers, self.unobserved = done, not done
-        self._begin(counts, step)
-        _BY_ADDRESS[cu_q.data_ptr()] = self
 
     @property
     def interrupted(self) -> bool:
@@ -142,10 +136,10 @@ class Progress:
             return done if is_prefix or written else None
         if not done < self.layers:
             return done
-        if done == self.stopped_at:
+        if any(map(self.counts.get, following)):  # a failure between layers looks like a skip
             raise ValueError(
-                f"two steps in a row left out layer_number={min(self.layers - done)}; every layer "
-                "must run in each step. If they failed, call cancel_step()"
+                f"the last step left out layer_number={min(self.layers - done)}; every layer must "
+                "run in each step. If that step failed, call cancel_step() and then try again"
             )
         return None
 
@@ -189,12 +183,12 @@ def note_store(progress: Progress, layer: int, k: Tensor, layout: str, cu_q: Ten
 
 
 def _real(keys: Tensor, values: Tensor, k: Tensor, cu_q: Tensor, layer: int, layout: str) -> None:
-    if progress := _BY_ADDRESS.get(cu_q.data_ptr()):
+    if progress := BY_ADDRESS.get(cu_q.data_ptr()):
         progress.store(layer, k, layout, (keys, values))
         progress.in_compiled_call = True
 
 
-_BY_ADDRESS: WeakValueDictionary[int, Progress] = WeakValueDictionary()
+BY_ADDRESS: WeakValueDictionary[int, Progress] = WeakValueDictionary()
 # It writes nothing. Declaring a write keeps it in the graph, and ahead of the append.
 _note = define(
     "kv_note(Tensor(a!) keys, Tensor values, Tensor k, Tensor cu_q, int layer, str layout) -> ()",
@@ -207,19 +201,3 @@ def _checksum(pages: Sequence[Tensor]) -> Tensor:
     """Sums of the bits, which unlike sums of the values are exact and survive NaN."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[pages[0].itemsize]
     return torch.cat([t.view(bits).flatten(0, -2).sum(0, dtype=bits) for t in pages])
-
-
-def read_counts(step_dict: Any) -> dict[Any, int]:
-    """A checked copy of the argument of ``pre_step``."""
-    if not isinstance(step_dict, Mapping):
-        raise TypeError(
-            f"step_dict is a {type(step_dict).__name__}; it must map sequence ids to new tokens"
-        )
-    step = dict(step_dict)
-    for name, count in step_dict.items():
-        if isinstance(name, Tensor):  # these hash by identity, so each step would start anew
-            raise TypeError(f"step_dict has the tensor {name} as an id; use plain integers")
-        if type(count) is not int or count < 0:
-            check_count(f"step_dict[{name!r}]", count, least=0)
-            step[name] = int(count)
-    return step
