@@ -111,10 +111,7 @@ def _problem(options: Options, q: Any, k: Any, v: Any) -> AttentionProblem:
     check_range("the dropout probability", options.dropout, 0, 1)
     if options.segments is not None:
         check_count("max_segments_per_seq", options.segments)
-    window = fit_window(options.mask_type, options.window)
-    if options.window is not None and options.window[1] == 0:  # (-1, 0) is causal under any type
-        window = window[0], 0
-    left, right = window
+    left, right = window = fit_window(options.mask_type, options.window)
     return AttentionProblem(
         q.dtype.name,
         heads=q.shape[2],

@@ -95,7 +95,8 @@ def _read_spans(
     if queries.lengths.shape != keys.lengths.shape:
         shapes = [list(side.shape) for side in descriptor.seqlens]
         raise ValueError(f"seqlens has shapes {shapes}; queries and keys need as many sequences")
-    return queries, keys, q_spoilt | kv_spoilt if descriptor.seq_offsets else None
+    spoilt = q_spoilt | kv_spoilt
+    return queries, keys, spoilt if isinstance(spoilt, jax.core.Tracer) else None
 
 
 def _sides(name: str, value: Any) -> Sides:
@@ -114,7 +115,7 @@ def _sides(name: str, value: Any) -> Sides:
 def _from_lengths(
     lengths: Array, starts: Array | None, batch: int, rows: int
 ) -> tuple[Spans, Array]:
-    """The spans, and the rows in which a sequence starts before the last one has ended."""
+    """The spans, and the rows whose sequences overlap, overrun, or have negative numbers."""
     if lengths.ndim not in (1, 2) or len(lengths) != batch or lengths.shape[1:] == (0,):
         raise ValueError(
             f"seqlens has shape {list(lengths.shape)}; it must be [{batch}] or [{batch}, segments]"
@@ -132,7 +133,7 @@ def _from_lengths(
         if (least := _known(numbers.min(initial=0))) < -1:
             raise ValueError(f"{name} holds {least}; it must be at least 0, or -1 if unused")
     spans = ordered(lengths, firsts, rows)
-    spoilt = ((sound > 0) & (firsts >= 0) & (spans.starts > firsts)).any(1)
+    spoilt = (((firsts >= 0) & (spans.lengths != sound)) | (lengths < -1) | (firsts < -1)).any(1)
     if _known(spoilt.any()):
         raise ValueError(
             f"seq_offsets is {firsts[spoilt.argmax()]} in row {spoilt.argmax()}; each sequence "

@@ -1,21 +1,25 @@
 """``decode=True``: the collection ``cache``, and what a step's queries see of it."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 from jax import Array
 
 from lamina.common.attention_masks import fit_window
 from lamina.jax.sequence_descriptor import SequenceDescriptor
+
+_SIZED: WeakKeyDictionary[Any, set[Any]] = WeakKeyDictionary()
+"""The paths of the modules that made their cache in each running ``apply``."""
 
 
 def has_room(module: Any, rows: int) -> Any:
     """Whether ``rows`` more tokens fit in the cache. It raises unless the index is traced."""
     first = module.get_variable("cache", "cache_index")
     capacity = module.get_variable("cache", "cached_key").shape[1]
-    if module.is_initializing() and rows == capacity:
+    is_new = module.is_initializing() or module.path in _SIZED.get(module.scope.root, ())
+    if is_new and rows == capacity:
         raise ValueError(
             f"{'/'.join(module.path) or 'the module'} runs twice with decode=True, but it has one "
             "cache; use a module for each depth, and give them the same parameters"
@@ -28,7 +32,7 @@ def has_room(module: Any, rows: int) -> Any:
     return first + rows <= capacity
 
 
-def cached(module: nn.Module, key: Array, value: Array, fits: Any) -> list[Array]:
+def cached(module: Any, key: Array, value: Array, fits: Any) -> list[Array]:
     """All keys and values so far. A step is appended if it ``fits``.
 
     In the first call that is ``None``, and it only makes room for as many tokens as it has.
@@ -37,6 +41,7 @@ def cached(module: nn.Module, key: Array, value: Array, fits: Any) -> list[Array
     steps, rows = {"cached_key": key, "cached_value": value}, key.shape[1]
     stores = [module.variable("cache", name, jnp.zeros_like, new) for name, new in steps.items()]
     if fits is None:
+        _SIZED.setdefault(module.scope.root, set()).add(module.path)
         return [key, value]
     for (name, new), store in zip(steps.items(), stores, strict=True):
         batch, capacity, *heads = store.value.shape

@@ -105,7 +105,8 @@ def _advanced(
 
 @jax.custom_vjp
 def _handing_back(state: State, scales: Array, *advanced: Array) -> Array:
-    return scales
+    """A state that is not differentiated cannot learn of larger tensors, so it is not used."""
+    return jnp.ones_like(scales)
 
 
 def _forward(state: State, scales: Array, *advanced: Array) -> tuple[Array, tuple[Array, ...]]:
