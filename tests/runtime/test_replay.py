@@ -49,6 +49,7 @@ def runs_of(body, expected, arguments=lambda: [torch.randn(3, 4)]):
         (lambda out: [out.add_(1)], False),
         (lambda out: [out.zero_()], False),
         (lambda out: [out] if out.tolist() else [], False),
+        (lambda out: [out] if out.storage_offset() == 0 else [], False),
         (lambda out: [torch.ones(2)], False),
         (lambda out: [replay.cancel() or out], False),
     ],

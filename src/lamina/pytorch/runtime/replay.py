@@ -34,7 +34,7 @@ PLAIN_CALLS = 8
 MOST_BYTES = 256 << 20
 """The most that a recorded call may allocate. A larger one keeps the GPU busy without help."""
 _READS = {"__get__", "data_ptr", "dim", "element_size", "get_device", "is_contiguous", "numel"}
-_READS |= {"__len__", "size", "stride", "is_floating_point", "storage_offset"}
+_READS |= {"__len__", "size", "stride", "is_floating_point"}
 _VIEWS = {"contiguous", "flatten", "reshape", "t", "view", "unflatten", "split", "__getitem__"}
 _VIEWS |= {"expand", "narrow", "transpose", "unbind", "unsqueeze"}
 
