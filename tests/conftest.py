@@ -34,7 +34,7 @@ def _seeded():
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The CPU, where the twins run, and the GPU."""
+    """The CPU, where the references run, and the GPU."""
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 

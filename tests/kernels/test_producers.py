@@ -1,4 +1,4 @@
-"""Every producer kernel against its twin, byte by byte and in both orientations."""
+"""Every producer kernel against its reference, byte by byte and in both orientations."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def target_for(device, scaling, dtype=E4, sums=None):
 
 
 def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
-    """``produce(pick, target)`` agrees between kernel and twin, to one FP8 step in 1 of 500."""
+    """``produce(pick, target)`` agrees with the reference, to one FP8 step in 1 of 500."""
     torch.full((2**20,), torch.nan, device=device)  # what the allocator hands out next
     ours, theirs = (
         target_for(device, scaling, dtype, sums),

@@ -9,7 +9,7 @@ import torch
 
 from lamina.bench import report, timing
 from lamina.kernels.spec import ceil_div
-from lamina.planning.gemm import store as gemm_store
+from lamina.planning.gemm import store
 from lamina.planning.gemm.shapes import Shape
 from lamina.pytorch.matmul.gemm import gemm
 from lamina.pytorch.matmul.routes import Router, platform
@@ -71,7 +71,7 @@ def _take_turn(call: Callable[[torch.Tensor], object], weights: Iterator[torch.T
 
 def run(dtypes: Sequence[str], seconds: float, json: Path | None) -> None:
     """Time every shape in each of ``dtypes``, and publish the figures."""
-    tuned = gemm_store.load(gemm_store.table_path()).get(platform(torch.cuda.current_device()))
+    tuned = store.load(store.table_path()).get(platform(torch.cuda.current_device()))
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
     rows: list[report.Row] = []
     for dtype, (k, n) in itertools.product(dtypes, WEIGHTS):
@@ -81,7 +81,7 @@ def run(dtypes: Sequence[str], seconds: float, json: Path | None) -> None:
             shape = Shape(m, k, n, dtype)
             times = _measure(shape, weights, seconds)
             entry = tuned and tuned.find(shape.problem())
-            stored = gemm_store.kind(entry[1].choice) if entry else "none"
+            stored = store.kind(entry[1].choice) if entry else "none"
             row = {"type": dtype, "M": m, "K": k, "N": n, "entry": stored}
             row |= {f"{name} us": time for name, time in times.items()}
             rows.append(row | {f"vs {x}": times[x] / times["lamina"] for x in ("pytorch", "first")})

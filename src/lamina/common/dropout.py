@@ -1,4 +1,4 @@
-"""A dropout probability in the form that kernels and twins share."""
+"""A dropout probability in the form that kernels and references share."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Small comparisons of every kernel with its twin, for ``lamina doctor --check``.
+"""Small comparisons of every kernel with its reference, for ``lamina doctor --check``.
 
 Each module of this package but ``check`` has a ``CHECKS`` sequence.
 """

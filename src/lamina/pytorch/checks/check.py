@@ -1,4 +1,4 @@
-"""The record that describes one comparison of a kernel with its twin."""
+"""The record that describes one comparison of a kernel with its reference."""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -12,7 +12,7 @@ Results = Sequence[torch.Tensor | None]
 
 
 class Check(NamedTuple):
-    """``run(device)`` returns the kernels' results and the twins', in the same order."""
+    """``run(device)`` returns the kernels' results and the references', in the same order."""
 
     name: str
     run: Callable[[torch.device], tuple[Results, Results]]

@@ -1,4 +1,4 @@
-"""The split-K GEMM and the int8 scaling kernel against their twins."""
+"""The split-K GEMM and the int8 scaling kernel against their references."""
 
 from functools import partial
 

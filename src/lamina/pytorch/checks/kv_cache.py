@@ -1,4 +1,4 @@
-"""The append, and attention that reads pages, against their twins."""
+"""The append, and attention that reads pages, against their references."""
 
 from functools import partial
 from itertools import accumulate

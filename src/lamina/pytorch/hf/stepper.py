@@ -65,7 +65,7 @@ class Stepper:
         self.model, self.current, self.choose = model, current, choose
         self.params, self.device = current.params, model.device
         self.tokens = torch.zeros(self.params.max_batch_size, dtype=torch.int64, device=self.device)
-        self.thin = Skinny(model)
+        self.skinny = Skinny(model)
         self._graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
         self._pool: Any = None
 
@@ -96,10 +96,10 @@ class Stepper:
     def _layers(self, tokens: Tensor, packed: bool) -> Tensor:
         self.current.packed = packed
         x = self.model.model.embed_tokens(tokens[None] if packed else tokens[:, None])
-        thin = not packed and len(tokens) <= self.thin.most_rows
+        skinny = not packed and len(tokens) <= self.skinny.most_rows
         for layer, keywords in self.current.layers:
             keywords = keywords | {PASS: self.current}
-            x = self.thin.layer(layer, x, keywords) if thin else layer(x, **keywords)
+            x = self.skinny.layer(layer, x, keywords) if skinny else layer(x, **keywords)
         return x.flatten(0, 1)
 
     def _prefill(self, tokens: Tensor, rows: int) -> None:
@@ -110,8 +110,8 @@ class Stepper:
         self._choose(self._layers(self.tokens[:rows], False))
 
     def _choose(self, x: Tensor) -> None:
-        if len(x) <= self.thin.most_rows:
-            logits = self.thin.logits(x)
+        if len(x) <= self.skinny.most_rows:
+            logits = self.skinny.logits(x)
         else:
             logits = self.model.lm_head(self.model.model.norm(x))
         self.tokens[: len(x)] = self.choose(logits)
