@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.parallel.world import LOOPBACK
 
@@ -20,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
 SAMPLE = re.compile(r"^(<!-- needs a GPU -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# Two have their own tests below. tests/jax/test_example.py runs the third, with JAX set up.
-APART = ("huggingface.md", "parallelism.md", "jax.md")
+# Three have their own tests below. tests/jax/test_example.py runs the last, with JAX set up.
+APART = ("README.md", "huggingface.md", "parallelism.md", "jax.md")
 
 
 def script(page, gpu=False):
@@ -50,6 +51,31 @@ def test_samples_run(page, tmp_path, monkeypatch):
 def test_samples_run_on_a_gpu(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(page, gpu=True)
+
+
+@pytest.mark.slow
+def test_the_readme_samples_run(device, tmp_path, monkeypatch):
+    """On a tiny model, in place of the download."""
+    transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
+    if torch.device(device).type == "cpu" and torch.cuda.is_available():
+        pytest.skip("the samples take the GPU")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    before = model.model.layers[0].mlp.up_proj.weight.detach().clone()
+
+    def tokenizer(text):
+        return {"input_ids": list(text.encode())}
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: model)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: tokenizer)
+    monkeypatch.chdir(tmp_path)
+    try:
+        run("README.md")
+    finally:
+        accelerate.state.AcceleratorState._reset_state(True)
+    saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "trained/checkpoint-2")
+    assert 0 < (saved.model.layers[0].mlp.up_proj.weight - before).abs().max() < 1e-3
 
 
 def test_the_hugging_face_samples_run(capsys):

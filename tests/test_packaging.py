@@ -64,8 +64,8 @@ def test_the_readme_snippet_runs_outside_the_checkout(origin, wheel, repository,
     requirement = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
     python("-m", "pip", "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    snippet = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
-    assert "backward()" in snippet
+    snippets = re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    (snippet,) = [code for code in snippets if "backward()" in code]
     printed = python(
         "-c", f"{snippet}\nimport lamina; print(lamina.__file__)", cwd=tmp_path, path=site
     )

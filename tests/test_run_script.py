@@ -66,6 +66,11 @@ def test_the_quick_tier_is_one_run_without_the_slow_tests(run):
     assert code == 0 and call.endswith("|-m|(not slow and not compiles)")
 
 
+def test_fine_tuning_takes_the_users_model_and_text(run):
+    code, (call,) = run("finetune", "a/model", "my book.txt")
+    assert code == 0 and call.endswith("finetune.py|a/model|my book.txt")
+
+
 def test_an_unknown_command_runs_nothing(run):
     assert run("tset") == (2, [])
 
