@@ -60,22 +60,21 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The float32 cross entropy of ``F.linear(x, weight, bias)``, without holding all the logits.
 
-    Args:
-        x: ``[..., features]``.
-        weight: ``[vocabulary, features]``, or this rank's rows of it.
-        target: The classes, ``[...]``. One outside the vocabulary raises on a CPU, and gives NaN on
-            a GPU, where the host never waits.
-        bias: One value for each row of ``weight``.
-        ignore_index: A target that has no loss and no gradient.
-        reduction: ``"mean"`` over the other targets (zero if there are none), ``"sum"``, or
-            ``"none"``, which costs one more GEMM in backward.
-        label_smoothing: The share of each label that is spread over all classes.
-        softcap: The logits become ``softcap * tanh(logits / softcap)``.
-        logit_scale: A factor on the logits, before the cap.
-        process_group: Rank ``k`` holds the ``k``-th slice of the vocabulary. All hold the same
-            ``x`` and ``target``, and get the whole loss and the whole gradient of ``x``.
-        fp8: Inside an FP8 ``autocast`` region, run the two GEMMs of the gradients in FP8, unless
-            there is smoothing or a bias to train. The logits and the loss never change.
+    :param x: ``[..., features]``.
+    :param weight: ``[vocabulary, features]``, or this rank's rows of it.
+    :param target: The classes, ``[...]``. One outside the vocabulary raises on a CPU, and gives NaN
+        on a GPU, where the host never waits.
+    :param bias: One value for each row of ``weight``.
+    :param ignore_index: A target that has no loss and no gradient.
+    :param reduction: ``"mean"`` over the other targets (zero if there are none), ``"sum"``, or
+        ``"none"``, which costs one more GEMM in backward.
+    :param label_smoothing: The share of each label that is spread over all classes.
+    :param softcap: The logits become ``softcap * tanh(logits / softcap)``.
+    :param logit_scale: A factor on the logits, before the cap.
+    :param process_group: Rank ``k`` holds the ``k``-th slice of the vocabulary. All hold the same
+        ``x`` and ``target``, and get the whole loss and the whole gradient of ``x``.
+    :param fp8: Inside an FP8 ``autocast`` region, run the two GEMMs of the gradients in FP8, unless
+        there is smoothing or a bias to train. The logits and the loss never change.
     """
     check_tensor("weight", weight, (None, None))
     check_count("the number of rows of weight", weight.shape[0])
@@ -105,7 +104,7 @@ def linear_cross_entropy(
         weight = weight.dequantize()
     loss = Loss(float(label_smoothing), float(logit_scale), float(softcap or 0), int(ignore_index))
     dtype, ids = mixed or x.dtype, target.flatten().long()
-    fp8 = bool(fp8) and dtype is not torch.float64 and traits(current_region().key)[0]
+    fp8 = bool(fp8) and dtype is not torch.float64 and traits(current_region().key).fp8
     group = _group("process_group", process_group)
     options = head.Options(loss, group, dtype, reduction != "none", fp8)
     (result,) = head.head_loss(options, as_matrix(x), weight, bias, ids)

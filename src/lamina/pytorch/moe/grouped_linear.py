@@ -171,7 +171,7 @@ class GroupedLinear(GemmModule):
         scales, handle = begin_call(state.scales, key, x)
         proxies, mode = weight_grad_mode(own, state.backlog, weights, bool(first), traced)
         cached: Any = [None] * 4
-        if first is not None and not traced and traits(key)[0]:
+        if first is not None and not traced and traits(key).fp8:
             quantizer = GemmQuantizers.of(key, x.dtype, scales, amax_to_record(handle)).weight(
                 0, True
             )

@@ -22,6 +22,8 @@ from lamina.vendor import cudnn_attention, cudnn_library
 from lamina.vendor.cudnn_attention import Geometry, Strides
 
 FEATURES = frozenset({"thd", "padding", "window", "bottom_right", "unequal_head_sizes"})
+_PLANNED = {"dtype", "heads", "kv_heads", "qk_size", "v_size", "scale"}
+_PLANNED |= {"left", "right", "bottom_right"}
 _LARGEST_GRID = 65535
 _KEY_OPERANDS = (1, 2, 7, 8)
 
@@ -110,7 +112,7 @@ def _geometry(
     problem: AttentionProblem, sizes: Sizes, device: torch.device, strides: Sequence[Strides]
 ) -> Geometry:
     # Fields that cuDNN never sees are left out, so that they do not multiply the plans.
-    essence = AttentionProblem(*problem[:6], "", "", *problem[8:11])
+    essence = AttentionProblem(**{name: getattr(problem, name) for name in _PLANNED})
     extents = _extents(problem, sizes)
     packed = extents[1:] if runs_packed(problem, sizes) else None
     return Geometry(device.index, essence, *extents, packed, tuple(strides))
