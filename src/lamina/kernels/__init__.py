@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lamina.kernels import experts as experts
     from lamina.kernels import kv_cache as kv_cache
     from lamina.kernels import norm as norm
+    from lamina.kernels import qk_norm as qk_norm
     from lamina.kernels import quantize as quantize
     from lamina.kernels import rope as rope
     from lamina.kernels import skinny_gemm as skinny_gemm

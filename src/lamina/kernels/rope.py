@@ -65,7 +65,7 @@ def rotate_pairs(
 
 
 @triton.jit
-def _move(
+def move_heads(
     packed: tl.tensor,
     separate: tl.tensor,
     turns: tl.tuple,
@@ -106,6 +106,22 @@ def _place_in_sequence(offsets: tl.tensor, entries: tl.tensor, token: tl.tensor)
         reached = tl.load(offsets + middle) <= token
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     return tl.where(high < entries, token - tl.load(offsets + low), 0)
+
+
+@triton.jit
+def position_of(
+    token: tl.tensor,
+    place: tl.tensor,
+    positions: tl.tensor,
+    entries: tl.tensor,
+    OFFSETS: tl.constexpr,
+) -> tl.tensor:
+    """A token's row of the table, which is ``place`` if there are no ``positions``."""
+    if OFFSETS:
+        place = _place_in_sequence(positions, entries, token)
+    elif positions is not None:
+        place = tl.load(positions + token).to(tl.int64)
+    return place
 
 
 @triton.jit(
@@ -149,12 +165,7 @@ def rope_heads(
     token = tl.program_id(0).to(tl.int64)
     row, column = (tl.program_id(0) // inner).to(tl.int64), (tl.program_id(0) % inner).to(tl.int64)
     packed += row * outer_stride + column * inner_stride
-    if OFFSETS:
-        position = _place_in_sequence(positions, entries, token)
-    elif positions is not None:
-        position = tl.load(positions + token).to(tl.int64)
-    else:
-        position = row if SEQUENCE_FIRST else column
+    position = position_of(token, row if SEQUENCE_FIRST else column, positions, entries, OFFSETS)
     shared = (token, GROUPS, Q_HEADS + 2 * KV_HEADS, head_stride)
 
     if Q_ROTARY == 0:
@@ -163,13 +174,15 @@ def rope_heads(
         PAIRS: tl.constexpr = triton.next_power_of_2(Q_ROTARY // 2)
         turns = pair_turns(q_angles, position, q_rows, Q_ROTARY, PAIRS, INTERLEAVED, BACKWARD)
     if Q_HEADS > 0:
-        _move(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
+        move_heads(packed, q, turns, shared, 0, Q_HEADS, SIZE, Q_ROTARY, INTERLEAVED, BACKWARD)
     if KV_HEADS > 0:
         if k_angles is not None:
             K_PAIRS: tl.constexpr = triton.next_power_of_2(K_ROTARY // 2)
             turns = pair_turns(k_angles, position, k_rows, K_ROTARY, K_PAIRS, INTERLEAVED, BACKWARD)
-        _move(packed, k, turns, shared, Q_HEADS, KV_HEADS, SIZE, K_ROTARY, INTERLEAVED, BACKWARD)
-        _move(
+        move_heads(
+            packed, k, turns, shared, Q_HEADS, KV_HEADS, SIZE, K_ROTARY, INTERLEAVED, BACKWARD
+        )
+        move_heads(
             packed, v, turns, shared, Q_HEADS + KV_HEADS, KV_HEADS, SIZE, 0, INTERLEAVED, BACKWARD
         )
 

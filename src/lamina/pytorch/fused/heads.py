@@ -9,9 +9,11 @@ from torch import Tensor
 from lamina.common.prologue import Norm
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.fused.norm import apply_norm, normalize, normalize_backward
+from lamina.pytorch.fused.qk_norm import LARGEST_HEAD, norm_rope_pack, norm_rope_split
 from lamina.pytorch.fused.rope import Tables, as_three, head_views, rope_pack, rope_split
 from lamina.pytorch.quantization.cast import cast_vector
 from lamina.pytorch.quantization.quantizer import plain
+from lamina.pytorch.runtime.device import runs_kernels
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
 NO_TABLES = (None, None, None)
@@ -105,6 +107,17 @@ def gives_views(split: Split, inputs: Tensors) -> bool:
     return bare and (split.rope.groups == 1 or split.heads <= split.rope.groups)
 
 
+def _takes_one_kernel(split: Split, like: Tensor, given: Tensors) -> bool:
+    table, k_table, _, q_gamma, k_gamma = given
+    if table is None or k_table is not None or q_gamma is None or k_gamma is None:
+        return False
+    alike = split.norm_first and split.q_norm == split.k_norm and not split.q_norm.centered
+    whole = table.shape[-1] == split.size <= LARGEST_HEAD and not split.rope.interleaved
+    if is_traced(like) or not (alike and whole and split.heads and split.rope.kv_heads):
+        return False
+    return like.numel() > 0 and runs_kernels(like)
+
+
 def forward(
     split: Split, inputs: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
@@ -113,6 +126,11 @@ def forward(
     tables, gammas, kept = (q_table, k_table, positions), weights[::2], list[Any]()
     if gives_views(split, inputs):
         return as_three(head_views(_by_head(projected, split), split.rope)), (*tables, *gammas)
+    if _takes_one_kernel(split, projected, given := (*tables, *gammas)):
+        packed, ragged = _by_head(projected, split), projected.dim() == 2
+        packed = packed.unsqueeze(1) if ragged else packed
+        parts, rest = norm_rope_split(packed, split.rope, split.q_norm, given, True in needs)
+        return [t.flatten(0, 1) for t in parts] if ragged else parts, (*given, *rest)
 
     def norm(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: Norm) -> Tensor:
         rows, vectors = x.view(-1, split.size), [cast_vector([t], x.dtype) for t in (gamma, beta)]
@@ -135,20 +153,25 @@ def backward(
     )
     tokens, parts, weight_grads = some.shape[:-2], [], [None] * 4
     sides = (split.heads, q_gamma, split.q_norm), (kv_heads, k_gamma, split.k_norm)
+    at_once = _takes_one_kernel(split, some, saved[:5])
     for side, (count, gamma, kind) in enumerate((*sides, (kv_heads, None, _NO_NORM))):
         if not count:
             continue
         grad = some.new_zeros((*tokens, count, split.size)) if grads[side] is None else grads[side]
         grad = grad.unsqueeze(1) if len(tokens) == 1 else grad
-        if side < 2 and late[side]:
+        if side < 2 and late[side] and not at_once:
             grad = rope_pack(grad, (), late[side], _alone(split))
-        if gamma is not None:
+        if gamma is not None and not at_once:
             rows, mean, rstd, *kept = kept
             operands = rows, cast_vector([gamma], rows.dtype), (mean, rstd), kind
             by_row, *pair = normalize_backward(grad.reshape(rows.shape), *operands)
             grad, weight_grads[2 * side : 2 * side + 2] = by_row.view(grad.shape), pair  # type: ignore[assignment]
         parts.append(grad)
-    packed = rope_pack(parts[0], parts[1:], early, split.rope)
+    if at_once:
+        packed, *both = norm_rope_pack(parts, split.rope, split.q_norm, saved[:5], kept)
+        weight_grads[::2] = both  # type: ignore[assignment]
+    else:
+        packed = rope_pack(parts[0], parts[1:], early, split.rope)
     return packed.view(*tokens, packed.shape[2] * split.size), *NO_TABLES, *weight_grads
 
 
