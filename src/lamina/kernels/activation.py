@@ -8,7 +8,7 @@ import triton.language as tl
 from lamina.common.formats import Usage
 from lamina.common.prologue import Activation
 from lamina.kernels.quantize.emit import VARYING, emit, is_needless, locate, producer_spec
-from lamina.kernels.spec import KernelSpec, cached_spec
+from lamina.kernels.spec import KernelSpec, cached_spec, ceil_div
 
 
 @triton.jit
@@ -137,6 +137,7 @@ def activation_backward_tiles(
     TILES: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     if is_needless(scales, slot, rowwise, columnwise):
         return
@@ -145,9 +146,9 @@ def activation_backward_tiles(
     numbers = (num_rows, total_width, padded_rows, padded_width, slot, top, one)
     for step in range(TILES):
         program = tl.program_id(0) * TILES + step
-        # One program for both halves of a gated gradient needs too many registers. Neighbouring
-        # programs take one each, and share what they both read through the L2 cache.
-        tile, half = program // (1 + GATED), program % (1 + GATED)
+        # In FP8, both halves of a gated gradient need too many registers for one program.
+        # Neighbouring programs take one each, and share what they both read through the L2 cache.
+        tile, half = program // PARTS, program % PARTS
         rows, columns = locate(tile, width, ROWS)
         real = (rows < num_rows) & (columns < width)
         first = x + rows * total_width + columns
@@ -157,6 +158,9 @@ def activation_backward_tiles(
             needed = real & ((half == 0) | (FUNCTION == "clamped"))
             u = tl.load(first + width, needed, 0.0).to(tl.float32)
             factor, factor_slope = gate_factor(u, limit, offset, FUNCTION)
+            if PARTS == 1:
+                second = values * (value * factor_slope)
+                emit(second, tile, width, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
             slope = tl.where(half == 0, slope * factor, value * factor_slope)
         emit(values * slope, tile, half * width, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
 
@@ -179,6 +183,10 @@ def activation_spec(
     spec = producer_spec(
         activation_backward_tiles, num_rows, width, usage, slot, scalars, parts, repeats=True
     )
+    if activation.gated and usage.format is None and usage.sums is None:
+        grid = ceil_div(spec.grid[0], 2), 1, 1
+        return replace(spec, grid=grid, scalars={**spec.scalars, "PARTS": 1})
+    spec = replace(spec, scalars={**spec.scalars, "PARTS": parts})
     if width % 16:  # such rows are read an element at a time, which takes more registers
         return spec
     return replace(spec, options={"maxnreg": 64, **spec.options})  # four programs a multiprocessor
