@@ -69,3 +69,5 @@ class Usage(NamedTuple):
     """The type of its column sums, which are a bias's gradient."""
     seldom: bool = False
     """Whether this is a measuring pass that a delayed scale nearly always makes needless."""
+    repeated: bool = False
+    """Whether the matrix was cast before, and the scales given are that cast's inverse scale."""

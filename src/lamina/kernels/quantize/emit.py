@@ -4,7 +4,8 @@ A producer's last parameters are the same: three inputs, the six outputs of :fun
 and its scalars. The producer hands them on as two tuples. The inputs, each optional, are
 
 ``scales``
-    Delayed scales, read at ``slot``. A scale of 1 stands for a tensor that has no history.
+    Delayed scales, read at ``slot``. A scale of 1 stands for a tensor that has no history. For a
+    repeated cast, which ``BLOCK_ROWS`` marks with -1, the inverse scale of the first.
 ``measured``
     The tensor's own amax, which gives its one scale if no delayed one does. A pass that writes no
     FP8 raises this number instead, from zero.
@@ -166,10 +167,13 @@ def emit(
                 in_rows = tile_row * (tl.cdiv(padded_width, 4 * ROWS) * 4) + tile_column
                 in_columns = tile_column * (tl.cdiv(padded_rows, 4 * ROWS) * 4) + tile_row
             else:
-                along_rows = scale_for(tl.load(measured), top, POWER_OF_TWO)
-                if scales is not None:
-                    delayed = tl.load(scales + slot)
-                    along_rows = tl.where(delayed == 1, along_rows, delayed)
+                if BLOCK_ROWS < 0:
+                    along_rows = scale_for(tl.load(scales), one, False)
+                else:
+                    along_rows = scale_for(tl.load(measured), top, POWER_OF_TWO)
+                    if scales is not None:
+                        delayed = tl.load(scales + slot)
+                        along_rows = tl.where(delayed == 1, along_rows, delayed)
                 in_rows, in_columns = 0, 0
                 if columnwise is not None:
                     values = _pinned(values, one)
@@ -234,7 +238,7 @@ def producer_spec(
         "slot": slot,
         "top": FP8_MAX[fmt.dtype] if fmt else 0.0,
         "one": 1.0,
-        "BLOCK_ROWS": fmt.block[0] if fmt else 0,
+        "BLOCK_ROWS": -1 if usage.repeated else fmt.block[0] if fmt else 0,
         "POWER_OF_TWO": fmt is not None and fmt.power_of_two,
         "ROWS": tile_rows,
     }

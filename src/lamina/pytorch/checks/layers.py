@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from lamina.common.dropout import Rate
 from lamina.common.formats import (
@@ -19,6 +20,7 @@ from lamina.common.prologue import Norm, activation_of
 from lamina.common.recipe import DelayedScaling
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.checks.check import SIDES, Check, Pick, Results
+from lamina.pytorch.fused import heads
 from lamina.pytorch.fused.activation import activate, activate_backward
 from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize, normalize_backward
@@ -59,6 +61,8 @@ def _producer(kind: str, scaling: str, pick: Pick, random: Random) -> Results:
         quantizer = quantizer_for(
             usage, state[0] + (37.5 if scaling == "delayed" else 1), state[1], slot=1
         )
+    if scaling == "repeated":
+        quantizer = quantizer.again(x.new_full((1,), 0.03, dtype=torch.float32))
     name = kind.split()[0]
     result: QuantizedStorage
     if name == "cast":
@@ -103,6 +107,17 @@ def _rope(interleaved: bool, rotates: bool, pick: Pick, random: Random) -> Resul
     return [*parts, pick(rope_pack)(dq, rest, tables, problem)]
 
 
+def _qk_norm(pick: Pick, random: Random) -> Results:
+    norm = Norm(False, 1e-5, 1.0)
+    split = heads.Split(96, 10, RopeProblem(1, 2, False, False), norm, norm, True)
+    inputs = random(3, 9, 14 * 96), random(9, 96).float(), None, None, *[random(96), None] * 2
+    grads = [random(3, 9, count, 96) for count in (10, 2, 2)]
+    if pick is SIDES[1]:  # float64 runs no kernels
+        inputs, grads = tree_map_only(torch.Tensor, torch.Tensor.double, (inputs, grads))
+    parts, saved = heads.forward(split, inputs, (True,), None)
+    return [*parts, *heads.backward(split, saved, grads, (True,), None)]
+
+
 def _scales(pick: Pick, random: Random) -> Results:
     history, scales = random(16, 5).float().abs(), random(5).float().abs()
     history[0, 1], history[0, 2] = 0, torch.inf
@@ -136,12 +151,14 @@ CHECKS = [
     ),
     _check("stacked cast, bf16", 0.0, _producer, "stacked", ""),
     _check("stacked cast, current", 0.0, _producer, "stacked", "current"),
+    _check("stacked cast, repeated", 0.0, _producer, "stacked", "repeated"),
     _check("stacked cast, 128x128 blocks", 0.0, _producer, "stacked", "128x128 blocks"),
     _check("LayerNorm backward", 2e-3, _norm_backward, True),
     _check("RMSNorm backward", 2e-3, _norm_backward, False),
     _check("bias, dropout and residual", 1e-3, _dropout),
     _check("RoPE", 1e-3, _rope, False, True),
     _check("RoPE, interleaved", 1e-3, _rope, True, True),
+    _check("QK norm and RoPE", 6e-3, _qk_norm),
     _check("QKV split", 0.0, _rope, False, False),
     _check("delayed scales", 0.0, _scales),
 ]

@@ -137,8 +137,7 @@ def _remade(step: _Pass, index: int, saved: GemmSaved) -> GemmSaved:
     q, x = step.q, as_matrix(saved.source)
     quantizer = q._replace(scales=None, amax=None).input(index, for_backward=True)
     if q.precision.gradient is not None:
-        quantizer = quantizer.using(rowwise=False)
-        quantizer.scales = None if saved.input_scale is None else saved.input_scale.reciprocal()
+        quantizer = quantizer.using(rowwise=False).again(saved.input_scale)
     if index:
         matrix = activate(x, step.plan.activation, quantizer)
     else:
@@ -152,7 +151,7 @@ def _transposed_weight(step: _Pass, index: int, shape: tuple[int, int]) -> Opera
     data, scale = saved.weight, saved.weight_scale
     if step.plan.recast:
         pieces = step.weights[-1:] if index else step.weights[: len(step.plan.rows)]
-        data, scale = q.keep(cast_stacked(pieces, q.dtype, q.recast_weight(index)))
+        data, scale = q.keep(cast_stacked(pieces, q.dtype, q.recast_weight(index).again(scale)))
     return q.transposed(data, scale, q.precision.weight, shape)
 
 

@@ -36,6 +36,8 @@ from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.operator import Tensors
 
+_NOTHING: tuple[Any, Any] = None, None
+
 
 def forward(
     plan: LinearPlan, tensors: Tensors, needs: Sequence[bool], local: None
@@ -78,10 +80,14 @@ def run(
             operand, source = cast(x, dtype, quantizer), None
         keeps_weight = want.input and not plan.recast
         weight = _weight(q, index, gemm, keeps_weight)
-        kept = place.keep(q, operand) if want.weight and not remade else (None, None)
-        if remade and operand.rowwise is not None and operand.rowwise.block == PER_TENSOR:
-            kept = None, operand.rowwise.scale
-        saved += GemmSaved(source, *kept, *(q.keep(weight) if keeps_weight else (None, None)))
+        kept = kept_weight = _NOTHING
+        if want.weight:
+            kept = _scale_alone(operand) if remade else place.keep(q, operand)
+        if keeps_weight:
+            kept_weight = q.keep(weight)
+        elif want.input and gemm.extras.cast is None:
+            kept_weight = _scale_alone(weight)
+        saved += GemmSaved(source, *kept, *kept_weight)
         if finish or not last:
             width = gemm.weights[0].shape[0] if index else sum(plan.rows)
             bias, shape = cast_vector(gemm.biases, dtype), (x.shape[0], width)
@@ -99,6 +105,12 @@ def run(
     output = x.view(*leading_sizes(plan.splits, head.x.shape), x.shape[1]) if finish else None
     outputs = output, normed, head.x if plan.return_input else None
     return outputs, (*Saved(head.handle, head.seed, gamma, mean, rstd), *saved)
+
+
+def _scale_alone(matrix: QuantizedStorage) -> tuple[Any, Any]:
+    """What is kept of a matrix that backward casts again: its scale, if it has just one."""
+    cast = matrix.rowwise
+    return (None, cast.scale) if cast is not None and cast.block == PER_TENSOR else _NOTHING
 
 
 def _ends_apart(plan: LinearPlan, head: Inputs, addend: Tensor | None) -> bool:

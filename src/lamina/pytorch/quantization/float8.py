@@ -22,7 +22,15 @@ class Float8Quantizer(Quantizer):
     """The scale is the delayed one if there is one, and otherwise fits the matrix's own amax."""
 
     __slots__ = ()
-    measures = True
+
+    @property
+    def measures(self) -> bool:
+        return not self.usage.repeated
+
+    def again(self, inverse_scale: Tensor | None) -> Quantizer:
+        if inverse_scale is None:
+            return self
+        return type(self)(self.usage._replace(repeated=True), inverse_scale)
 
     def sharded(self, group: Group, rows: int, dtype: torch.dtype) -> tuple[Quantizer, Shards]:
         own = replace(self.using(rowwise=True, columnwise=False), group=group)
@@ -39,12 +47,7 @@ class Float8Quantizer(Quantizer):
     def _encode(self, values: Tensor) -> tuple[Operand | None, Operand | None]:
         usage, fmt = self.usage, self.usage.format
         assert fmt is not None
-        measured = amax_of(values).view(1)
-        self._share(measured)
-        scale = scale_for(measured, fmt)
-        if self.scales is not None:
-            delayed = self.scales[self.slot]
-            scale = torch.where(delayed == 1, scale, delayed)
+        scale = self._scale(values, fmt)
         data = convert(padded(values, fmt) * scale, fmt)
         rowwise = columnwise = None
         if usage.rowwise:
@@ -53,6 +56,16 @@ class Float8Quantizer(Quantizer):
             flipped = data.view(torch.uint8).t().clone(memory_format=torch.contiguous_format)
             columnwise = Operand(flipped.view(data.dtype), scale.reciprocal())
         return rowwise, columnwise
+
+    def _scale(self, values: Tensor, fmt: QuantFormat) -> Tensor:
+        if self.scales is not None and self.usage.repeated:
+            return self.scales.reciprocal().clamp(max=FLOAT32_MAX)
+        measured = amax_of(values).view(1)
+        self._share(measured)
+        scale = scale_for(measured, fmt)
+        if self.scales is None:
+            return scale
+        return torch.where(self.scales[self.slot] == 1, scale, self.scales[self.slot])
 
 
 class _Shards(Shards):

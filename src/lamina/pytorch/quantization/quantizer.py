@@ -7,7 +7,7 @@ which a sharded matrix travels between ranks.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -40,8 +40,14 @@ class Quantizer:
     group: Group | None = None
     """The ranks whose shards of the matrix must have one scale."""
 
-    measures: ClassVar[bool] = False
-    """Whether the whole matrix's amax must be known before any of it is written."""
+    @property
+    def measures(self) -> bool:
+        """Whether the whole matrix's amax must be known before any of it is written."""
+        return False
+
+    def again(self, inverse_scale: Tensor | None) -> "Quantizer":
+        """For a matrix that was cast with ``inverse_scale`` before, which may spare a pass."""
+        return self
 
     def using(self, **changes: Any) -> Self:
         """A copy with these fields of the usage changed."""
