@@ -13,7 +13,6 @@ from lamina.pytorch.attention.context_parallel.batch import (
     shard_sequences,
     unshard_sequences,
 )
-from lamina.pytorch.attention.forcing import FORCED, forcing
 from lamina.pytorch.comm.saved import distributing
 from lamina.pytorch.quantization.recompute import READ_SCALES
 from lamina.pytorch.runtime.checkpoints import watch_checkpoints
@@ -61,8 +60,7 @@ def checkpoint(
         )
     tracker = None if get_rng_state_tracker is None else get_rng_state_tracker()
     streams = None if tracker is None else tracker.get_states()
-    backend, called = FORCED.name, False
-    count, names = len(args), list(kwargs)
+    count, names, called = len(args), list(kwargs), False
 
     # The inputs pass through PyTorch, not this closure, so that saved-tensor hooks can free them.
     def run(*inputs: Any) -> Any:
@@ -72,7 +70,7 @@ def checkpoint(
         if not replay:
             watch_checkpoints()
             return call()
-        with forcing(backend), _rewound(tracker, streams):
+        with _rewound(tracker, streams):
             return call()
 
     with distributing(function, args, tp_group) if distribute_saved_activations else nullcontext():

@@ -26,7 +26,7 @@ from lamina.pytorch.attention.backends import selection
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.compaction import attend_padded
 from lamina.pytorch.attention.context_parallel.context import Context
-from lamina.pytorch.attention.forcing import FORCED
+from lamina.pytorch.attention.forcing import forced_backend
 from lamina.pytorch.attention.kv_cache import cached
 from lamina.pytorch.attention.masks import adds_nothing
 from lamina.pytorch.attention.offsets import cut_offsets
@@ -283,7 +283,7 @@ class DotProductAttention(BaseModule):
             self.softmax_type != "vanilla",
             self.return_max_logit,
             self.deterministic or torch.are_deterministic_algorithms_enabled(),
-            FORCED.name,
+            forced_backend(),
             switched_off(),
             torch.is_grad_enabled(),
         )

@@ -106,6 +106,8 @@ class ThreadState:
 
     def __init__(self) -> None:
         self.region = Region("", False, None)
+        self.backend = ""
+        """The attention back end that is forced."""
         self.recompute: Any = None
         """The innermost checkpoint's ``Recompute``, while it runs."""
         self.searched_at = -1

@@ -32,7 +32,7 @@ class Record:
 
     def __init__(self, reentrant: bool, ordered: bool) -> None:
         self.region, self.within = THREAD.state.region, THREAD.state.recompute
-        self.reentrant = reentrant
+        self.backend, self.reentrant = THREAD.state.backend, reentrant
         self.ordered = ordered
         """False for a compiled graph, whose backward recomputes any of its calls in any order."""
         self.values: dict[Hashable, list[Any]] = {}
@@ -40,12 +40,12 @@ class Record:
     def run(self, function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
         """Call ``function`` as the recompute."""
         thread, recompute = THREAD.state, Recompute(self)
-        outer = thread.region, thread.recompute
-        thread.region, thread.recompute = self.region, recompute
+        outer = thread.region, thread.backend, thread.recompute
+        thread.region, thread.backend, thread.recompute = self.region, self.backend, recompute
         try:
             result = function(*args, **kwargs)
         finally:
-            thread.region, thread.recompute = outer
+            thread.region, thread.backend, thread.recompute = outer
         for callback in recompute.callbacks:
             after_backward(callback)
         return result
