@@ -175,6 +175,7 @@ class TransformerLayer(torch.nn.Module):
             input_layernorm=not output_layernorm,
             **attention,
         )
+        self._splits_tokens = self.self_attention.sequence_parallel
         if layer_type == "decoder":
             self.inter_attention = MultiheadAttention(
                 attn_mask_type=enc_dec_attn_mask_type,
@@ -353,17 +354,17 @@ class TransformerLayer(torch.nn.Module):
 
     def _join(self, output: Tensor, bias: Tensor | None, residual: Tensor, path: Path) -> Tensor:
         probability = self.hidden_dropout if self.training else 0.0
+        shard = self.self_attention.core_attention._tp_rank() if self._splits_tokens else 0
         if not path:
-            return bias_dropout_add(output, bias, residual, probability)
-        output = bias_dropout_add(output, bias, None, probability)
+            return bias_dropout_add(output, bias, residual, probability, shard)
+        output = bias_dropout_add(output, bias, None, probability, shard)
         cu = path.cu_seqlens_q if path.cu_seqlens_q_padded is None else path.cu_seqlens_q_padded
         count = cu.shape[0] - 1 if self._packed else output.shape[self._batch_axis]
         kept = torch.nn.functional.dropout(output.new_ones(count, 1), self.drop_path_rate)
         if not self._packed:
             return torch.addcmul(residual, output, kept.unsqueeze(1 - self._batch_axis))
         core, rows = self.self_attention.core_attention, output.shape[0]
-        tokens = torch.arange(rows, device=cu.device)
-        tokens += rows * core._tp_rank() if self.self_attention.sequence_parallel else 0
+        tokens = torch.arange(rows, device=cu.device) + rows * shard
         numbers = torch.searchsorted(cu[1:-1] // core._context_place()[0], tokens, right=True)
         return torch.addcmul(residual, output, kept[numbers])
 

@@ -390,7 +390,7 @@ class DotProductAttention(BaseModule):
 
     def _seed(self, q: Tensor) -> Tensor:
         if self._seeds is None or self.sequence_parallel:
-            return draw_seed(q.device)
+            return draw_seed(q.device, 0 if self.tp_group is None else self._tp_rank())
         return self._seeds.draw(q)
 
 

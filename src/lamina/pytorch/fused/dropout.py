@@ -55,10 +55,14 @@ def dropout_add(
 
 
 def bias_dropout_add(
-    x: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None, probability: float
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    probability: float,
+    shard: int = 0,
 ) -> torch.Tensor:
     """``residual + dropout(x + bias)``, in the residual's type. ``bias`` is a vector."""
-    seed = draw_seed(x.device) if probability > 0 else None
+    seed = draw_seed(x.device, shard) if probability > 0 else None
     if bias is None and seed is None:
         return x if residual is None else x + residual
     return _OPERATOR(Rate.of(probability), x, bias, residual, seed)[0]

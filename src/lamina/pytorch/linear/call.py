@@ -84,12 +84,14 @@ def linear(
     add_input: bool = False,
     return_input: bool = False,
     dropout: float = 0.0,
+    shard: int = 0,
 ) -> Result:
     """``residual + dropout(GEMMs(norm(x)) + bias)``, for ``x [..., in_features]``.
 
     ``parameters`` follows ``options.names``, with ``None`` for an absent one. ``add_input`` makes
     ``x`` the residual. The output has the residual's type, which may be wider than the GEMMs'.
     With ``return_input`` and a norm, a branch from ``Result.input`` costs backward no extra add.
+    Each ``shard`` of the output has a dropout mask of its own.
     """
     if not isinstance(x, Tensor):
         check_input("inp", x, ())
@@ -110,7 +112,14 @@ def linear(
     if passed is not None:
         parameters = [p if used else None for p, used in zip(parameters, passed, strict=False)]
     scales, handle = begin_call(state.scales, recipe_key, x)
-    inputs = x, residual, draw_seed(x.device) if dropout else None, scales, handle, *parameters
+    inputs = (
+        x,
+        residual,
+        draw_seed(x.device, shard) if dropout else None,
+        scales,
+        handle,
+        *parameters,
+    )
     mode = None
     if has_extras:
         plan, inputs, mode = _with_extras(options, state, plan, inputs, first_microbatch, traced)

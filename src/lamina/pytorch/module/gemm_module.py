@@ -298,6 +298,7 @@ class GemmModule(ParameterModule):
         if parallel.sequence and parallel.group is not None:
             if options.main_grad and not parallel.active:
                 self._check_trainer_sums()
+            ending["shard"] = parallel.group.rank
             parameters = [
                 sum_gradient(value, parallel.group) if name in self._replicated else value
                 for name, value in zip(options.names, parameters, strict=True)

@@ -16,12 +16,14 @@ from lamina.pytorch.runtime.operator import define, is_traced
 States = dict[str, torch.Tensor]
 
 
-def draw_seed(device: torch.device) -> torch.Tensor:
+def draw_seed(device: torch.device, shard: int = 0) -> torch.Tensor:
     """An int64 ``[1]`` from the device's generator.
 
     It stays on the device, so it needs no host sync and changes with each replay of a CUDA graph.
+    Ranks whose generators agree get other seeds for another ``shard``, and go on agreeing.
     """
-    return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
+    seed = torch.randint(2**62, (1,), dtype=torch.int64, device=device)
+    return seed + (shard << 32) if shard else seed
 
 
 def can_pickle(function: Any) -> bool:
