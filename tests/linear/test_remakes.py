@@ -19,9 +19,9 @@ def gradients_and_bytes(device, recipe):
         kept.append(tensor.nbytes)
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        with te.autocast(recipe is not None, recipe=recipe):
-            y = layer(x)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with hooks, te.autocast(recipe is not None, recipe=recipe):
+        y = layer(x)
     return torch.autograd.grad(y, [x, *layer.parameters()], torch.randn_like(y)), sum(kept)
 
 

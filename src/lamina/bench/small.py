@@ -56,7 +56,7 @@ def _random(*shape: int, dtype: torch.dtype = BF16) -> tuple[Tensor, Tensor]:
 
 def _llama(qk_norm: bool = False, padded: bool = False, autocast: bool = False) -> Case:
     dtype, length = torch.float32 if autocast else BF16, TOKENS // 4 if padded else TOKENS
-    options = _LLAMA | {"params_dtype": dtype}
+    options: dict[str, Any] = _LLAMA | {"params_dtype": dtype}
     ours: dict[str, Any] = {"rotary_pos_emb": te.RotaryPositionEmbedding(HIDDEN // HEADS)(length)}
     core = partial(attend, is_causal=True)
     if qk_norm:
@@ -94,7 +94,10 @@ def _packed(lengths: int) -> Case:
         core = partial(_attend_packed, offsets, tokens)
         theirs = {"angles": torch.rand(tokens, 1, HIDDEN // HEADS // 2), "core": core}
         batches.append(Batch(*_random(tokens, HIDDEN), ours, theirs))
-    options = _LLAMA | {"attn_input_format": "thd", "self_attn_mask_type": "padding_causal"}
+    options: dict[str, Any] = _LLAMA | {
+        "attn_input_format": "thd",
+        "self_attn_mask_type": "padding_causal",
+    }
     build = partial(te.TransformerLayer, HIDDEN, FFN, HEADS, **options)
     return Case(build, PlainLayer(SMALL).to(BF16), batches)
 

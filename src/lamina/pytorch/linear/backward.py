@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
     """With ``recast``, the pieces of all weights."""
     main_grads: Tensors
     delayed: DelayedGrads | None
-    gamma: Tensor | None
+    gamma: Any
 
 
 def backward(

@@ -27,7 +27,7 @@ Place = tuple[int, int]
 """The number of a tensor, and an offset into it in bytes."""
 
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_Guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+_Guards: Any = torch._C._dynamo.guards.TensorGuards
 _ALIGNMENT = 512  # that of PyTorch's allocator
 PLAIN_CALLS = 8
 """The calls before a recording, which costs about what so many replays save."""
