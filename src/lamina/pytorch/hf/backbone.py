@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -14,11 +15,14 @@ from lamina.pytorch.hf.families import BackboneForm
 from lamina.pytorch.hf.layer import Layer
 from lamina.pytorch.hf.mlp import MLP
 from lamina.pytorch.hf.model import Model, current_call
-from lamina.pytorch.hf.override import COLLECTORS, has_hooks
+from lamina.pytorch.hf.override import COLLECTORS, SHARDERS, has_hooks, part_of
 from lamina.pytorch.hf.tokens import Tokens, find_documents, find_real
 
-_STOCK = ("eager", "sdpa", "flex_attention", *(f"flash_attention_{n}" for n in (2, 3, 4)))
-_SHAPE_BLIND = (*COLLECTORS, "torch.distributed.fsdp", "torch.distributed._composable")
+_STOCK = "eager", "sdpa", "flex_attention"
+_FLASH = [f"flash_attention_{n}" for n in (2, 3, 4)]
+_HUB_FLASH = [f"kernels-community/{v}flash-attn{n}" for v in ("", "vllm-") for n in ("", 2, 3, 4)]
+_SDPA = torch._C._nn.scaled_dot_product_attention
+_SHAPE_BLIND = COLLECTORS + SHARDERS
 
 
 class Backbone(Model):
@@ -36,10 +40,11 @@ class Backbone(Model):
         config = model.config
         name = config._attn_implementation or "eager"
         function = ALL_ATTENTION_FUNCTIONS.get(name, transformers.PreTrainedModel)
-        if name not in _STOCK or not str(getattr(function, "__module__", "")).startswith(
-            "transformers."
-        ):
+        stock = name in _STOCK or _is_flash(config)
+        if not stock or not str(getattr(function, "__module__", "")).startswith("transformers."):
             return f"the config names the attention function {name!r}"
+        if name == "sdpa" and F.scaled_dot_product_attention is not _SDPA:
+            return "scaled_dot_product_attention has been replaced, as by context parallelism"
         bidirectional = getattr(config, "use_bidirectional_attention", False)
         if self.form.causal and (bidirectional or not getattr(config, "is_causal", True)):
             return "the config makes a decoder bidirectional"
@@ -51,6 +56,10 @@ class Backbone(Model):
             known = isinstance(getattr(child, "_lamina", None), Attention)
             if not known or "forward" in child.__dict__:
                 return f"the forward of layer {index}'s attention is not known"
+            if getattr(child, "is_causal", self.form.causal) != self.form.causal:
+                return f"is_causal has been changed in layer {index}"
+            if _sees_the_mask(layer) or _sees_the_mask(child):
+                return f"a hook in layer {index} can read or change the mask"
         return ""
 
     def keeps_padding(self, model: Any) -> str:
@@ -79,16 +88,20 @@ class Backbone(Model):
 
     def _run(self, model: Any, own: Any, args: Any, keywords: Any, kwargs: dict[str, Any]) -> Any:
         """Any call that :meth:`_takes` leaves out runs transformers' masks and attention."""
+        if isinstance(mask := kwargs.get("attention_mask"), dict) and PASS in mask:
+            kwargs["attention_mask"] = mask[PASS]
         if not self._takes(model, kwargs) or self.declines(model):
             return own(model, **kwargs)
         ids, x = kwargs.pop("input_ids", None), kwargs.get("inputs_embeds")
         x = model.get_input_embeddings()(ids) if x is None else x
         batch = self._batch(model, x, kwargs)
-        mask: Any = {kind: kind for kind in self.windows(model.config)}
+        mask = {kind: kind for kind in self.windows(model.config)}
         if "" in mask:
             mask = x.new_empty(0, 0, 0, 0)  # transformers hands a 4-D mask on as it is
         kwargs |= {"attention_mask": mask, "position_ids": batch.positions, PASS: batch}
         kwargs["inputs_embeds"] = batch.unpad(x)
+        if kwargs.get("visual_pos_masks") is not None:
+            kwargs["visual_pos_masks"] = batch.unpad(kwargs["visual_pos_masks"].to(x.device))
         if batch.tokens.rows is None:
             return own(model, **kwargs)
         output = own(model, **kwargs | {"return_dict": True})
@@ -119,7 +132,10 @@ class Backbone(Model):
             return False
         if kwargs.get("output_attentions", model.config.output_attentions):
             return False
-        if kwargs.get("is_causal") is not None or (positions is not None and positions.dim() != 2):
+        if kwargs.get("is_causal") is not None:
+            return False
+        axes = [(), (3,), (4,)] if self.form.axes else [()]
+        if positions is not None and (positions.dim() < 2 or positions.shape[:-2] not in axes):
             return False
         if positions is None and kwargs.get("cu_seq_lens_q") is not None:
             return False
@@ -139,18 +155,18 @@ class Backbone(Model):
     def _batch(self, model: Any, x: Tensor, kwargs: dict[str, Any]) -> Batch:
         shape, mask, given = x.shape[:2], kwargs.get("attention_mask"), kwargs.get("position_ids")
         positions = torch.arange(shape[1], device=x.device)[None] if given is None else given
-        positions = positions.expand(-1, shape[1])
+        positions = positions.expand(*positions.shape[:-1], shape[1])
         windows, causal = self.windows(model.config), self.form.causal
         tokens: Tokens | None = Tokens()
-        visible = None
+        visible, flash = None, _is_flash(model.config)
         if mask is not None:
             visible = mask.to(x.device, torch.bool)[:, None]
             tokens = None if is_capturing(x) else self._real(model, visible[:, 0], positions)
             # Only flash attention finds documents under a mask that hides nothing.
-            flash = "flash" in str(model.config._attn_implementation)
             mask = None if flash and tokens is not None and tokens.rows is None else mask
-        if mask is None and given is not None and causal:
-            starts = positions.expand(shape).diff(prepend=positions.expand(shape)[:, :1]) != 1
+        offsets = kwargs.get("cu_seq_lens_q") if flash else None
+        starts = None if mask is not None else _starts(shape, given if causal else None, offsets)
+        if starts is not None:
             tokens = None if is_capturing(x) else find_documents(starts)
             if tokens is None:
                 numbers = starts.cumsum(1)
@@ -165,12 +181,49 @@ class Backbone(Model):
         if tokens is None or (tokens.rows is not None and stays):
             return None
         if tokens.rows is not None and rope_follows_length(model.rotary_emb):
-            everywhere = positions.expand(real.shape).flatten()
+            furthest = positions if positions.dim() == 2 else positions[-3:].amax(0)
+            everywhere = furthest.expand(real.shape).flatten()
             if everywhere[tokens.rows].max() != everywhere.max():  # the padding sets the length
                 return None
         if call is not None:
             call.rows = tokens.read
         return tokens
+
+
+class MaskMaker(Model):
+    """Hands its backbone the 2-D mask, unless there are image tokens, which all see each other."""
+
+    def _run(self, model: Any, own: Any, args: Any, keywords: Any, kwargs: dict[str, Any]) -> Any:
+        mask, kinds = kwargs.get("attention_mask"), kwargs.get("token_type_ids")
+        backbone = part_of(model.language_model, Backbone)
+        if backbone is None or isinstance(mask, dict) or backbone.declines(model.language_model):
+            return own(model, **kwargs)
+        if kinds is not None and (is_capturing(kinds) or kinds.any()):
+            return own(model, **kwargs)
+        return own(model, **kwargs | {"attention_mask": {PASS: mask}})
+
+
+def _is_flash(config: Any) -> bool:
+    name = config._attn_implementation or ""
+    return name in _FLASH or name.partition("@")[0] in _HUB_FLASH
+
+
+def _starts(shape: torch.Size, positions: Tensor | None, offsets: Tensor | None) -> Tensor | None:
+    """``[b, s]`` that is true where a document starts; ``None`` if nothing says so."""
+    if offsets is not None:
+        starts = offsets.new_zeros(shape.numel() + 1, dtype=torch.bool)
+        starts[:: shape[1]] = True
+        return starts.index_fill_(0, offsets.long(), True)[:-1].view(shape)
+    if positions is None or positions.shape[:-2] == (3,):  # only the text's positions count on
+        return None
+    line = (positions if positions.dim() == 2 else positions[0]).expand(shape)
+    return line.diff(prepend=line[:, :1]) != 1
+
+
+def _sees_the_mask(module: nn.Module) -> bool:
+    """Whether a hook gets the keywords, as that of Accelerate's context parallelism does."""
+    hooks = [module._forward_pre_hooks[key] for key in module._forward_pre_hooks_with_kwargs]
+    return not all(str(getattr(hook, "__module__", "")).startswith(SHARDERS) for hook in hooks)
 
 
 def _holds_hooks(module: nn.Module, embeddings: nn.Module) -> bool:

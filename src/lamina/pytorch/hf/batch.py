@@ -29,8 +29,9 @@ def rope_follows_length(rotary: Any) -> bool:
 class Batch:
     """A :class:`~lamina.pytorch.hf.attention.Pass` over ``[b, s]`` tokens.
 
-    ``windows`` has the keys that each type of layer sees on one side, or -1. Without ``tokens``,
-    ``visible [b, 1 or s, s]`` says which keys the padding and the documents leave to each query.
+    ``positions`` may have a first dimension of axes. ``windows`` has the keys that each type of
+    layer sees on one side, or -1. Without ``tokens``, ``visible [b, 1 or s, s]`` says which keys
+    the padding and the documents leave to each query.
     """
 
     def __init__(
@@ -46,7 +47,8 @@ class Batch:
         self.shape, self.rotary, self.tokens = shape, rotary, tokens or Tokens()
         self.positions = positions
         if self.tokens.rows is not None:
-            self.positions = self.unpad(positions.expand(shape))
+            everywhere = positions.expand(*positions.shape[:-2], *shape).flatten(-2)
+            self.positions = everywhere.index_select(-1, self.tokens.rows).unsqueeze(-2)
         self._ropes: dict[str, Rope] = {}
         self._keywords = {
             kind: self._describe(window, causal) if tokens else _dense(visible, window, causal)
@@ -68,7 +70,12 @@ class Batch:
     def rope(self, kind: str) -> Rope | None:
         """Read at the first layer, when the model has brought its frequencies up to date."""
         if self.rotary is not None and kind not in self._ropes:
-            angles = rope_angles(self.positions, rope_setting(self.rotary, kind, "inv_freq"))
+            positions, frequencies = self.positions, rope_setting(self.rotary, kind, "inv_freq")
+            if positions.dim() == 2:
+                angles = rope_angles(positions, frequencies)
+            else:  # each frequency follows one of three axes
+                by_axis = positions[-3:, :, :, None] * frequencies.to(positions.device).float()
+                angles = self.rotary.recomposition_frequencies(by_axis).flatten(0, 1)
             scale = rope_setting(self.rotary, kind, "attention_scaling")
             self._ropes[kind] = Rope(angles, angles.shape[1], scale)
         return self._ropes.get(kind)

@@ -1,6 +1,5 @@
 """``convert``."""
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,12 +11,12 @@ from transformers.integrations import moe
 from lamina.common.recipe import Recipe
 from lamina.pytorch.hf import families
 from lamina.pytorch.hf.attention import Attention
-from lamina.pytorch.hf.backbone import Backbone
+from lamina.pytorch.hf.backbone import Backbone, MaskMaker
 from lamina.pytorch.hf.layer import Layer
 from lamina.pytorch.hf.mlp import MLP, Experts
 from lamina.pytorch.hf.model import Model, convert_head
 from lamina.pytorch.hf.norm import RMSNorm
-from lamina.pytorch.hf.override import override, part_of
+from lamina.pytorch.hf.override import is_linear, override, part_of
 from lamina.pytorch.hf.projection import Linear
 from lamina.pytorch.hf.recognition import recognize
 from lamina.pytorch.hf.stored import store
@@ -25,7 +24,6 @@ from lamina.pytorch.quantization.model_init import WEIGHT_STORAGE, WeightStorage
 from lamina.pytorch.quantization.region import check_context
 
 Module = TypeVar("Module", bound=nn.Module)
-_LINEAR = nn.Linear.forward
 _ROUTERS = {"gate", "router", "shared_expert_gate"}
 """A rounding error in one of these would send a token to another expert."""
 
@@ -100,6 +98,8 @@ def _part_for(module: Any) -> object | None:
         return Experts() if dispatches else None
     if kind == "backbone" and (form := recognize(module, families.BACKBONES)) is not None:
         return Backbone(module, form, bool(recognize(module.rotary_emb, families.ROTARIES)))
+    if "language_model" in module._modules and recognize(module, families.MASK_MAKERS):
+        return MaskMaker(module)
     if kind not in _PARTS:
         return Model(module) if kind else None
     table, part = _PARTS[kind]
@@ -109,16 +109,12 @@ def _part_for(module: Any) -> object | None:
     return Attention(form, type(module).forward) if part is Attention else part(form)
 
 
-def _is_linear(module: Any) -> bool:
-    return isinstance(module, nn.Linear) and inspect.unwrap(type(module).forward) is _LINEAR
-
-
 def block_linears(module: nn.Module, repeated: bool) -> Iterator[nn.Module]:
     """The ``nn.Linear`` modules inside a list of blocks, other than routers and adapters."""
     for name, child in module.named_children():
         if name in _ROUTERS or (isinstance(child, nn.ModuleDict) and hasattr(module, "base_layer")):
             continue
-        if repeated and _is_linear(child):
+        if repeated and is_linear(child):
             yield child
         yield from block_linears(child, repeated or isinstance(child, nn.ModuleList))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 
 from lamina.common.prologue import activation_of
+from lamina.pytorch.hf.override import is_sharded
 from lamina.pytorch.moe.dispatch import route
 from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.moe.routed_linear import Projection, routed_linear, suits_kernels
@@ -53,7 +54,7 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
     if native and not grouped and down.shape[1] % 8 == down.shape[2] % 8 == 0:
         # PyTorch has a grouped GEMM for GPUs that Lamina's is not written for.
         return moe.grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)
-    recast = is_traced(x) or getattr(module, "_is_fsdp_managed_module", False)
+    recast = is_traced(x) or is_sharded(module)
     first = Projection(key, dtype, x.dtype, True, bool(module.is_transposed), grouped, recast)
     wide = torch.promote_types(dtype, torch.float32)
     routes, by_row = route(top_k_index, top_k_weights.to(wide), up.shape[0])

@@ -56,6 +56,8 @@ class BackboneForm(NamedTuple):
     causal: bool = True
     bare: bool = True
     """Whether the first layer gets the embeddings as they are, and the last norm is ``norm``."""
+    axes: bool = False
+    """Whether a token may have a position in time, height and width, after one in the text."""
 
 
 NORMS = {
@@ -69,6 +71,8 @@ MLPS = {
     "phi.PhiMLP": MLPForm(("fc1",), "activation_fn", "fc2", gated=False),
     "mixtral.MixtralSparseMoeBlock": MLPForm(),
     "qwen3_moe.Qwen3MoeSparseMoeBlock": MLPForm(),
+    "qwen2_moe.Qwen2MoeSparseMoeBlock": MLPForm(),
+    "olmoe.OlmoeSparseMoeBlock": MLPForm(),
     "gpt_oss.GptOssMLP": MLPForm(),
     "deepseek_v3.DeepseekV3MoE": MLPForm(),
     "modernbert.ModernBertMLP": MLPForm(),
@@ -77,13 +81,16 @@ ATTENTIONS = {
     "llama.LlamaAttention": AttentionForm(),
     "mistral.MistralAttention": AttentionForm(),
     "qwen2.Qwen2Attention": AttentionForm(),
+    "qwen2_5_vl.Qwen2_5_VLAttention": AttentionForm(),
     "qwen3.Qwen3Attention": AttentionForm(qk_norm="bshd"),
+    "qwen3_vl.Qwen3VLTextAttention": AttentionForm(qk_norm="bshd"),
     "gemma2.Gemma2Attention": AttentionForm(softcap=True),
     "gemma3.Gemma3Attention": AttentionForm(qk_norm="bhsd"),
     "phi3.Phi3Attention": AttentionForm(("qkv_proj",)),
     "olmo.OlmoAttention": AttentionForm(clips=True),
     "olmo2.Olmo2Attention": AttentionForm(qk_norm="bsw"),
     "olmo3.Olmo3Attention": AttentionForm(qk_norm="bsw"),
+    "olmoe.OlmoeAttention": AttentionForm(qk_norm="bsw", clips=True),
     "smollm3.SmolLM3Attention": AttentionForm(optional_rope=True),
     "gpt_oss.GptOssAttention": AttentionForm(sinks=True),
     "phi.PhiAttention": AttentionForm(()),
@@ -99,6 +106,8 @@ LAYERS = {
     "granite.GraniteDecoderLayer": LayerForm(scaled=True),
     "mixtral.MixtralDecoderLayer": LayerForm(),
     "gpt_oss.GptOssDecoderLayer": LayerForm(),
+    "qwen2_5_vl.Qwen2_5_VLDecoderLayer": LayerForm(),
+    "qwen3_vl.Qwen3VLTextDecoderLayer": LayerForm(),
     "phi.PhiDecoderLayer": LayerForm(parallel=True),
     "modernbert.ModernBertEncoderLayer": LayerForm(("attn_norm", "mlp_norm"), attention="attn"),
 }
@@ -106,6 +115,9 @@ BACKBONES = {
     "llama.LlamaModel": BackboneForm(),
     "mistral.MistralModel": BackboneForm("all"),
     "qwen2.Qwen2Model": BackboneForm("typed"),
+    "ministral.MinistralModel": BackboneForm("typed"),
+    "qwen2_moe.Qwen2MoeModel": BackboneForm("typed"),
+    "olmoe.OlmoeModel": BackboneForm(),
     "gemma.GemmaModel": BackboneForm(),
     "gemma2.Gemma2Model": BackboneForm("typed"),
     "gemma3.Gemma3TextModel": BackboneForm("typed"),
@@ -116,6 +128,9 @@ BACKBONES = {
     "gpt_oss.GptOssModel": BackboneForm("typed"),
     "deepseek_v3.DeepseekV3Model": BackboneForm(),
     "modernbert.ModernBertModel": BackboneForm("typed", causal=False, bare=False),
+    "qwen2_5_vl.Qwen2_5_VLTextModel": BackboneForm("typed", axes=True),
+    "qwen3_vl.Qwen3VLTextModel": BackboneForm(axes=True),
+    "qwen3_vl_moe.Qwen3VLMoeTextModel": BackboneForm(axes=True),
 }
 ROTARIES = dict.fromkeys(
     [
@@ -127,9 +142,13 @@ ROTARIES = dict.fromkeys(
         "mixtral.MixtralRotaryEmbedding",
         "gpt_oss.GptOssRotaryEmbedding",
         "modernbert.ModernBertRotaryEmbedding",
+        "qwen2_5_vl.Qwen2_5_VLRotaryEmbedding",
+        "qwen3_vl.Qwen3VLTextRotaryEmbedding",
     ],
     True,
 )
 """The angles are positions times ``inv_freq``; cos and sin are times ``attention_scaling``."""
+MASK_MAKERS = {"gemma3.Gemma3Model": True}
+"""Vision models that make the masks for their language model, unless they are given a dict."""
 PLAIN_HEADS = {"llama.LlamaForCausalLM": True}
 """The logits are ``lm_head`` of the backbone's output."""

@@ -23,11 +23,13 @@ class Source:
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.tensors: list[Any] = [x, weight, bias]
         self.dtype = autocast_dtype(x) or x.dtype
+        self.hooked = False
+        """Whether backward must reach the logits' hooks, even without a gradient for them."""
 
     def keep(self) -> None:
         """Copy the parameters, which an optimizer may change, or FSDP free, before a read."""
-        x, *parameters = self.values()
-        self.tensors = [x, *[p if p is None else p.clone() for p in parameters]]
+        x, *parameters = [t if t is None else t.detach() for t in self.tensors]
+        self.tensors = [x, *_copies(parameters, self.dtype)]
 
     def values(self) -> list[Any]:
         """The tensors in the type that the head computes in, outside the graph."""
@@ -74,7 +76,7 @@ class Logits(Tensor):
         x = as_matrix(x)
         if rows is not None:
             x, target = x.index_select(0, rows), target.index_select(0, rows)
-        return linear_cross_entropy(
+        loss = linear_cross_entropy(
             x,
             weight,
             target,
@@ -85,6 +87,7 @@ class Logits(Tensor):
             logit_scale=scale * (cap or 1.0),
             fp8=True,
         )
+        return _After.apply(loss, self) if self.source.hooked else loss
 
     def _finished(self) -> Tensor:
         if not self._cell:
@@ -145,6 +148,30 @@ for _name in ("__repr__", "__reduce_ex__", "__deepcopy__"):
 def defer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Logits:
     """``F.linear(x, weight, bias)``, for later."""
     return _Deferred.apply(Source(x, weight, bias), x, weight, bias)
+
+
+def defer_sharded(x: Tensor, weight: Tensor, bias: Tensor | None) -> Logits:
+    """For a head whose hooks free its parameters at once, and wait for the logits' gradient."""
+    weight, bias = _copies([weight, bias], weight.dtype)
+    logits = defer(x, weight, bias)
+    logits.source.hooked = True
+    return logits
+
+
+def _copies(tensors: list[Any], dtype: torch.dtype) -> list[Any]:
+    return [t if t is None else t.to(dtype, copy=True) for t in tensors]
+
+
+class _After(torch.autograd.Function):
+    """Puts the logits into the loss's graph, where they get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
 
 
 class _Deferred(torch.autograd.Function):

@@ -71,6 +71,6 @@ class Experts:
     def declines(self, module: Any) -> str:
         """Why the module runs its own forward; nothing if it does not."""
         name = module.config._experts_implementation
-        if name not in (None, "eager", "grouped_mm", "batched_mm", experts.NAME):
+        if name not in (None, "auto", "eager", "grouped_mm", "batched_mm", experts.NAME):
             return f"the config names the implementation {name!r}"
         return experts.declines(module)

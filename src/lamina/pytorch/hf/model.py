@@ -12,8 +12,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from lamina.common.recipe import Recipe
 from lamina.pytorch.hf.attention import CACHE
-from lamina.pytorch.hf.logits import Logits, defer
-from lamina.pytorch.hf.override import has_hooks, override
+from lamina.pytorch.hf.logits import Logits, defer, defer_sharded
+from lamina.pytorch.hf.override import SHARDERS, has_hooks, is_linear, is_sharded, override, part_of
 from lamina.pytorch.quantization.region import autocast
 from lamina.pytorch.runtime.autocast_state import current_region
 
@@ -111,14 +111,17 @@ class Model:
 
 
 class Head:
-    """While a loss is being computed for training, the logits wait until someone reads them."""
+    """While a loss is being computed, the logits wait until someone reads them."""
 
     def __call__(self, module: Any, own: Any, /, input: Tensor) -> Tensor:
         call = current_call()
-        if call is None or call.kwargs.get("labels") is None or not torch.is_grad_enabled():
+        if call is None or call.kwargs.get("labels") is None or type(input) is not Tensor:
             return own(module, input)
-        if declines_head(call.model, module) or type(input) is not Tensor:
+        small = not torch.is_grad_enabled() and input.numel() <= input.shape[-1] ** 2
+        if small or declines_head(call.model, module):  # no larger than the weight's copy
             return own(module, input)
+        if has_hooks(module, ()) or has_hooks(call.model.lm_head, ()):
+            return defer_sharded(input, module.weight, module.bias)
         logits = defer(input, module.weight, module.bias)
         call.deferred.append(logits.source)
         return logits
@@ -126,17 +129,27 @@ class Head:
 
 def convert_head(model: Any) -> None:
     """Also called before each use, since ``resize_token_embeddings`` makes a new head."""
-    if type(head := getattr(model, "lm_head", None)) is nn.Linear:
-        override(head, Head())
+    for head in _heads(model):
+        if is_linear(head) and part_of(head, object) is None:
+            override(head, Head())
+
+
+def _heads(model: Any) -> list[Any]:
+    """PEFT's ``modules_to_save`` calls the head, or a copy that an adapter trains."""
+    head = model._modules.get("lm_head")
+    if type(head).__name__.endswith("ModulesToSaveWrapper"):
+        return [head.original_module, *head.modules_to_save.values()]
+    return [head]
 
 
 def declines_head(model: Any, head: Any) -> str:
     """Why the loss needs finished logits; nothing if it does not."""
-    if model._modules.get("lm_head") != head:
+    if head not in _heads(model):
         return "it is wrapped, as by an adapter"
-    if has_hooks(head, ()):
+    if has_hooks(head, SHARDERS) or has_hooks(model.lm_head, SHARDERS):
         return "it has a hook or a wrapped forward"
-    if type(head.weight) not in (nn.Parameter, Tensor):
+    whole_in_a_call = is_sharded(head) and current_call() is None
+    if type(head.weight) not in (nn.Parameter, Tensor) and not whole_in_a_call:
         return f"its weight is a {type(head.weight).__name__}"
     return ""
 

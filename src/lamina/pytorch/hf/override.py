@@ -5,6 +5,7 @@ object in ``module._lamina`` with the module, the class's own ``forward``, and t
 object is no module and holds no parameter, so names, keys and the order of both stay as they were.
 """
 
+import inspect
 from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
@@ -14,8 +15,11 @@ from torch.nn.modules import module as torch_module
 from lamina.pytorch.module.quantized_weights import apply_to
 
 Part = TypeVar("Part")
+_LINEAR = nn.Linear.forward
 COLLECTORS = ("transformers.utils.output_capturing",)
 """The home of the hooks that transformers leaves behind to collect hidden states."""
+SHARDERS = "torch.distributed.fsdp", "torch.distributed._composable"
+"""The homes of FSDP's hooks, which gather and free a module's parameters."""
 
 
 def override(module: Any, part: object) -> None:
@@ -35,6 +39,16 @@ def fusable(module: Any, kind: type[Part]) -> Part | None:
     """:func:`part_of` a module that need not be called, since nothing would notice."""
     part = part_of(module, kind)
     return None if part is None or is_watched(module) else part
+
+
+def is_linear(module: Any) -> bool:
+    """Whether its class computes what ``nn.Linear`` does."""
+    return isinstance(module, nn.Linear) and inspect.unwrap(type(module).forward) is _LINEAR
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 holds its parameters, which are then whole only during a call."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def is_watched(module: nn.Module) -> bool:

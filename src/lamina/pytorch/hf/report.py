@@ -12,7 +12,7 @@ from lamina.pytorch.hf.conversion import role
 from lamina.pytorch.hf.layer import Layer
 from lamina.pytorch.hf.mlp import MLP, Experts
 from lamina.pytorch.hf.model import Head, Model, declines_head
-from lamina.pytorch.hf.override import is_watched, part_of
+from lamina.pytorch.hf.override import fusable, is_sharded, is_watched, part_of
 from lamina.pytorch.hf.projection import Linear, Pieces
 
 
@@ -78,8 +78,15 @@ def _block_state(module: Any, part: Attention | MLP) -> str:
         return f"not fused: {activation} has a hook or no kernel"
     groups = part.children(module)
     names = {id(child): name for name, child in module.named_children()}
-    called = [names[id(c)] for group in groups for c in group if Pieces.of([c]) is None]
+    called = [names[id(c)] for group in groups for c in group if _is_called(c)]
     if called:
         return f"calls {', '.join(called)}, for a hook, an adapter other than LoRA or a quantizer"
-    adapted = any(pieces.adapters for group in groups if (pieces := Pieces.of(group)))
+    adapted = any(hasattr(child, "lora_A") for group in groups for child in group)
     return "fused, with LoRA" if adapted else "fused"
+
+
+def _is_called(child: Any) -> bool:
+    if not is_sharded(child):
+        return Pieces.of([child]) is None
+    plain = fusable(getattr(child, "base_layer", child), Linear) is not None
+    return not plain or is_watched(child) or bool(getattr(child, "lora_variant", None))
