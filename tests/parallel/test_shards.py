@@ -114,7 +114,7 @@ def test_a_copy_keeps_its_group(two):
     assert copy.copy(mlp).tp_group is two.group
 
 
-def resumes_exactly(ranks, build, folder):
+def resumes_exactly(ranks, build, folder, apart=False):
     def start(seed):
         torch.manual_seed(seed)
         module = build()
@@ -135,8 +135,10 @@ def resumes_exactly(ranks, build, folder):
     saved, resumed = start(0), start(1)
     for seed in range(2):
         step(*saved, seed)
-    dcp.save(state_of(saved), checkpoint_id=folder)
-    dcp.load(state := state_of(resumed), checkpoint_id=folder)
+    stored, state = state_of(saved), state_of(resumed)
+    for part in state if apart else [None]:
+        dcp.save(stored.get(part, stored), checkpoint_id=folder / (part or ""))
+        dcp.load(state.get(part, state), checkpoint_id=folder / (part or ""))
     dsd.set_state_dict(
         *resumed, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
@@ -148,6 +150,7 @@ def resumes_exactly(ranks, build, folder):
 def test_a_distributed_checkpoint_has_every_shard(two, tmp_path):
     build = partial(SHARDED["layer"], tp_group=two.group, sequence_parallel=True)
     resumes_exactly(two, build, tmp_path)
+    resumes_exactly(two, build, tmp_path, apart=True)
     with pytest.raises(dcp.CheckpointException, match="Missing key"):
         dcp.load({"model": LAYER().state_dict()}, checkpoint_id=tmp_path)
 

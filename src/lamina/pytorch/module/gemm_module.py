@@ -16,6 +16,7 @@ from lamina.pytorch.comm.operators import gather_rows, sum_gradient
 from lamina.pytorch.linear.call import LinearState, Result, linear
 from lamina.pytorch.linear.plan import NO_ACTIVATION, Gemm, LinearOptions
 from lamina.pytorch.module import quantized_weights
+from lamina.pytorch.module.distributed_checkpoint import watch_shard
 from lamina.pytorch.module.parameters import (
     Initializer,
     InitOnly,
@@ -103,13 +104,22 @@ class GemmModule(ParameterModule):
 
     def _note_shard(self) -> None:
         self._linear_state.scales.first_shard = not (self._parallel.sharded and self._parallel.rank)
+        if (shard := self._shard()).ranks > 1:
+            watch_shard(self, shard)
+
+    def _shard(self) -> extra_state.Weights:
+        parallel = self._parallel
+        if not parallel.sharded or self.tp_group is None:
+            return extra_state.Weights()
+        peer = dist.get_global_rank(self.tp_group, (parallel.rank + 1) % parallel.size)
+        return extra_state.Weights(0, parallel.rank, parallel.size, peer)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._note_shard()
         group, saved = self.tp_group, self._parallel.group
         if saved is not None and (group is None or Group.of("tp_group", group) != saved):
             self.set_tensor_parallel_group(None)  # another process has loaded the pickle
+        self._note_shard()
 
     def backward_dw(self) -> None:
         """With ``delay_wgrad_compute``, give the weights the gradients of the oldest backward pass
@@ -167,11 +177,7 @@ class GemmModule(ParameterModule):
 
     def get_extra_state(self) -> torch.Tensor:
         """The delayed scales and their history, and what the weights are; often no bytes."""
-        parallel = self._parallel
-        weights = extra_state.Weights(quantized_weights.has_masters(self))
-        if parallel.sharded and self.tp_group is not None:
-            peer = dist.get_global_rank(self.tp_group, (parallel.rank + 1) % parallel.size)
-            weights = weights._replace(rank=parallel.rank, ranks=parallel.size, peer=peer)
+        weights = self._shard()._replace(masters=quantized_weights.has_masters(self))
         return extra_state.encode(self._linear_state.scales.snapshot(), weights)
 
     def set_extra_state(self, state: Any) -> None:

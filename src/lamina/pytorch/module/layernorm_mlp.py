@@ -99,6 +99,15 @@ class LayerNormMLP(GemmModule):
         self._add_gemm(ffn_hidden_size, [("fc2_", hidden_size)], output_layer_init_method, "row")
         self._finish()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("activation", "activation_params") and self._gemms:
+            settings = {"activation": self.activation, "activation_params": self.activation_params}
+            changed = activation_of(*(settings | {name: value}).values())
+            if changed.gated != self._activation.gated:
+                raise ValueError(f"fc1 was built for {self.activation}, and does not fit {value}")
+            self._activation = changed
+        super().__setattr__(name, value)
+
     def forward(self, inp: torch.Tensor, is_first_microbatch: bool | None = None) -> Any:
         """Return ``y``, then fc2's bias and the norm's output if they were asked for."""
         return self._returned(self._run(inp, is_first_microbatch))
