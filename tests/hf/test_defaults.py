@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lamina.common.recipe import Float8CurrentScaling
 from tests.hf.models import (
     PADDING,
     SIZES,
@@ -96,6 +97,28 @@ def test_a_hook_may_change_the_mask(build):
     for model in (oracle, ours):
         model.model.layers[1].self_attn.register_forward_pre_hook(bidirectional, with_kwargs=True)
     assert error(ours(tokens := ids()).logits, oracle(tokens).logits) < 2e-5
+
+
+def test_generate_runs_a_layers_hook_that_gets_keywords(build):
+    oracle, ours = pair(build())
+    for model in (oracle, ours):
+        steer = model.model.layers[1].register_forward_pre_hook
+        steer(lambda _, args, kwargs: ((args[0] + 1,), kwargs), with_kwargs=True)
+    wanted = oracle.generate(prompt := ids(1, 5), max_new_tokens=4, do_sample=False)
+    assert hf.generate(ours, prompt.tolist(), 4) == wanted[:, 5:].tolist()
+
+
+@torch.no_grad()
+def test_a_step_of_generation_casts_no_weight(build):
+    oracle, ours = pair(build())
+    hf.convert(ours, Float8CurrentScaling())
+    tokens, caches = ids(), [transformers.DynamicCache() for _ in range(2)]
+    in_fp8 = ours(tokens, past_key_values=caches[0]).logits
+    assert error(in_fp8, oracle(tokens).logits) > 0.005
+    for index, layer in enumerate(caches[0].layers):
+        caches[1].update(layer.keys.double(), layer.values.double(), index)
+    step = ours(tokens[:, :1], past_key_values=caches[0]).logits
+    assert error(step, oracle(tokens[:, :1], past_key_values=caches[1]).logits) < 2e-5
 
 
 def test_attention_that_was_made_bidirectional(build):

@@ -35,7 +35,7 @@ class Backbone(Model):
         super().__init__(model)
         self.form, self.rotary = form, type(model.rotary_emb) if rotary else None
 
-    def declines(self, model: Any) -> str:
+    def declines(self, model: Any, has_masks: bool = True) -> str:
         """Why the layers keep transformers' attention; nothing if they use Lamina's."""
         config = model.config
         name = config._attn_implementation or "eager"
@@ -58,7 +58,7 @@ class Backbone(Model):
                 return f"the forward of layer {index}'s attention is not known"
             if getattr(child, "is_causal", self.form.causal) != self.form.causal:
                 return f"is_causal has been changed in layer {index}"
-            if _sees_the_mask(layer) or _sees_the_mask(child):
+            if (has_masks and _sees_the_mask(layer)) or _sees_the_mask(child):
                 return f"a hook in layer {index} can read or change the mask"
         return ""
 

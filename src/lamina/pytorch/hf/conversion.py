@@ -39,7 +39,7 @@ def convert(model: Module, recipe: Recipe | None = None) -> Module:
     """
     check_context(True, recipe)
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    owners = [module for module in modules if isinstance(module, PreTrainedModel)]
+    owners: list[Any] = [module for module in modules if isinstance(module, PreTrainedModel)]
     if not owners:
         raise TypeError(
             f"model is a {type(model).__name__}; it must be, or hold, a model of transformers"
@@ -54,7 +54,8 @@ def convert(model: Module, recipe: Recipe | None = None) -> Module:
         if part_of(module, object) is None and (part := _part_for(module)) is not None:
             override(module, part)
     for owner in owners:
-        owner._lamina.recipe = recipe or owner._lamina.recipe  # type: ignore[union-attr]
+        part = owner._lamina
+        part.recipe, part.stored = recipe or part.recipe, part.stored or storage is not None
         for linear in block_linears(owner, False):
             if part_of(linear, object) is None:
                 override(linear, Linear())

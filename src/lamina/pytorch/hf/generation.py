@@ -105,7 +105,7 @@ def _obstacle(model: Any) -> str:
     backbone = part_of(decoder, Backbone)
     if not recognize(model, families.PLAIN_HEADS) or backbone is None or not backbone.form.bare:
         return "own forward hf.generate would skip"
-    if reason := backbone.declines(decoder):
+    if reason := backbone.declines(decoder, has_masks=False):
         return f"attention hf.generate cannot replace: {reason}"
     rotary = backbone.known_rotary(decoder)
     if rotary is None or isinstance(rotary.rope_type, dict):

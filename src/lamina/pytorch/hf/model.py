@@ -75,14 +75,17 @@ class Model:
 
     def __init__(self, model: Any) -> None:
         self.recipe: Recipe | None = None
+        self.stored = False
+        """Whether the layers' weights are stored in FP8."""
         code = inspect.unwrap(type(model).forward).__code__
         self.names = code.co_varnames[1 : code.co_argcount]
 
     def __call__(self, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.region():
-            if len(args) > len(self.names) or any(n in kwargs for n in self.names[: len(args)]):
+        named = dict(zip(self.names, args, strict=False)) | kwargs
+        # For one token a row, casting a weight to FP8 moves more bytes than the GEMM would.
+        with nullcontext() if _decodes(named) and not self.stored else self.region():
+            if len(named) < len(args) + len(kwargs):
                 return own(model, *args, **kwargs)
-            named = dict(zip(self.names, args, strict=False)) | kwargs
             if torch.compiler.is_compiling() or _CALL.get() is not None:
                 return self._run(model, own, args, kwargs, named)
             if named.get("labels") is not None:
@@ -108,6 +111,14 @@ class Model:
     def loss_function(self, own: Any) -> Any:
         """What the model's ``loss_function`` gives."""
         return _causal_loss if own is ForCausalLMLoss and current_call() is not None else own
+
+
+def _decodes(kwargs: dict[str, Any]) -> bool:
+    """Whether this call is a step of generation."""
+    if torch.is_grad_enabled() or kwargs.get(CACHE, kwargs.get("past_key_values")) is None:
+        return False
+    inputs = [kwargs.get(name) for name in ("input_ids", "inputs_embeds")]
+    return any(isinstance(x, Tensor) and x.shape[1:2] == (1,) for x in inputs)
 
 
 class Head:
