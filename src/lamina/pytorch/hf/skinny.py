@@ -1,5 +1,6 @@
 """A decoding step through ``skinny_linear``: four launches a layer, beside attention's."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -58,10 +59,11 @@ class Skinny:
 
     def layer(self, layer: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
         """What ``layer(x, **keywords)`` gives for ``x [rows, 1, features]``."""
-        (qkv, out, up, down), attention, x = self._layers[layer], layer.self_attn, x[:, 0]
+        gemms: Sequence[_Gemm] = self._layers[layer]
+        (qkv, out, up, down), attention, x = gemms, layer.self_attn, x[:, 0]
         context = attention._lamina.attend(attention, skinny_linear(x, *qkv)[:, None], keywords)
-        x = skinny_linear(context[:, 0], *out, x)
-        return skinny_linear(skinny_linear(x, *up), *down, x)[:, None]
+        x = skinny_linear(context[:, 0], *out, addend=x)
+        return skinny_linear(skinny_linear(x, *up), *down, addend=x)[:, None]
 
     def logits(self, x: Tensor) -> Tensor:
         """The final norm and the output projection."""
