@@ -33,7 +33,7 @@ from lamina.pytorch.attention.offsets import cut_offsets
 from lamina.pytorch.attention.operator import attention
 from lamina.pytorch.attention.plan import Plan, Settings, plan_for
 from lamina.pytorch.comm.collectives import Group
-from lamina.pytorch.fused.heads import NO_WEIGHTS, Split, learns
+from lamina.pytorch.fused.heads import Split, learns
 from lamina.pytorch.module.base import BaseModule
 from lamina.pytorch.module.tensor_parallel import group_size
 from lamina.pytorch.runtime.device import resolve
@@ -324,7 +324,7 @@ class DotProductAttention(BaseModule):
     ) -> Any:
         """:meth:`_attend`, on what ``split_heads`` would make of a projection's output ``x``."""
         problem, inputs = self._inputs(plan, given, x, x, x, draw=True)
-        if weights is not NO_WEIGHTS and learns(weights):
+        if learns(weights):
             problem = plan.with_grad
         options = projected.Options(split, problem)
         out, top = projected.attend_projected(options, x, *tables, *weights, *inputs[3:])
