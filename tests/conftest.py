@@ -1,10 +1,15 @@
 """Markers and fixtures that decide where a test runs."""
 
+import gc
 import os
 from collections import Counter
 from importlib.util import find_spec
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores; their children inherit this
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -14,6 +19,37 @@ if not HAS_GPU:
 INTERPRETING = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The run that only compiles kernels need not import the other files, or JAX with them."""
+    if config.option.markexpr.startswith("(compiles)") and collection_path.match("test_*.py"):
+        return b"mark.compiles" not in collection_path.read_bytes() or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave a million objects, which each full collection of garbage would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a ``sampled`` test, all cases count as slow but the first that the quick tier can run."""
+    seen = set()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "sampled" in marks and not marks & {"gpu", "hopper", "slow"}:
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,4 @@
-"""Runs compat/tests, each file in a process of its own.
+"""Runs compat/tests, in other processes.
 
 Other packages change their behaviour when they can import ``transformer_engine``, so it is
 installed only into a temporary folder.
@@ -32,18 +32,25 @@ def site(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("topic", "device"),
-    [(topic, "cpu") for topic in NEEDS]
-    + [pytest.param(topic, "cuda", marks=pytest.mark.gpu) for topic in NEEDS if NEEDS[topic]],
+    ("topics", "device"),
+    [
+        ("names", "cpu"),
+        ("trainers megatron", "cpu"),
+        pytest.param("trainers", "cuda", marks=pytest.mark.gpu),
+        pytest.param("megatron", "cuda", marks=pytest.mark.gpu),
+    ],
 )
-def test_with_the_import_name_installed(topic, device, request, tmp_path):
-    if missing := [name for name in NEEDS[topic] if find_spec(name) is None]:
+def test_with_the_import_name_installed(topics, device, request, tmp_path):
+    needs = [name for topic in topics.split() for name in NEEDS[topic]]
+    if missing := [name for name in needs if find_spec(name) is None]:
         pytest.skip(f"needs {', '.join(missing)}, from the extra 'clients'")
     path = [str(request.getfixturevalue("site")), os.environ.get("PYTHONPATH")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
     if device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "tests")
-    report = python("pytest", *options, f"compat/tests/test_{topic}.py", **variables)
+    files = [f"compat/tests/test_{topic}.py" for topic in topics.split()]
+    report = python("pytest", *options, *files, **variables)
     assert " passed" in report

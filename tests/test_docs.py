@@ -5,23 +5,17 @@ on a CPU.
 """
 
 import hashlib
-import os
 import re
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.parallel.world import LOOPBACK
-
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]}
 SAMPLE = re.compile(r"^(<!-- needs a GPU -->\n+)?```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# Three have their own tests below. tests/jax/test_example.py runs the last, with JAX set up.
+# Two have their own tests below. The others have theirs in tests/parallel and tests/jax.
 APART = ("README.md", "huggingface.md", "parallelism.md", "jax.md")
 
 
@@ -39,6 +33,7 @@ def run(page, gpu=False):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in APART and script(page)])
+@pytest.mark.sampled
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run(page)
@@ -78,6 +73,7 @@ def test_the_readme_samples_run(device, tmp_path, monkeypatch):
     assert 0 < (saved.model.layers[0].mlp.up_proj.weight - before).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_the_hugging_face_samples_run(capsys):
     pytest.importorskip("transformers")
     try:
@@ -85,23 +81,6 @@ def test_the_hugging_face_samples_run(capsys):
     except OSError as reason:
         pytest.skip(f"cannot fetch the model: {reason}")
     assert "Paris" in capsys.readouterr().out
-
-
-def test_the_parallel_samples_run_on_two_ranks(tmp_path):
-    (tmp_path / "samples.py").write_text(script("parallelism.md"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-    environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
-    result = subprocess.run(
-        [*launcher, *address, tmp_path / "samples.py"],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
 
 
 def test_no_sample_escapes():

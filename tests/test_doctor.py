@@ -88,6 +88,7 @@ def test_check_without_a_gpu_is_not_a_pass(no_gpu):
         ((10, 0), "Triton", "native", "emulated"),
     ],
 )
+@pytest.mark.sampled
 def test_the_paths_of_each_generation(pretend, capability, kernels, fp8, blocks):
     pretend(*capability)
     code, text = doctor()
@@ -130,6 +131,7 @@ def gives(value):
         (lambda _: 1 / 0, 1, "FAILED first: ZeroDivisionError", "1 of 2 checks failed"),
     ],
 )
+@pytest.mark.sampled
 def test_check_reports_each_result(pretend, monkeypatch, run, code, line, summary):
     pretend(8, 0)
     listed = [
@@ -162,6 +164,7 @@ def test_every_check_passes_on_this_gpu():
         ),
     ],
 )
+@pytest.mark.sampled
 def test_who_provides_the_import_name(no_gpu, monkeypatch, tmp_path, installed, expected):
     for name, version in installed.items():
         folder = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"

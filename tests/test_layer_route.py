@@ -84,6 +84,7 @@ def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["padding", "packed", "qk norm"])
+@pytest.mark.versions
 def test_compiled_equals_eager(device, case):
     torch.compiler.reset()
     (layer, call), results = build(case, device), []

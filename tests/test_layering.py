@@ -43,15 +43,18 @@ def modules():
     return found
 
 
+@cache
 def imports():
     """Every (importer, imported name), those inside functions included."""
+    found = []
     for name, package, tree in modules():
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                yield from ((name, alias.name) for alias in node.names)
+                found += [(name, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((name, f"{base}.{alias.name}") for alias in node.names)
+                found += [(name, f"{base}.{alias.name}") for alias in node.names]
+    return found
 
 
 def layer(name):

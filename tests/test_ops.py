@@ -30,6 +30,7 @@ def test_an_mlp_follows_the_oracle(device, norm, activation):
     oracle.assert_follows(chain, chain, expected, torch.randn(5, 3, 24, device=device), 1e-5)
 
 
+@pytest.mark.slow
 def test_fp8_and_compiled(device):
     chain, x = mlp(device, ops.RMSNorm, "SwiGLU"), torch.randn(9, 24, device=device)
     with te.autocast(recipe=oracle.RECIPES["current"]()):

@@ -47,6 +47,7 @@ def wheel(repository, tmp_path_factory):
     return only
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_python_and_whole(wheel, repository):
     assert wheel.name == f"lamina-{lamina.__version__}-py3-none-any.whl"
     with zipfile.ZipFile(wheel) as archive:
@@ -58,11 +59,17 @@ def test_the_wheel_is_pure_python_and_whole(wheel, repository):
     assert any(name.endswith("/LICENSE") for name in metadata)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_readme_snippet_runs_outside_the_checkout(origin, wheel, repository, tmp_path):
+@pytest.mark.slow
+def test_an_installation_from_git_holds_what_the_wheel_does(wheel, repository, tmp_path):
+    requirement = f"git+{repository.as_uri()}"
+    python("-m", "pip", "wheel", *OFFLINE, requirement, cwd=tmp_path)
+    assert (tmp_path / wheel.name).read_bytes() == wheel.read_bytes()
+
+
+@pytest.mark.slow
+def test_the_readme_snippet_runs_outside_the_checkout(wheel, tmp_path):
     site = tmp_path / "site"
-    requirement = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
-    python("-m", "pip", "install", *OFFLINE, "--target", site, requirement, cwd=tmp_path)
+    python("-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, wheel, cwd=tmp_path)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     snippets = re.findall(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
     (snippet,) = [code for code in snippets if "backward()" in code]
@@ -73,6 +80,7 @@ def test_the_readme_snippet_runs_outside_the_checkout(origin, wheel, repository,
     assert "doctor" in python(site / "bin" / "lamina", "--help", cwd=tmp_path, path=site)
 
 
+@pytest.mark.slow
 def test_importing_lamina_imports_no_framework(tmp_path):
     code = "import sys, lamina, lamina.cli, lamina.common.recipe; print(*sys.modules)"
     loaded = set(python("-c", code, cwd=tmp_path).split())
@@ -81,15 +89,19 @@ def test_importing_lamina_imports_no_framework(tmp_path):
 
 
 @pytest.mark.parametrize("machine", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_importing_the_layers_does_not_start_cuda(machine, tmp_path):
+@pytest.mark.slow
+def test_neither_the_import_nor_a_call_on_the_cpu_starts_cuda(machine, tmp_path):
     code = """
 import sys, torch
 
 def started(*arguments):
     sys.exit("the import asked the CUDA driver")  # no `except Exception` can hide this
 
+real = torch.cuda._lazy_init, torch.cuda.is_available, torch.cuda.device_count
 torch.cuda._lazy_init = torch.cuda.is_available = torch.cuda.device_count = started
-import lamina.pytorch
+import lamina.pytorch as te
+torch.cuda._lazy_init, torch.cuda.is_available, torch.cuda.device_count = real
+te.DotProductAttention(1, 8)(*torch.ones(3, 2, 1, 1, 8))
 assert not torch.cuda.is_initialized()
 print(*sys.modules)
 """
@@ -98,6 +110,7 @@ print(*sys.modules)
     assert not loaded & {"nvmath", "cudnn"}  # torch._dynamo itself looks for Triton
 
 
+@pytest.mark.slow
 def test_the_cpu_trains_without_triton_nvmath_or_cudnn(tmp_path):
     code = """
 import sys

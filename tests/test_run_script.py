@@ -63,7 +63,7 @@ def test_it_installs_only_into_its_own_environment_and_only_once(run, tmp_path):
 
 def test_the_quick_tier_is_one_run_without_the_slow_tests(run):
     code, (call,) = run("quick")
-    assert code == 0 and call.endswith("|-m|(not slow and not compiles)")
+    assert code == 0 and call.endswith("|-m|(not (slow or compiles or gpu or hopper))")
 
 
 def test_fine_tuning_takes_the_users_model_and_text(run):

@@ -188,8 +188,8 @@ def test_what_is_declined(changes, sizes, reason):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize("size", [64, 128])
-def test_one_binary_a_direction_serves_every_length_and_mask(monkeypatch, size):
-    binaries = pretend.compile_only(monkeypatch, (9, 0))
+def test_one_binary_a_direction_serves_every_length_and_mask(monkeypatch, tmp_path, size):
+    binaries = pretend.compile_only(monkeypatch, (9, 0), metadata_in=tmp_path)
     for rows, batch, heads, left in [(1, 1, 1, -1), (1024, 16, 16, 1), (333, 7, 6, 16)]:
         problem = PACKED._replace(heads=heads, kv_heads=1, qk_size=size, v_size=size, left=left)
         q = torch.zeros(rows, heads, size, dtype=torch.bfloat16)

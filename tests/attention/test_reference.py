@@ -35,6 +35,7 @@ def test_wide_types_in_many_small_blocks(monkeypatch, name, dtype, bound):
 
 
 @pytest.mark.parametrize("window", [None, (3000, 0)])
+@pytest.mark.sampled
 def test_memory_is_linear_on_the_cpu(window):
     x = torch.randn(4096, 1, 1, 8, requires_grad=True)
     with profile(profile_memory=True) as trace:
@@ -70,6 +71,7 @@ def test_rows_of_hugely_negative_bias_are_still_normalised(device, hidden):
     assert not huge_bias_faults("reference", device, hidden)
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_normalise_such_rows_too(kernel_device):
     for hidden in (-1e9, torch.finfo(torch.bfloat16).min):
         assert not huge_bias_faults("triton", kernel_device, hidden)

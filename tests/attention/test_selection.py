@@ -1,10 +1,12 @@
 """Which back end runs, and what the user is told about it."""
 
+import logging
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ import torch
 
 import lamina.pytorch as te
 from lamina.common.attention_problem import AttentionProblem, Sizes
+from lamina.planning import attention_choice
 from lamina.planning.attention_choice import ranked
 from lamina.planning.cudnn_faults import known_faults
 from lamina.pytorch.attention import backends
@@ -134,14 +137,15 @@ def test_a_forced_back_end_that_cannot_run_raises_and_is_forgotten():
         te.attention_backend("flash")
 
 
-@pytest.mark.slow
-def test_debug_level_two_logs_the_call_the_refusals_and_the_choice():
-    script = """
-import sys, torch, lamina.pytorch as te
-te.DotProductAttention(1, 8)(*torch.ones(3, 2, 1, 1, 8))
-assert not torch.cuda.is_initialized() and "cudnn" not in sys.modules
-"""
-    log = python(script, NVTE_DEBUG="1", NVTE_DEBUG_LEVEL="2").stderr
+def test_debug_level_two_logs_the_call_the_refusals_and_the_choice(monkeypatch, capsys):
+    monkeypatch.setenv("NVTE_DEBUG", "1")
+    monkeypatch.setenv("NVTE_DEBUG_LEVEL", "2")
+    name = attention_choice._LOGGER.name
+    monkeypatch.setattr(attention_choice, "_LOGGER", logging.Logger(name))
+    monkeypatch.setattr(attention_choice, "_logger", cache(attention_choice._logger.__wrapped__))
+    selection._select.cache_clear()
+    te.DotProductAttention(1, 8)(*torch.ones(3, 2, 1, 1, 8))
+    log = capsys.readouterr().err
     for part in ("DotProductAttention", "qk_size=8", "triton declines", "the reference back end"):
         assert part in log
 

@@ -27,6 +27,7 @@ def normed(x, gamma, beta):
 
 
 @pytest.mark.parametrize("seed", range(15))
+@pytest.mark.sampled
 def test_against_autograd(kernel_device, seed):
     draw = random.Random(seed)
     groups, queries, keys = [(1, 3, 2), (2, 2, 1), (2, 1, 1), (1, 3, 0), (2, 0, 1)][seed % 5]

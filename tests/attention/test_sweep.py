@@ -26,6 +26,7 @@ def sweep(name, backends, device, draws, longest):
 
 # In float32 the CPU runs PyTorch's own fused kernel, which test_reference.py covers.
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "float32"])
+@pytest.mark.sampled
 def test_reference_on_the_cpu(name):
     assert sweep(name, ["reference"], torch.device("cpu"), 2, 70) == {"reference": 2}
 

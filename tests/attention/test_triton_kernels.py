@@ -52,6 +52,7 @@ def test_variant_in_the_interpreter(kernel_device, name):
 
 
 @pytest.mark.parametrize("window", [(0, 0), (63, 1), (64, 64), (129, 62)])
+@pytest.mark.sampled
 def test_windows_at_the_edges_of_tiles(kernel_device, window):
     lengths = {"q_lengths": (193,), "kv_lengths": (257,)}
     scenario = Scenario(mask="no_mask", heads=(1, 1), cross=True, window=window, **lengths)
@@ -66,6 +67,8 @@ def test_a_large_uneven_bias_and_mask_are_read_in_place(kernel_device, monkeypat
     assert not call.faults("triton")
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_rows_ahead_of_the_first_sequence_are_zeroed(kernel_device):
     inputs = packed_inputs(PACKED, 200, [0, 20, 25], [130, 160, 200], kernel_device)
     results = zip(both_ways(PACKED, inputs), both_ways(PACKED, inputs, "reference"), strict=True)
@@ -75,6 +78,7 @@ def test_rows_ahead_of_the_first_sequence_are_zeroed(kernel_device):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_bad_offsets_touch_nothing_outside_the_tensors(kernel_device, monkeypatch, seed):
     """Every tensor lies between fences of NaN, which must be neither read nor overwritten."""
     fences = []
@@ -125,8 +129,8 @@ def test_rows_whose_offsets_pass_32_bits():
 
 
 @pytest.mark.compiles
-def test_lengths_heads_and_windows_cause_no_compilation(monkeypatch):
-    binaries = pretend.compile_only(monkeypatch, (9, 0))
+def test_lengths_heads_and_windows_cause_no_compilation(monkeypatch, tmp_path):
+    binaries = pretend.compile_only(monkeypatch, (9, 0), metadata_in=tmp_path)
     for rows, batch, left, size in [(1, 1, -1, 64), (16, 16, 1, 40), (333, 7, 16, 8)]:
         problem = PACKED._replace(left=left, qk_size=size)
         offsets = [0] * (batch + 1)
@@ -141,9 +145,10 @@ def test_lengths_heads_and_windows_cause_no_compilation(monkeypatch):
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 @pytest.mark.parametrize("size", [128, 256])
 @pytest.mark.parametrize("has_tables", [False, True])
-def test_kernels_fit_shared_memory(monkeypatch, capability, size, has_tables):
+@pytest.mark.slow
+def test_kernels_fit_shared_memory(monkeypatch, tmp_path, capability, size, has_tables):
     """A float32 bias and a mask, both aligned and so prefetched, take the most."""
-    binaries = pretend.compile_only(monkeypatch, capability)
+    binaries = pretend.compile_only(monkeypatch, capability, metadata_in=tmp_path)
     problem = AttentionProblem("bfloat16", 1, 1, size, size, 1.0)
     q = torch.zeros(1, 16, 1, size, dtype=torch.bfloat16)
     inputs, bias = AttentionInputs(q, q, q), torch.zeros(1, 1, 16, 16)

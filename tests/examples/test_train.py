@@ -93,6 +93,7 @@ def test_each_recipe_computes_differently():
 
 
 @pytest.mark.parametrize("recipe", train.RECIPES)
+@pytest.mark.sampled
 def test_a_resumed_run_equals_an_uninterrupted_one(recipe):
     whole = run(f"fox.txt --recipe {recipe} --steps 4 --checkpoint whole.pt")
     run(f"fox.txt --recipe {recipe} --steps 2")
@@ -199,6 +200,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("misfit", MISFITS)
+@pytest.mark.sampled
 def test_a_checkpoint_that_does_not_fit_is_left_alone(misfit):
     spoil, message = MISFITS[misfit]
     run("fox.txt --steps 1")

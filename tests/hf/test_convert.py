@@ -68,6 +68,7 @@ HOOKED = ["", ".self_attn", ".self_attn.k_proj", ".self_attn.q_norm", ".mlp", ".
 
 
 @pytest.mark.parametrize("path", [*HOOKED, ".mlp.down_proj", ".input_layernorm"])
+@pytest.mark.sampled
 def test_a_hook_sees_and_changes_what_it_did(build, path):
     def hook(module, args, output):
         first = output[0] if isinstance(output, tuple) else output
@@ -170,6 +171,7 @@ ROPES = {
 
 
 @pytest.mark.parametrize("kind", ROPES)
+@pytest.mark.sampled
 def test_scaled_rope(build, kind):
     rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 2.0, **ROPES[kind]}
     oracle, ours = pair(build(rope_parameters=rope, max_position_embeddings=16))
@@ -191,6 +193,7 @@ def test_scaled_rope(build, kind):
     [{}, {"cache_implementation": "static"}, {"num_beams": 2}, {"use_cache": False}],
     ids=str,
 )
+@pytest.mark.sampled
 def test_the_models_own_generate(build, padding, options):
     oracle, ours = pair(build("qwen2"))
     inputs = {"input_ids": ids(), "attention_mask": torch.tensor(PADDING[padding])}
@@ -283,6 +286,7 @@ def test_compiles_to_one_graph(build, name, form):
 @pytest.mark.parametrize(
     "recipe", [DelayedScaling, Float8CurrentScaling, Float8BlockScaling], ids=lambda r: r.__name__
 )
+@pytest.mark.sampled
 def test_a_recipe_is_all_that_fp8_needs(build, device, recipe):
     model, tokens = build().to(device).train(), ids().to(device)
     ours, inside = hf.convert(copy.deepcopy(model), recipe=recipe()), hf.convert(model)
@@ -303,6 +307,7 @@ def test_a_recipe_is_all_that_fp8_needs(build, device, recipe):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled
 def test_delayed_scales_hold_in_a_recompute(build, reentrant):
     model, batches, found = build().train(), [ids(), ids(), ids()], []
     for checkpoints in (False, True):

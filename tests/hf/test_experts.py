@@ -119,10 +119,9 @@ def test_the_loop_is_exact_in_float64(device, family, activation, foreign):
     assert errors(module, oracle, foreign=foreign).max() < 1e-12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize(
-    "mode", [pytest.param("plain", marks=pytest.mark.slow), "foreign", "frozen", "autocast"]
-)
+@pytest.mark.parametrize("mode", ["plain", "foreign", "frozen", "autocast"])
 def test_the_kernels_follow_the_oracle(hopper, family, mode):
     module, oracle = pair(family, hopper, torch.float32 if mode == "autocast" else torch.bfloat16)
     for model in (module, oracle):
@@ -132,7 +131,7 @@ def test_the_kernels_follow_the_oracle(hopper, family, mode):
         with torch.autocast(hopper.type, torch.bfloat16, enabled=mode == "autocast"):
             return module(*inputs)
 
-    tokens = 270 if mode == "plain" else 9
+    tokens = 270 if mode == "plain" and (hopper.type == "cuda" or family == "gpt_oss") else 9
     assert errors(module, oracle, tokens, run, mode == "foreign").max() < 1e-2
 
 

@@ -32,6 +32,8 @@ def batch(form):
     return real, {"input_ids": tokens, "labels": labels, **inputs}
 
 
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_loss_logits_and_gradients(build, family):
     oracle, ours = pair(build(family))
     assert list(ours.state_dict()) == list(oracle.state_dict())
@@ -47,6 +49,7 @@ def test_every_known_family_is_recognized(build, family):
     assert ("not known" in report) == (family == "cohere"), report
 
 
+@pytest.mark.sampled
 def test_fp8_holds_in_a_recompute(build, family):
     plain = build(family).train()
     results, (_, inputs) = [], batch("right")
@@ -71,6 +74,7 @@ def test_training_in_float16(build, name):
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.sampled
 def test_a_cache_filled_from_a_padded_batch_continues(build, family, padding):
     if family == "modernbert":
         pytest.skip("an encoder has no cache")

@@ -50,6 +50,7 @@ def check_random_schedule(oracle, ours, seed, bound, monkeypatch):
 
 
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(GENERATING)])
+@pytest.mark.sampled
 def test_random_schedules(build, name, seed, monkeypatch):
     ours = hf.convert(build(name))
     check_random_schedule(oracle_for(ours), ours, seed, 0, monkeypatch)
@@ -123,6 +124,7 @@ def test_inside_fp8_autocast(build, device, recipe):
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.7, 1.0), (1.3, 0.6), (1.0, 0.0), (1e-40, 1)])
+@pytest.mark.sampled
 def test_sampling_follows_the_distribution(build, device, temperature, top_p):
     ours = hf.convert(build(num_hidden_layers=1).to(device))
     # With no layer's output and equal embeddings, every step has the same logits.

@@ -50,6 +50,8 @@ def compare(oracle, ours, bound=2e-5):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_before_and_after_convert(build, name):
     base = build("qwen3", mlp_bias=True)
     oracle, first = pair(adapted(copy.deepcopy(base), **CONFIGS[name]))
@@ -120,6 +122,7 @@ def test_checkpointing_under_autocast(build, reentrant):
     [None, Float8CurrentScaling(), Float8BlockScaling(), DelayedScaling()],
     ids=lambda r: type(r).__name__,
 )
+@pytest.mark.sampled
 def test_a_base_that_is_stored_in_fp8(build, device, recipe):
     plain = adapted(build(intermediate_size=96))
     with te.quantized_model_init(recipe=recipe):

@@ -60,6 +60,7 @@ def test_logits_that_are_read_after_a_step_are_those_of_the_call(build):
     assert error(output.logits, oracle(tokens).logits) < 2e-5
 
 
+@pytest.mark.versions
 def test_logits_behave_as_a_tensor(build, tmp_path):
     ours, tokens = hf.convert(build()), ids()
     expected = ours(tokens).logits.detach()

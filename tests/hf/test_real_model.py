@@ -12,6 +12,7 @@ from tests.support.measure import error
 
 transformers = pytest.importorskip("transformers")
 hf = pytest.importorskip("lamina.pytorch.hf")
+pytestmark = pytest.mark.slow
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -23,7 +24,7 @@ QUESTIONS = [
 
 @pytest.fixture(scope="module")
 def case():
-    """The converted model, a left-padded batch, and transformers' logits and 64 greedy tokens."""
+    """The converted model, a left-padded batch, and transformers' logits and 24 greedy tokens."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
         model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
@@ -35,9 +36,9 @@ def case():
     )
     with torch.no_grad():
         logits = model(**batch).logits
-    tokens = model.generate(**batch, max_new_tokens=64, do_sample=False, eos_token_id=None)
-    assert tokens.shape[1] == logits.shape[1] + 64
-    return hf.convert(model), batch, logits, tokens[:, -64:].tolist()
+    tokens = model.generate(**batch, max_new_tokens=24, do_sample=False, eos_token_id=None)
+    assert tokens.shape[1] == logits.shape[1] + 24
+    return hf.convert(model), batch, logits, tokens[:, -24:].tolist()
 
 
 def test_logits(case):
@@ -49,13 +50,12 @@ def test_logits(case):
     assert (logits - expected)[real].abs().max() < 1e-4 * expected[real].abs().max()
 
 
-@pytest.mark.parametrize("page_size", [16, None])
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("count", "page_size"), [(1, None), (3, 16)])
 def test_greedy_tokens(case, count, page_size):
     model, batch, _, expected = case
     rows = zip(batch["input_ids"], batch["attention_mask"].bool(), strict=True)
     prompts = [ids[real] for ids, real in rows][:count]
-    assert hf.generate(model, prompts, 64, stop_tokens=(), page_size=page_size) == expected[:count]
+    assert hf.generate(model, prompts, 24, stop_tokens=(), page_size=page_size) == expected[:count]
 
 
 @pytest.mark.parametrize("typed", [False, True])

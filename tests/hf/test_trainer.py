@@ -41,6 +41,8 @@ def trainer(model, folder, rows):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_training_resuming_and_evaluation(build, tmp_path):
     masks = torch.arange(12) < torch.randint(2, 13, (8, 1))
     rows = [

@@ -153,6 +153,7 @@ def places():
 
 
 @pytest.mark.parametrize(("name", "place"), list(places()))
+@pytest.mark.sampled
 def test_outputs_and_gradients_match_float64(name, place):
     case = CASES[name]
     if place == "interpreter":  # whose time goes by the number of programs
@@ -213,6 +214,7 @@ def test_a_causal_window_holds_without_a_causal_type():
     assert_near(module.apply({}, *qkv), plain_attention(*qkv, causal=True), 1e-5)
 
 
+@pytest.mark.slow
 def test_too_many_traced_segments_give_a_nan_in_their_row():
     module = te.flax.DotProductAttention(8, 1, qkv_layout="t3hd", max_segments_per_seq=2)
     ids = np.array([[1, 1, 2, 3], [1, 2, 2, 0]])

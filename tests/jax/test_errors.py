@@ -145,6 +145,7 @@ BAD = {
 
 
 @pytest.mark.parametrize(("kind", "message"), [(k, m) for k, calls in BAD.items() for m in calls])
+@pytest.mark.sampled
 def test_bad_input_is_named(kind, message):
     with pytest.raises(kind, match=message):
         BAD[kind][message]()

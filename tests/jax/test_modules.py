@@ -37,6 +37,7 @@ def test_the_default_layer_has_transformer_engines_parameters():
     }
 
 
+@pytest.mark.slow
 def test_unfused_projections_equal_fused_ones_and_the_query_starts_smaller():
     x = noise(0, 5, 2, 64)
     fused, apart = (
@@ -57,6 +58,7 @@ def test_unfused_projections_equal_fused_ones_and_the_query_starts_smaller():
     "recipe",
     [None, Float8CurrentScaling(), pytest.param(Float8CurrentScaling(), marks=pytest.mark.gpu)],
 )
+@pytest.mark.sampled
 def test_dense_contracts_any_axes(recipe, rows):
     ours, theirs = (kind((2, 5), axis=(1, 3)) for kind in (modules.DenseGeneral, nn.DenseGeneral))
     x, grad = noise(0, rows, 4, 6, 7), noise(1, rows, 6, 2, 5)
@@ -85,6 +87,7 @@ def clamped(a, b):
         (("relu", "tanh", jnp.sin), lambda a, b, c: jax.nn.relu(a) * jnp.tanh(b) * jnp.sin(c)),
     ],
 )
+@pytest.mark.sampled
 def test_activations_multiply(activations, function):
     options = {"activations": activations, "activation_params": {"limit": 0.5}}
     mlp = modules.LayerNormMLP(10, return_layernorm_output=True, **options)
@@ -115,6 +118,7 @@ def test_relative_positions_fall_in_t5s_buckets():
 
 
 @pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
 def test_decoding_equals_the_whole_sequence(padded):
     options = {"enable_rotary_pos_emb": True, "window_size": (3, 0), "num_gqa_groups": 1}
     layer = modules.TransformerLayer(16, 16, 2, **options)
@@ -142,6 +146,7 @@ def test_decoding_equals_the_whole_sequence(padded):
 
 
 @pytest.mark.parametrize("form", ["lengths", "ids"])
+@pytest.mark.slow
 def test_a_default_layer_keeps_packed_sequences_apart(form):
     decoder = modules.TransformerLayerType.DECODER
     options = {"enable_rotary_pos_emb": True, "enable_relative_embedding": False}
@@ -160,6 +165,7 @@ def test_a_default_layer_keeps_packed_sequences_apart(form):
     assert_near(found, apply(variables, x[:, 4:], memory[:, 1:]), 1e-5)
 
 
+@pytest.mark.slow
 def test_statistics_do_not_overflow_in_float16():
     module = modules.MultiHeadAttention(8, 2, softmax_type="learnable", use_bias=True)
     grad, x = noise(0, 2, 1, 4, 16, dtype="float16")
@@ -171,6 +177,7 @@ def test_statistics_do_not_overflow_in_float16():
 
 
 @pytest.mark.parametrize("rate", ["hidden_dropout", "intermediate_dropout", "drop_path"])
+@pytest.mark.sampled
 def test_dropout_is_unbiased_and_follows_its_key(rate):
     rates = {"hidden_dropout": 0.0, "attention_dropout": 0.0, rate: 0.3}
     layer = modules.TransformerLayer(8, 8, 1, enable_relative_embedding=False, **rates)
@@ -196,6 +203,7 @@ def test_decoding_leaves_a_cache_of_numpy_arrays_alone():
 
 
 @pytest.mark.parametrize("window", [None, (2, 0)])
+@pytest.mark.sampled
 def test_decoding_takes_prompts_padded_on_the_right(window):
     module = modules.MultiHeadAttention(8, 2, attn_mask_type="padding_causal", window_size=window)
     x, mask = noise(0, 2, 8, 16), (np.arange(8) >= np.array([[6], [3]]))[:, None, None]

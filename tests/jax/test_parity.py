@@ -135,6 +135,8 @@ class Pair:
         pytest.param("llama", "delayed", "interpreter", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_a_float32_layer_agrees_with_pytorch(style, recipe, place):
     pair = Pair(style, RECIPES[recipe], place)
     tolerance = 1e-5 if recipe == "plain" else 2e-3  # FP8 itself is off by 5% to 15% here

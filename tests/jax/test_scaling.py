@@ -65,6 +65,7 @@ def test_the_default_recipe_is_current_scaling():
 
 
 @pytest.mark.parametrize("place", ["cpu", "interpreter", GPU])
+@pytest.mark.sampled
 def test_a_tensor_without_history_is_scaled_by_its_own_amax(place, variables):
     variables = checked_step(variables, 1e4 * X, 1e-9 * GRAD)
     amax = [abs(x).max() for x in (1e4 * X, variables["params"]["kernel"], 1e-9 * GRAD)]
@@ -128,6 +129,7 @@ def loss_of_a_vmap(variables, xs, grads):
 @pytest.mark.parametrize(
     ("loss", "runs"), [(loss_of_a_loop, 2), (loss_of_a_scan, 3), (loss_of_a_vmap, 30_000)]
 )
+@pytest.mark.sampled
 def test_a_module_may_run_several_times(loss, runs, variables):
     xs, grads = noise(1, 2, runs, 1, 16)
     xs[0] *= 20
@@ -196,6 +198,7 @@ def test_the_users_own_functions_set_the_scales():
         np.testing.assert_allclose(state_of(variables)["scale"][::2], wanted)
 
 
+@pytest.mark.versions
 def test_one_jitted_function_follows_each_region_and_thread(variables):
     wanted = X @ variables["params"]["kernel"]
 

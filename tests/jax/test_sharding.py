@@ -72,6 +72,8 @@ def test_a_sharded_layer_equals_the_whole_one(options, recipe, kind, context):
 
 @pytest.mark.filterwarnings("ignore:.*with mesh:DeprecationWarning")
 @pytest.mark.parametrize("groups", [8, 2])
+@pytest.mark.slow
+@pytest.mark.versions
 def test_attention_sends_nothing_between_devices(groups):
     module = te.flax.DotProductAttention(8, 8, groups, qkv_layout="thd_thd_thd")
     lengths = SequenceDescriptor.from_seqlens(np.array([[3, 4], [8, 0], [1, 1], [2, 6]]))
@@ -138,6 +140,7 @@ def test_a_layer_runs_inside_the_callers_shard_map(place, recipe, manual):
 
 @pytest.mark.parametrize("place", ["interpreter", GPU])
 @pytest.mark.slow
+@pytest.mark.versions
 def test_lengths_a_bias_and_dropout_work_inside_the_callers_shard_map(place):
     module = te.flax.DotProductAttention(16, 1, attention_dropout=0.2, softmax_type="off_by_one")
     (grad, q), bias = noise(0, 2, 1, 8, 1, 16), noise(1, 1, 1, 8, 8)

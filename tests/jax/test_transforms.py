@@ -13,6 +13,7 @@ RECIPE = DelayedScaling(amax_history_len=3)
 
 @pytest.mark.parametrize("place", ["cpu", GPU])
 @pytest.mark.slow
+@pytest.mark.versions
 def test_vmap_scan_and_remat_equal_a_loop(place):
     # On a GPU this is the gpt layer of test_parity.py, whose kernels are compiled already.
     hidden, rows, dtype = (256, 160, "bfloat16") if place == "gpu" else (16, 6, "float32")

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lamina
+from lamina.pytorch.runtime import launch
 from tests.support import pretend
 
 pytest.importorskip("triton")
@@ -39,13 +40,36 @@ def launched_kernels():
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=["sm_90", "sm_80"])
-def test_every_kernel_compiles(capability, monkeypatch):
-    binaries = pretend.compile_only(monkeypatch, capability)
+def test_every_kernel_compiles(monkeypatch):
+    """Each in the first form that a check launches."""
+    binaries, seen = pretend.compile_only(monkeypatch, (9, 0)), set()
+    compile_spec = launch._run
+
+    def once(spec, tensors, device):
+        if spec.kernel.fn not in seen:
+            seen.add(spec.kernel.fn)
+            compile_spec(spec, tensors, device)
+
+    monkeypatch.setattr(launch, "_run", once)
     for check in CHECKS:
-        if check.suits(capability):
+        if check.suits((9, 0)):
             check.run(torch.device("cpu"))
-    assert binaries
     assert all(binary.asm["cubin"] for binary in binaries)
-    if capability == (9, 0):
-        assert launched_kernels() <= {binary.name for binary in binaries}
+    assert launched_kernels() <= {binary.name for binary in binaries}
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("check", "capability"),
+    [
+        pytest.param(check, (major, 0), id=f"sm_{major}0-{check.name}")
+        for major in (9, 8)
+        for check in CHECKS
+        if check.suits((major, 0))
+    ],
+)
+def test_every_check_compiles(check, capability, monkeypatch):
+    binaries = pretend.compile_only(monkeypatch, capability)
+    check.run(torch.device("cpu"))
+    assert binaries and all(binary.asm["cubin"] for binary in binaries)

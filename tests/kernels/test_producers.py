@@ -85,6 +85,7 @@ def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
 @SHAPES
 @pytest.mark.parametrize("dtype", [E4, E5])
 @pytest.mark.parametrize("scaling", [*SCALINGS, "tiles"])
+@pytest.mark.versions
 def test_cast(kernel_device, scaling, dtype, shape):
     x = random(kernel_device, *shape) * torch.logspace(-3, 1, shape[1]).to(kernel_device).bfloat16()
     sums = "float32" if dtype == E5 else None

@@ -57,8 +57,8 @@ def test_against_float64(kernel_device, case):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(("capability", "shared_kib"), [((8, 9), 99), ((9, 0), 227)], ids=str)
-def test_the_largest_tiles_fit_shared_memory(monkeypatch, capability, shared_kib):
-    binaries = pretend.compile_only(monkeypatch, capability)
+def test_the_largest_tiles_fit_shared_memory(monkeypatch, tmp_path, capability, shared_kib):
+    binaries = pretend.compile_only(monkeypatch, capability, metadata_in=tmp_path)
     for rows, n, in_fp8 in (
         (32, 8, False),
         (32, 8, True),
@@ -73,6 +73,7 @@ def test_the_largest_tiles_fit_shared_memory(monkeypatch, capability, shared_kib
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(("rows", "in_fp8"), [(1, False), (1, True), (32, False)])
+@pytest.mark.slow
 def test_pieces_are_read_in_vectors_as_wide_as_one_weights(monkeypatch, rows, in_fp8):
     binaries = pretend.compile_only(monkeypatch, (9, 0))
     for starts in ((), (64, 96)):

@@ -29,7 +29,7 @@ def backward(module, x, recipe=None, **options):
     y.square().sum().backward()
 
 
-def twins(kind, device, **options):
+def pair(kind, device, **options):
     prompt = oracle.randomize(MODULES[kind](device=device, **options))
     delayed = MODULES[kind](device=device, delay_wgrad_compute=True, **options)
     delayed.load_state_dict(prompt.state_dict())
@@ -48,7 +48,7 @@ def test_the_gradient_follows_the_oracle(device):
 @pytest.mark.parametrize("recipe", oracle.RECIPES)
 @pytest.mark.parametrize("kind", MODULES)
 def test_each_call_serves_the_oldest_backward(device, kind, recipe):
-    prompt, delayed = twins(kind, device)
+    prompt, delayed = pair(kind, device)
     batches, expected = torch.randn(2, 10, 24, device=device), []
     for x in batches:
         backward(prompt, x, oracle.RECIPES[recipe]())
@@ -65,7 +65,7 @@ def test_each_call_serves_the_oldest_backward(device, kind, recipe):
 
 @pytest.mark.parametrize("kind", ["linear", "mlp", "grouped"])
 def test_main_grad_and_hooks_wait_too(device, kind):
-    prompt, delayed = twins(kind, device, fuse_wgrad_accumulation=True)
+    prompt, delayed = pair(kind, device, fuse_wgrad_accumulation=True)
     x, fired = torch.randn(10, 24, device=device), []
     for weight in matrices(prompt) + matrices(delayed):
         weight.main_grad, weight.grad_added_to_main_grad = torch.ones_like(weight), False
@@ -84,7 +84,7 @@ def test_main_grad_and_hooks_wait_too(device, kind):
 
 def test_weights_held_in_fp8_and_frozen_ones(device):
     with te.quantized_model_init():
-        prompt, delayed = twins("mlp", device)
+        prompt, delayed = pair("mlp", device)
     prompt.load_state_dict(delayed.state_dict())
     x = torch.randn(10, 24, device=device)
     for module in (prompt, delayed):
@@ -95,6 +95,7 @@ def test_weights_held_in_fp8_and_frozen_ones(device):
     assert torch.equal(delayed.fc2_weight.grad, prompt.fc2_weight.grad)
 
 
+@pytest.mark.slow
 def test_a_tracer_is_refused():
     layer = te.Linear(8, 8, device="cpu", delay_wgrad_compute=True)
     with pytest.raises(Exception, match="delay_wgrad_compute under"):

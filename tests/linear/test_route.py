@@ -46,6 +46,8 @@ def assert_replays_like_plain(monkeypatch, module, run):
         ("recomputed", "current"),
     ],
 )
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_one_node_that_replays(kernel_device, replays, monkeypatch, kind, recipe):
     module = build(kind, kernel_device)
     run = lambda m: train(m, m, recipe, SHAPE, range(4), BF16)  # noqa: E731
@@ -55,6 +57,7 @@ def test_one_node_that_replays(kernel_device, replays, monkeypatch, kind, recipe
     assert all(n is None or "AccumulateGrad" in n.name() for n, _ in y.grad_fn.next_functions)
 
 
+@pytest.mark.slow
 def test_torch_autocast_and_dropout_replay(kernel_device, replays, monkeypatch):
     def run(module):
         call = lambda x: module._run(x, None, add_input=True, dropout=0.25).output  # noqa: E731
@@ -101,6 +104,7 @@ def test_changes_between_replays_take_effect(kernel_device, replays):
         module(x)
 
 
+@pytest.mark.versions
 def test_an_input_changed_before_backward_is_noticed(kernel_device, replays):
     module = build("linear", kernel_device)
     for _ in range(3):

@@ -39,6 +39,7 @@ def build(kind, device, **options):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("kind", [te.Linear, te.GroupedLinear])
+@pytest.mark.sampled
 def test_main_grad_sums_every_call_in_any_order(device, kind, wrapper):
     torch.compiler.reset()
     draw, (module, weight) = random.Random(0), build(kind, device, fuse_wgrad_accumulation=True)

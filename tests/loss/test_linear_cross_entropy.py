@@ -143,6 +143,7 @@ def test_backward_may_run_twice_and_no_grad_gives_the_same_loss(device):
         assert torch.equal(first, second) and te.linear_cross_entropy(x, weight, target) == loss
 
 
+@pytest.mark.slow
 def test_only_a_chunk_of_the_logits_is_held():
     (x, weight, _), target = problem("cpu", rows=(200,), features=16, classes=400)
     with torch.profiler.profile(

@@ -139,6 +139,7 @@ def test_bad_arguments_are_named(arguments, options, message):
         ("fp8", 64, 64, 64, 1),
     ],
 )
+@pytest.mark.sampled
 def test_split_k_kernel(kernel_device, name, m, block_m, block_n, splits):
     problem = Shape(m, 1104, 80, name).problem()  # with 4 splits, the last has no share of K
     wanted = (block_m, block_n, splits)

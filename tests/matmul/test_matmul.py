@@ -131,6 +131,7 @@ def compare(a, b, expected, dtype, extras, bound, layout="plain", **options):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_high_precision_with_any_shape_and_strides(where, operands, dtype):
     layouts, rng = ["plain", "transposed", "gaps", "unaligned", "strided"], random.Random(0)
     for (m, k, n), extras in cases(where, rng):
@@ -145,6 +146,7 @@ def test_high_precision_with_any_shape_and_strides(where, operands, dtype):
 @pytest.mark.parametrize(
     "scalings", ["tensor tensor", "rows tiles", "tiles rows", "rows rows", "tiles tiles"]
 )
+@pytest.mark.sampled
 def test_fp8_with_any_shape(where, scalings, dtype):
     rng, (left, right) = random.Random(0), scalings.split()
     for (m, k, n), extras in cases(where, rng):
@@ -159,6 +161,7 @@ def test_fp8_with_any_shape(where, scalings, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("m", "n"), [(1, 5), (48, 32)])
+@pytest.mark.sampled
 def test_fp8_with_a_very_long_reduction(where, m, n, dtype):
     k = 65536 + 1001
     (a, x), (b, weight) = fp8(m, k, E5, "tensor", where), fp8(n, k, E4, "tensor", where)

@@ -73,6 +73,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("name", "wrong"), CALLS)
+@pytest.mark.sampled
 def test_bad_calls_change_no_state(name, wrong):
     layer = small_layer(layer_type="decoder")
     train(layer, lambda x: layer(x, encoder_output=x), "delayed", X.shape, [0])

@@ -48,22 +48,28 @@ def assert_compiles(module, recipe, wrap=lambda m: m, shape=(6, 2, 32), **option
 
 
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_each_module(name):
     assert_compiles(MODULES[name](), "delayed")
 
 
 @pytest.mark.parametrize("recipe", ["off", "current", "block"])
+@pytest.mark.sampled
 def test_each_other_recipe(recipe):
     assert_compiles(MODULES["LayerNormMLP"](), recipe)
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_a_layer_with_rope_and_dropout():
     rope = te.RotaryPositionEmbedding(16).cpu()
     layer = small_layer(hidden_dropout=0.1, drop_path_rate=0.1)
     assert_compiles(layer, "delayed", lambda m: lambda x: m(x, rotary_pos_emb=rope(8)))
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_guards_see_the_calling_threads_region():
     layer, x = MODULES["Linear"](), torch.randn(4, 32)
     run, plain = compiled(layer), layer(x)
@@ -87,6 +93,8 @@ def test_new_sizes_do_not_recompile(recipe):
 @pytest.mark.parametrize(
     "make", [lambda: DelayedScaling(margin=1, interval=1), Float8CurrentScaling]
 )
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_a_region_inside_the_graph(make):
     def wrap(module):
         def run(x):
@@ -102,6 +110,7 @@ def test_a_region_inside_the_graph(make):
 @pytest.mark.parametrize(
     "checkpoint", [te.checkpoint, partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)]
 )
+@pytest.mark.versions
 def test_recompute_inside_the_graph(checkpoint):
     assert_compiles(small_layer(), "delayed", lambda m: lambda x: checkpoint(m, x))
 
@@ -113,6 +122,8 @@ def test_layers_compiled_one_by_one_share_a_graph():
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.versions
 def test_micro_batches_in_flight_with_main_grad(device, backend):
     results = []
     for compile_it in (False, True):
@@ -150,6 +161,7 @@ class Doubled(torch.nn.Module):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.sampled
 def test_parameters_are_looked_up_at_each_call(wrap):
     first, second = te.Linear(8, 8, bias=False, device="cpu"), te.Linear(8, 8, device="cpu")
     run, x = wrap(lambda x: second(first(x))), torch.randn(3, 8)
@@ -164,6 +176,7 @@ def test_parameters_are_looked_up_at_each_call(wrap):
     )
 
 
+@pytest.mark.slow
 def test_a_recipe_whose_numbers_change():
     layer = MODULES["Linear"]()
     other = copy.deepcopy(layer)

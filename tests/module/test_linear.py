@@ -52,6 +52,7 @@ def test_kernels_drive_the_whole_path(kernel_device):
     check_rounding(kernel_device, 50, 72, 120)
 
 
+@pytest.mark.slow
 def test_a_gpu_without_fp8_units_emulates_them(kernel_device, monkeypatch):
     facts = devices.capabilities(kernel_device)._replace(no_fp8="forced")
     if kernel_device.type == "cuda":
@@ -80,6 +81,7 @@ def blockwise(x, height, power_of_two):
 
 @pytest.mark.parametrize("dims", [(1, 2, 1), (2, 1, 1), (1, 1, 2), (1, 1, 1)])
 @pytest.mark.parametrize("float_scales", [False, True])
+@pytest.mark.sampled
 def test_block_scaling(device, dims, float_scales):
     layer = randomize(te.Linear(200, 136, bias=False, device=device))
     x = (torch.randn(140, 200) * torch.logspace(-2, 2, 140)[:, None]).to(device)

@@ -12,6 +12,8 @@ from byte_llama import Size
 from tests.support.training import assert_same
 from train import Trainer
 
+pytestmark = pytest.mark.versions
+
 FOLDER = Path(__file__).parents[1] / "fixtures" / "eac9c4c"
 VALUES = safetensors.torch.load_file(FOLDER / "values.safetensors")
 

@@ -20,7 +20,7 @@ from lamina.pytorch import ops
 from tests.support.oracle import RECIPES
 from tests.support.training import assert_same, region, small_layer, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+pytestmark = [pytest.mark.versions, pytest.mark.filterwarnings("ignore:torch.distributed is")]
 
 
 def through_torch(state):
@@ -40,6 +40,7 @@ def as_bytes(data):
 @pytest.mark.parametrize(
     ("recipe", "store"), [("delayed", through_safetensors), *((r, through_torch) for r in RECIPES)]
 )
+@pytest.mark.sampled
 def test_a_resumed_run_equals_an_uninterrupted_one(recipe, store):
     layer, fresh, used = (small_layer(hidden_dropout=0.1) for _ in range(3))
     train(layer, layer, recipe, (6, 2, 32), range(3))
@@ -241,6 +242,7 @@ MODULES = {
 
 @pytest.mark.parametrize("recipe", ["delayed", "block"])
 @pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.sampled
 def test_a_module_can_be_copied_in_the_middle_of_a_step(device, kind, recipe):
     module, x = MODULES[kind]().to(device), torch.randn(4, 2, 32, device=device)
 

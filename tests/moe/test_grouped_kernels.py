@@ -12,6 +12,7 @@ from tests.support import oracle
 from tests.support.measure import error, qdq
 
 SPLITS = [5, 0, 131, 1]
+SEVERAL_TILES, ONE_TILE = (144, 272), (48, 80)
 ROUNDING = 2.5e-3
 """Rounding a result to bfloat16 costs 1.7e-3."""
 
@@ -23,7 +24,8 @@ def place(kernel_device):
     return kernel_device
 
 
-def experts(place, count=4, shape=(144, 272), dtype=torch.bfloat16, **options):
+def experts(place, count=4, shape=None, dtype=torch.bfloat16, **options):
+    shape = shape or (ONE_TILE if str(place) == "cpu" else SEVERAL_TILES)
     module = te.GroupedLinear(count, *shape, device=place, params_dtype=dtype, **options)
     module._one_by_one = None
     return oracle.randomize(module)
@@ -80,12 +82,13 @@ def exact(module, x, grad, splits, fp8):
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_random_problems_follow_the_oracle(place, seed, fp8):
     draw, wide = random.Random(seed), place.type == "cuda"
     count = (3, 66, 130)[seed] if wide else (3, 66, 2)[seed]
     sizes = [0, 0, 1, 127, 128, 129, 700] if wide or count < 9 else [0] * 20 + [3]
     splits = [*draw.choices(sizes, k=count - 1), draw.randint(1, 300)]
-    shape = [(8, 24), (16, 32), (528, 400)][seed]
+    shape = [(8, 24), (16, 32), (528, 400) if wide else (272, 144)][seed]
     module, recipe = experts(place, count, shape), Float8CurrentScaling() if fp8 else None
     x, grad = data(module, splits)
     found, expected = step(module, recipe, x, grad, splits), exact(module, x, grad, splits, fp8)
@@ -96,6 +99,9 @@ def test_random_problems_follow_the_oracle(place, seed, fp8):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.sampled
+@pytest.mark.slow
+@pytest.mark.versions
 def test_float16_follows_the_oracle(place, fp8):
     module, recipe = experts(place, dtype=torch.float16), Float8CurrentScaling() if fp8 else None
     x, grad = data(module, SPLITS, torch.float16)
@@ -111,8 +117,9 @@ RECIPES = {name: make() for name, make in oracle.RECIPES.items()} | {
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_it_equals_the_dense_path_over_steps(place, recipe):
-    module = experts(place)
+    module = experts(place, shape=SEVERAL_TILES if recipe in ("block", "tiled input") else None)
     reference = one_by_one(module)
     for splits, first in ((SPLITS, None), ([0, 130, 7, 0], True), (SPLITS, False)):
         arguments = RECIPES[recipe], *data(module, splits), splits
@@ -125,12 +132,13 @@ def test_it_equals_the_dense_path_over_steps(place, recipe):
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "strided", "mixed", "late"])
+@pytest.mark.sampled
 def test_main_grad(place, recipe, kind):
     options = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": kind == "late"}
     module = experts(place, bias=False, **options)
     pair = module, one_by_one(module)
     for weights in zip(*(m.parameters() for m in pair), strict=True):
-        start = torch.randn(272, 144, device=place)
+        start = torch.randn(weights[0].shape, device=place)
         start = start.bfloat16() if kind == "bfloat16" else start
         for weight in weights:
             weight.main_grad = start.t().contiguous().t() if kind == "strided" else start.clone()
@@ -145,6 +153,7 @@ def test_main_grad(place, recipe, kind):
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 @pytest.mark.parametrize("kind", ["late", "autocast", "fsdp", "frozen", "fixed input", "views"])
+@pytest.mark.sampled
 def test_other_ways_to_train(place, recipe, kind):
     dtype = torch.float32 if kind in ("autocast", "fsdp") else torch.bfloat16
     module = experts(place, dtype=dtype, delay_wgrad_compute=kind == "late")
@@ -166,6 +175,7 @@ def test_other_ways_to_train(place, recipe, kind):
 
 
 @pytest.mark.parametrize("recipe", ["off", "current", "block"])
+@pytest.mark.sampled
 def test_a_nan_stays_with_its_expert(place, recipe):
     module = experts(place)
     x, grad = data(module, SPLITS)
@@ -178,6 +188,7 @@ def test_a_nan_stays_with_its_expert(place, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["off", "delayed", "block"])
+@pytest.mark.slow
 def test_compiled_equals_eager(place, recipe):
     module = experts(place)
     reference = copy.deepcopy(module)

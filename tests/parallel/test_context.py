@@ -133,6 +133,7 @@ def oracle(qkv, queries, keys, window, sinks, bias, softcap):
 @pytest.mark.parametrize("window", [(-1, 0), (-1, -1)], ids=["causal", "full"])
 @pytest.mark.parametrize("layout", ["sbhd", "bshd", "thd"])
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.sampled
 def test_attention(ranks, method, layout, window):
     length = 512 if ranks.device.type == "cuda" else 24
     compare(method, Batch(ranks, layout, [length] * 2, [length] * 2), window)
@@ -150,6 +151,7 @@ def test_ranks_that_hold_only_padding(ranks, method):
 
 
 @pytest.mark.parametrize("method", ["all_gather", "a2a"])
+@pytest.mark.sampled
 def test_random_windows(ranks, method):
     chance, unit = random.Random(0), 2 * ranks.size
     for _ in range(3 if ranks.device.type == "cuda" else 8):
@@ -279,6 +281,7 @@ def test_only_the_tail_is_padded(ranks):
         ("a2a", "thd", "off"),
     ],
 )
+@pytest.mark.sampled
 def test_layer_with_rope_and_tensor_parallelism(four, method, layout, recipe):
     (tp_group, cp_group), (dtype, tolerance) = pairs(), precision(four, recipe, gemms=4)
     options = {"hidden_dropout": 0, "attention_dropout": 0, "attn_input_format": layout}

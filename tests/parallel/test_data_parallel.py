@@ -95,6 +95,8 @@ def train_beside(ranks, whole, model, recipe, tolerance, data_group, tp_group=No
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_alone(ranks, wrapper, recipe):
     dtype, tolerance = precision(ranks, recipe, gemms=8)
     build = partial(blocks, dtype, hidden=128 if ranks.device.type == "cuda" else 32)
@@ -109,6 +111,7 @@ def test_alone(ranks, wrapper, recipe):
     ("wrapper", "recipe"),
     [("ddp", "off"), ("ddp", "delayed"), ("fsdp", "delayed"), ("fsdp", "block")],
 )
+@pytest.mark.slow
 def test_over_tensor_parallelism(four, wrapper, recipe):
     (tp_group, data_group), (dtype, tolerance) = pairs(), precision(four, recipe, gemms=8)
     te.initialize_ub([64, 32], 2)
@@ -129,6 +132,7 @@ def test_fsdp_with_compiled_blocks(two):
     train_beside(two, randomize(blocks(dtype, "cpu")), model, "delayed", tolerance, two.group)
 
 
+@pytest.mark.versions
 def test_fsdp_starts_from_one_devices_values(two):
     options = {"dtype": torch.float32, "init_method": torch.nn.init.orthogonal_}
     whole = blocks(device="cpu", **options)
@@ -139,6 +143,7 @@ def test_fsdp_starts_from_one_devices_values(two):
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "current", "block"])
+@pytest.mark.versions
 def test_fsdp_keeps_no_whole_weight_for_backward(two, recipe):
     plain = te.Linear(256, 512, device="cpu")
     linear = copy.deepcopy(plain)

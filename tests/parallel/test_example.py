@@ -1,4 +1,4 @@
-"""The parallel training example."""
+"""The parallel training example, and the samples of ``docs/parallelism.md``."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import train_parallel
 from byte_llama import Size
 from tests.parallel.world import LOOPBACK
+from tests.test_docs import run
 
 ROOT = Path(__file__).parents[2]
 
@@ -39,6 +40,16 @@ def test_it_learns_under_torchrun():
     assert last < first - 0.5
 
 
+def test_the_manuals_samples_run(two):
+    destroy = dist.destroy_process_group
+    with pytest.MonkeyPatch.context() as patch:  # these ranks have their group, and keep it
+        patch.setattr(dist, "init_process_group", lambda backend: None)
+        patch.setattr(dist, "destroy_process_group", lambda group=None: group and destroy(group))
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        run("parallelism.md")
+
+
+@pytest.mark.slow
 def test_weights_that_ranks_share_stay_equal(four):
     size = Size(layers=1, hidden=32, ffn=32, heads=2, kv_heads=2, context=16, batch=4)
     trainer = train_parallel.ParallelTrainer(size, 2, 2, "p2p", four.device)

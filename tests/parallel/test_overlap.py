@@ -76,6 +76,7 @@ def plain_layer(p, x):
     return (x + oracle.mlp(p, "layernorm_mlp.", normed, "gelu"))[:, None]
 
 
+@pytest.mark.slow
 def test_buffers_serve_any_token_count(ranks):
     dtype, tolerance = precision(ranks, "off", gemms=4)
     te.initialize_ub([256, 128], ranks.size)
@@ -108,6 +109,7 @@ def steps_of(module, x, recipe, count=2):
 
 
 @pytest.mark.parametrize("recipe", MAIN_RECIPES)
+@pytest.mark.sampled
 def test_overlap_on_equals_overlap_off(ranks, recipe):
     dtype, tolerance = precision(ranks, recipe)
     splits = {"fc1_fprop": {"num_splits": 2 * ranks.size}, "fc2_fprop": {"method": "ring_exchange"}}

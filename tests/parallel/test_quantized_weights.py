@@ -7,6 +7,8 @@ from torch.distributed.fsdp import fully_shard
 
 import lamina.pytorch as te
 
+pytestmark = pytest.mark.versions
+
 
 def quantized(value, device):
     with te.quantized_model_init():

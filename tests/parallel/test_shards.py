@@ -40,6 +40,7 @@ def agree(tensor, group=None):
 
 
 @pytest.mark.parametrize("kind", SHARDED)
+@pytest.mark.sampled
 def test_shards_start_different_however_the_group_comes(four, kind):
     for group, replicas in (pairs(), pairs()[::-1]):
         modules = []
@@ -147,6 +148,7 @@ def resumes_exactly(ranks, build, folder, apart=False):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_a_distributed_checkpoint_has_every_shard(two, tmp_path):
     build = partial(SHARDED["layer"], tp_group=two.group, sequence_parallel=True)
     resumes_exactly(two, build, tmp_path)
@@ -156,6 +158,7 @@ def test_a_distributed_checkpoint_has_every_shard(two, tmp_path):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_a_distributed_checkpoint_under_fsdp(four, tmp_path):
     grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     options = {"tp_group": grid.get_group("tensor"), "sequence_parallel": True}

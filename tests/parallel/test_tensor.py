@@ -34,6 +34,7 @@ DIMS = {
 
 @pytest.mark.parametrize("recipe", MAIN_RECIPES)
 @pytest.mark.parametrize(("mode", "sequence"), DIMS)
+@pytest.mark.sampled
 def test_linear(ranks, mode, sequence, recipe):
     dtype, tolerance = precision(ranks, recipe)
     build = partial(te.Linear, 128, 128, params_dtype=dtype, device=ranks.device)
@@ -51,6 +52,7 @@ def test_linear(ranks, mode, sequence, recipe):
     ("overlap", "recipe"),
     [*product(["plain", "chunked"], RECIPES), *product(["no sequence", "bulk"], MAIN_RECIPES)],
 )
+@pytest.mark.sampled
 def test_mlp_at_odd_sizes(two, overlap, recipe):
     dtype, tolerance = precision(two, recipe, gemms=2)
     te.initialize_ub([8, 24], 2)
@@ -89,6 +91,7 @@ def layer_pair(ranks, kind, dtype, sequence, hidden=64, **parallel):
 
 @pytest.mark.parametrize("recipe", MAIN_RECIPES)
 @pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.sampled
 def test_llama_layer(ranks, sequence, recipe):
     dtype, tolerance = precision(ranks, recipe, gemms=4)
     hidden = 512 if ranks.device.type == "cuda" else 64
@@ -101,6 +104,7 @@ def test_llama_layer(ranks, sequence, recipe):
 
 @pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "llama"])
 @pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.sampled
 def test_layer_variants(two, sequence, kind):
     pair = layer_pair(two, kind, torch.float64, sequence)
     memory, angles = torch.randn(10, 4, 64).double(), te.RotaryPositionEmbedding(8)(10).cpu()
@@ -151,6 +155,7 @@ def test_decoding_with_a_cache(two):
 @pytest.mark.parametrize("recipe", MAIN_RECIPES)
 @pytest.mark.parametrize("frozen", ["input", "weight"])
 @pytest.mark.parametrize("mode", ["column", "row"])
+@pytest.mark.sampled
 def test_only_some_gradients(two, mode, frozen, recipe):
     dtype, tolerance = precision(two, recipe)
     build = partial(te.Linear, 32, 32, params_dtype=dtype, device="cpu")

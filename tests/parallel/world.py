@@ -1,5 +1,6 @@
 """Real processes on loopback, which stay up and run one test after another."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -95,6 +96,8 @@ class World:
 def _serve(rank, size, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
+    gc.freeze()
+    gc.set_threshold(20_000)
     gpus = torch.cuda.device_count()
     if 0 < gpus < size:  # NCCL refuses ranks that share a card
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"

@@ -14,6 +14,8 @@ import lamina.pytorch as te
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from tests.support.measure import error, qdq
 
+pytestmark = pytest.mark.versions
+
 RECIPES = {
     "delayed": DelayedScaling(),
     "current": Float8CurrentScaling(),

@@ -45,6 +45,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs have requires
     ("recipe", "kind"),
     [*zip(("off", "current", "block"), SIMPLE, strict=True), ("delayed", "ours")],
 )
+@pytest.mark.sampled
 def test_two_layers_with_dropout(recipe, kind):
     layers = torch.nn.Sequential(
         *(small_layer(hidden_dropout=0.2, attention_dropout=0.1) for _ in "ab")
@@ -117,6 +118,8 @@ def assert_schedule(device, kind, seed, wrap=lambda layer: layer):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.sampled
+@pytest.mark.versions
 def test_random_schedules(device, kind, seed):
     assert_schedule(device, kind, seed)
 
@@ -129,6 +132,7 @@ def test_random_schedules_of_compiled_modules(device, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.versions
 def test_micro_batches_in_flight_with_a_checkpoint_inside_the_graph(device):
     layer, results = randomize(te.Linear(32, 32, device=device)), []
     other = copy.deepcopy(layer)
@@ -146,6 +150,7 @@ def test_micro_batches_in_flight_with_a_checkpoint_inside_the_graph(device):
 
 
 @pytest.mark.parametrize("kind", SIMPLE)
+@pytest.mark.versions
 def test_a_checkpoint_that_is_dropped_frees_its_scales(kind):
     layer, x = te.Linear(32, 32, device="cpu"), torch.randn(4, 32, requires_grad=True)
     with region("delayed"):

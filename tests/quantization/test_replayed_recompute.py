@@ -10,6 +10,8 @@ import lamina.pytorch as te
 from lamina.pytorch.quantization.delayed import state
 from tests.support.measure import error
 
+pytestmark = pytest.mark.versions
+
 
 def compare(device, reentrant, steps, **options):
     torch._dynamo.reset()

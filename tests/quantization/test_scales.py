@@ -268,6 +268,7 @@ def test_the_default_recipe_has_no_state():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("kind", ["plain", "checkpoint", "compiled"])
+@pytest.mark.sampled
 def test_an_evaluation_neither_clips_nor_leaves_a_trace(device, mode, kind):
     layer, x = te.Linear(32, 32, bias=False, device=device), 1e6 * torch.randn(16, 32).to(device)
     train(layer, layer, "delayed", (16, 32), range(2))

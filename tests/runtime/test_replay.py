@@ -9,6 +9,8 @@ from lamina.pytorch.runtime import replay
 from tests.support import addresses
 from tests.support.training import assert_same
 
+pytestmark = pytest.mark.versions
+
 
 @pytest.fixture(autouse=True)
 def _on_the_cpu(monkeypatch):

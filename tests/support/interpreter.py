@@ -41,6 +41,44 @@ def _patch_once(function):
     return interpreter._LangPatchScope()
 
 
+def _remembered(init, key, own):
+    """``init``, which derives its fields once for each ``key``; ``own`` gives those that differ."""
+    known = {}
+
+    def remembered(self, *arguments, **keywords):
+        fields = known.get(name := key(*arguments, **keywords))
+        if fields is None:
+            init(self, *arguments, **keywords)
+            known[name] = dict(vars(self))
+        else:
+            vars(self).update(fields, **own(*arguments, **keywords))
+
+    return remembered
+
+
+def _shape_key(shape):
+    return (*(getattr(size, "value", size) for size in getattr(shape, "values", shape)),)
+
+
+def _numpy_type(kind, known={}, find=interpreter._get_np_dtype):  # noqa: B006
+    if kind.name not in known:
+        known[kind.name] = find(kind)
+    return known[kind.name]
+
+
+# A third of the interpreter's time goes into describing the same few types again.
+_tensor_init = _remembered(
+    tl.tensor.__init__,
+    lambda handle, type: type.name,
+    lambda handle, type: {"handle": handle, "type": type},
+)
+_block_init = _remembered(
+    tl.block_type.__init__,
+    lambda element_ty, shape: (element_ty.name, _shape_key(shape)),
+    lambda element_ty, shape: {},
+)
+
+
 def repair(monkeypatch):
     builder = interpreter.InterpreterBuilder
     create_dot, patch_tensor = builder.create_dot, interpreter._patch_lang_tensor
@@ -66,6 +104,9 @@ def repair(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    monkeypatch.setattr(tl.tensor, "__init__", _tensor_init)
+    monkeypatch.setattr(tl.block_type, "__init__", _block_init)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_type)
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
     monkeypatch.setattr(interpreter, "_patch_lang", _patch_once)

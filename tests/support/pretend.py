@@ -1,5 +1,7 @@
 """Make Lamina send CPU tensors to its kernels, to interpret them or only to compile them."""
 
+import re
+
 import torch
 
 from lamina.pytorch.runtime import device, launch
@@ -11,8 +13,25 @@ def cpu_is_a_gpu(monkeypatch, capability, processors):
     monkeypatch.setitem(device.KNOWN, torch.device("cpu"), facts)
 
 
-def compile_only(monkeypatch, capability):
-    """Compile each launch for a GPU instead of running it; returns the list of binaries."""
+def _stop_before_machine_code(monkeypatch, cache):
+    from triton.backends.nvidia import compiler
+
+    def name_only(self, source, metadata, *_):
+        metadata["name"] = re.search(r"ptx_kernel void @(\w+)", source)[1]
+        return ""
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+    monkeypatch.setattr(compiler.llvm, "optimize_module", lambda *_, **__: None)
+    monkeypatch.setattr(compiler.CUDABackend, "make_ptx", name_only)
+    monkeypatch.setattr(compiler.CUDABackend, "make_cubin", lambda *_: b"")
+
+
+def compile_only(monkeypatch, capability, metadata_in=None):
+    """Compile each launch for a GPU instead of running it; returns the list of binaries.
+
+    With ``metadata_in``, a folder, they have their name and shared memory but no machine code,
+    which is most of the work. That folder then stands in for Triton's cache.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
@@ -23,7 +42,7 @@ def compile_only(monkeypatch, capability):
 
     class NoGpu:
         def get_current_device(self):
-            return f"sm_{architecture}"  # Triton keeps one cache of binaries per device
+            return architecture, metadata_in  # Triton keeps one cache of binaries per device
 
         def get_current_stream(self, device):
             return 0
@@ -37,6 +56,8 @@ def compile_only(monkeypatch, capability):
         binaries.append(binary.compile_spec(spec, tensors))
 
     assert not triton.knobs.runtime.interpret
+    if metadata_in:
+        _stop_before_machine_code(monkeypatch, metadata_in)
     cpu_is_a_gpu(monkeypatch, capability, processors=132)
     monkeypatch.setattr(driver, "_active", NoGpu())
     monkeypatch.setattr(launch, "_run", compile_spec)

@@ -87,6 +87,7 @@ def random_step(rng, lengths, fresh):
 
 @pytest.mark.parametrize(("page_size", "pages"), [(None, None), (2, 10)])
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled
 def test_random_steps_with_failures(device, page_size, pages, seed):
     rng, server = random.Random(seed), Server(device, page_size=page_size, pages=pages)
     cache, left_out = server.cache, set()

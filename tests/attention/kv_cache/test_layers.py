@@ -72,6 +72,7 @@ def schedule(count):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.sampled
 def test_layers_equal_their_uncached_selves(device, name):
     layout, page_size, options = OPTIONS[name]
     model = Model(layout, device, **options)
@@ -81,6 +82,7 @@ def test_layers_equal_their_uncached_selves(device, name):
 
 @pytest.mark.parametrize("kernel_device", ["interpreter"], indirect=True)
 @pytest.mark.parametrize("name", ["grouped_weight", "norm_then_rope"])
+@pytest.mark.sampled
 def test_fused_append_in_the_interpreter(kernel_device, name):
     layout, page_size, options = OPTIONS[name]
     model = Model(layout, kernel_device, **options)

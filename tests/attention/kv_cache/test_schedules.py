@@ -113,6 +113,7 @@ class Run:
 
 
 @pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.sampled
 def test_schedule(device, name):
     Run(SETUPS[name], device).follow(list(SETUPS).index(name), 16 if device.type == "cpu" else 30)
 
