@@ -106,3 +106,15 @@ def replays(kernel_device, monkeypatch):
 
     monkeypatch.setattr(replay.LaunchList, "replay", counted)
     return counts
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The path of a table that does not exist yet, and that this test's GEMMs read."""
+    from lamina.pytorch.matmul import routes
+
+    path = tmp_path / "gemm.json"
+    monkeypatch.setenv("LAMINA_GEMM_TABLE", str(path))
+    routes.forget()
+    yield path
+    routes.forget()
