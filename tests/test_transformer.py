@@ -140,12 +140,14 @@ def check_layer(o, device, dtype, recipe, rotary, hooked, *tolerances):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled
 def test_layer_with_random_options(seed):
     rotary, hooked = [1.0, 0.5, 0][seed % 3], seed % 4 == 3
     check_layer(draw_options(seed), "cpu", torch.float64, "off", rotary, hooked, 1e-10)
 
 
 @pytest.mark.parametrize("seed", [0, 3])
+@pytest.mark.sampled
 def test_layer_through_the_kernels(kernel_device, seed):
     with te.attention_backend("reference"):
         check_layer(draw_options(seed), kernel_device, torch.float32, "off", 1.0, False, 2e-5)

@@ -56,6 +56,7 @@ def test_vmap_scan_and_remat_equal_a_loop(place):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_gqa_groups": 1}, {"fuse_qkv_params": False}])
+@pytest.mark.sampled
 def test_self_attention_stays_so_when_jit_makes_two_arrays_of_its_input(options):
     module = te.flax.MultiHeadAttention(8, 2, attn_mask_type="no_mask", **options)
     grad, x = 3 * noise(0, 2, 2, 4, 16) + 1

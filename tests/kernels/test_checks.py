@@ -18,6 +18,7 @@ CHECKS = all_checks()
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
+@pytest.mark.sampled
 def test_check_passes(check, kernel_device):
     on_gpu = kernel_device.type == "cuda"
     interpreted = (9, 0) if check.name.startswith("experts") else (8, 9)  # the others are Gluon

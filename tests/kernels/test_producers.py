@@ -86,6 +86,7 @@ def assert_matches(produce, device, scaling, dtype=E4, sums=None, exact=False):
 @pytest.mark.parametrize("dtype", [E4, E5])
 @pytest.mark.parametrize("scaling", [*SCALINGS, "tiles"])
 @pytest.mark.versions
+@pytest.mark.sampled
 def test_cast(kernel_device, scaling, dtype, shape):
     x = random(kernel_device, *shape) * torch.logspace(-3, 1, shape[1]).to(kernel_device).bfloat16()
     sums = "float32" if dtype == E5 else None
@@ -117,6 +118,7 @@ def test_non_finite_values_become_nan(kernel_device, scaling, dtype):
 @SHAPES
 @pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 @pytest.mark.parametrize("scaling", ["", *SCALINGS])
+@pytest.mark.sampled
 def test_norm(kernel_device, scaling, centered, shape):
     x, gamma = random(kernel_device, *shape) + 3, random(kernel_device, shape[1])
     beta = random(kernel_device, shape[1]) if centered else None
@@ -128,6 +130,7 @@ def test_norm(kernel_device, scaling, centered, shape):
 
 @pytest.mark.parametrize("shape", [(67, 133), (300, 16), (9, 4096), (3, 9001), (1, 1), (2, 17000)])
 @pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
+@pytest.mark.sampled
 def test_norm_backward(kernel_device, centered, shape):
     x, grad, addend = (random(kernel_device, *shape, dtype=torch.float32) for _ in range(3))
     gamma, norm = x[0] + 1, Norm(centered, 1e-2, 0.0)
@@ -144,6 +147,7 @@ def test_norm_backward(kernel_device, centered, shape):
 @SHAPES
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("scaling", ["", *SCALINGS])
+@pytest.mark.sampled
 def test_activation(kernel_device, scaling, name, shape):
     if kernel_device.type == "cpu" and scaling != "delayed" and name not in ("gelu", "swiglu"):
         pytest.skip("the interpreter is slow, and only a compiler can make this differ")

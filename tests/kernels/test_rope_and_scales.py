@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("seed", range(11))
+@pytest.mark.sampled
 def test_rope(kernel_device, seed):
     draw = random.Random(seed)
     groups, kv_heads = [(1, 0), (3, 1), (1, 3), (1, 2)][seed % 4]
@@ -39,6 +40,7 @@ def test_rope(kernel_device, seed):
 
 @pytest.mark.parametrize("length", [1, 2, 5, 1024])
 @pytest.mark.parametrize("choose", ["max", "most_recent"])
+@pytest.mark.sampled
 def test_scale_update(kernel_device, choose, length):
     rule = ScaleRule(length, 2, 448.0, 57344.0, choose, None, False)
     states, updates = [], []

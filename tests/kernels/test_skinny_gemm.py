@@ -38,6 +38,7 @@ def operands(rows, k, n, gate, in_fp8, starts, device):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.sampled
 def test_against_float64(kernel_device, case):
     problem, x, pieces, gain, bias, addend = arguments = operands(*case, kernel_device)
     values = torch.cat(

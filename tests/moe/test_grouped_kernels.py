@@ -154,6 +154,7 @@ def test_main_grad(place, recipe, kind):
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
 @pytest.mark.parametrize("kind", ["late", "autocast", "fsdp", "frozen", "fixed input", "views"])
 @pytest.mark.sampled
+@pytest.mark.slow
 def test_other_ways_to_train(place, recipe, kind):
     dtype = torch.float32 if kind in ("autocast", "fsdp") else torch.bfloat16
     module = experts(place, dtype=dtype, delay_wgrad_compute=kind == "late")
