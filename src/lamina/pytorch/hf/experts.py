@@ -50,7 +50,7 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
     key, forced = current_region().key, autocast_dtype(x)
     dtype = up.dtype if forced is None or up.dtype is torch.float64 else forced
     grouped = all(suits_kernels(w, top_k_index.numel(), dtype, key) for w in weights)
-    native = x.is_cuda and dtype is up.dtype is torch.bfloat16 and not traits(key)[0]
+    native = x.is_cuda and dtype is up.dtype is torch.bfloat16 and not traits(key).fp8
     if native and not grouped and down.shape[1] % 8 == down.shape[2] % 8 == 0:
         # PyTorch has a grouped GEMM for GPUs that Lamina's is not written for.
         return moe.grouped_mm_experts_forward(module, x, top_k_index, top_k_weights)

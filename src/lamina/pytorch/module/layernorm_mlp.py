@@ -101,8 +101,8 @@ class LayerNormMLP(GemmModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("activation", "activation_params") and self._gemms:
-            settings = {"activation": self.activation, "activation_params": self.activation_params}
-            changed = activation_of(*(settings | {name: value}).values())
+            wanted = vars(self) | {name: value}
+            changed = activation_of(wanted["activation"], wanted["activation_params"])
             if changed.gated != self._activation.gated:
                 raise ValueError(f"fc1 was built for {self.activation}, and does not fit {value}")
             self._activation = changed
