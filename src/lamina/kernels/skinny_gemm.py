@@ -134,11 +134,16 @@ def skinny_linear(
     WIDTH: tl.constexpr = BLOCK_N // HALVES
     first, lane = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK_N)
     row = tl.minimum(first + lane // HALVES, n - 1) + lane % HALVES * n
-    rows = weight + row * PITCH
+    piece, within = weight, row
     if second is not None:
-        rows = tl.where(row < second_row, rows, second + (row - second_row) * PITCH)
+        piece = tl.where(row < second_row, piece, second)
+        within = tl.where(row < second_row, within, row - second_row)
     if third is not None:
-        rows = tl.where(row < third_row, rows, third + (row - third_row) * PITCH)
+        piece = tl.where(row < third_row, piece, third)
+        within = tl.where(row < third_row, within, row - third_row)
+    if second is not None:  # later Tritons forget the alignment in a choice, and load by element
+        piece = tl.multiple_of(piece, 16)
+    rows = piece + within * PITCH
     if OVERLAP:
         if ahead > 0:
             _prefetch(rows, ahead)
