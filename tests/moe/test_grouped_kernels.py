@@ -2,12 +2,14 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
 
 import lamina.pytorch as te
 from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling, MMParams
+from lamina.pytorch.matmul import grouped
 from tests.support import oracle
 from tests.support.measure import error, qdq
 
@@ -173,6 +175,26 @@ def test_other_ways_to_train(place, recipe, kind):
     with torch.autocast(place.type, torch.bfloat16, dtype is torch.float32):
         for _ in range(2):
             assert_close(*(step(m, RECIPES[recipe], x, grad, SPLITS) for m in (module, reference)))
+
+
+def test_copies_of_strided_weights_live_until_the_product_is_launched(place, monkeypatch):
+    module, copies, alive = experts(place, bias=False), [], []
+    for weight in module.parameters():
+        weight.data = weight.data.t().contiguous().t()
+    packed, launch = grouped.packed, grouped.launch
+
+    def copying(tensor):
+        copies.append(weakref.ref(result := packed(tensor)))
+        return result
+
+    def launching(*arguments):
+        alive.append(sum(copy() is not None for copy in copies))
+        return launch(*arguments)
+
+    monkeypatch.setattr(grouped, "packed", copying)
+    monkeypatch.setattr(grouped, "launch", launching)
+    module(data(module, SPLITS)[0], SPLITS)
+    assert alive[-1] == len(copies) >= len(SPLITS)
 
 
 @pytest.mark.parametrize("recipe", ["off", "current", "block"])

@@ -96,7 +96,8 @@ def multiply_rows(
     ``b`` is an Operand whose data are :data:`Matrices`. With ``transposed``, which is for 16 bits,
     the matrices are taken as they stand.
     """
-    lowest, offsets = _locate(_packed(b.data))
+    matrices = _packed(b.data)  # the table holds only addresses, so copies must outlive the launch
+    lowest, offsets = _locate(matrices)
     product = _product(a, b, blocks, fast, out)
     spec = kernels.experts.gemm.rows_spec(
         product, out.shape[1], tuple(lowest.shape[-2:]), transposed
