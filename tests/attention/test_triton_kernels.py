@@ -17,7 +17,7 @@ from tests.support.measure import error
 
 INTERPRETED = [
     *("gaps_bottom_right", "holes_cross", "wide_heads", "odd_heads", "float32", "arbitrary"),
-    *("packed_key_bias", "slopes_softcap", "dropout"),
+    *("packed_key_bias", "slopes_softcap", "dropout", "widest_heads"),
 ]
 PACKED = AttentionProblem("bfloat16", 2, 1, 64, 64, 0.125, "thd", "thd", right=0, padded=True)
 SHARED_MEMORY = {(8, 6): 99 << 10, (9, 0): 227 << 10}  # 8.0 and 8.9 get the same kernels as 8.6
@@ -155,7 +155,8 @@ def test_kernels_fit_shared_memory(monkeypatch, tmp_path, capability, size, has_
     if has_tables:
         problem = problem._replace(bias="post_scale_bias", mask=True)
         inputs = inputs._replace(bias=bias, mask=bias.bool())
-    both_ways(problem, inputs)
+    if has_tables or capability != (9, 0):  # tests/kernels/test_checks.py measures the others
+        both_ways(problem, inputs)
     if not has_tables:
         cu = torch.tensor([0, 16], dtype=torch.int32)
         inputs = inputs._replace(cu_q=cu, cu_kv=cu, page_table=cu[None, :1])

@@ -12,6 +12,7 @@ from lamina.pytorch.fused import heads
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled
 def test_against_autograd(kernel_device, monkeypatch, seed):
     monkeypatch.setattr(heads, "_steps", None)
     draw = random.Random(seed)

@@ -46,6 +46,7 @@ def padded(form):
 
 @pytest.mark.parametrize("name", QWENS)
 @pytest.mark.parametrize("form", ["none", "left", "right"])
+@pytest.mark.sampled
 def test_qwen_with_an_image(name, form):
     (oracle, ours), (real, inputs) = pair(qwen(name)), padded(form)
     inputs["input_ids"][0, 2:6] = 96

@@ -15,6 +15,10 @@ pytest.importorskip("triton")
 from lamina.pytorch.checks import all_checks
 
 CHECKS = all_checks()
+SHARED_MEMORY = {(8, 0): 163 << 10, (9, 0): 227 << 10}
+# tests/attention/test_triton_kernels.py compiles these for sm_86, and interprets a smaller sample.
+COMPILED_ELSEWHERE = [f"attention, head size {size}" for size in (128, 256)]
+INTERPRETED_ELSEWHERE = ["attention, head size 512"]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
@@ -24,6 +28,8 @@ def test_check_passes(check, kernel_device):
     interpreted = (9, 0) if check.name.startswith("experts") else (8, 9)  # the others are Gluon
     if not check.suits(torch.cuda.get_device_capability() if on_gpu else interpreted):
         pytest.skip("not meant for this device")
+    if not on_gpu and check.name in INTERPRETED_ELSEWHERE:
+        pytest.skip("too slow in the interpreter")
     assert check.error(kernel_device) <= check.tolerance
 
 
@@ -67,10 +73,11 @@ def test_every_kernel_compiles(monkeypatch):
         pytest.param(check, (major, 0), id=f"sm_{major}0-{check.name}")
         for major in (9, 8)
         for check in CHECKS
-        if check.suits((major, 0))
+        if check.suits((major, 0)) and (major == 9 or check.name not in COMPILED_ELSEWHERE)
     ],
 )
 def test_every_check_compiles(check, capability, monkeypatch):
     binaries = pretend.compile_only(monkeypatch, capability)
     check.run(torch.device("cpu"))
     assert binaries and all(binary.asm["cubin"] for binary in binaries)
+    assert max(binary.metadata.shared for binary in binaries) <= SHARED_MEMORY[capability]

@@ -105,6 +105,7 @@ def test_return_bias_autocast_and_sharded_shapes(device):
 
 
 @pytest.mark.parametrize("recipe", ["off", "delayed"])
+@pytest.mark.slow
 def test_compiled_equals_eager(device, recipe):
     module, reference = experts(device), experts(device)
     reference.load_state_dict(module.state_dict())
