@@ -19,7 +19,7 @@ from lamina.kernels.overlap import can_overlap, follow_previous_kernel
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
 
 
-class ThinConfig(NamedTuple):
+class SkinnyConfig(NamedTuple):
     """A program's tile of the weight, and the bytes of each row that it asks for ahead."""
 
     block_n: int
@@ -173,17 +173,17 @@ def skinny_linear(
     tl.store(out + place, total.to(out.dtype.element_ty), real)
 
 
-def _choose_config(m: int, rows: int, itemsize: int, capability: tuple[int, int]) -> ThinConfig:
+def _choose_config(m: int, rows: int, itemsize: int, capability: tuple[int, int]) -> SkinnyConfig:
     """The tile for a weight of so many ``rows``, as measured on an H100 at Llama-3-8B's sizes."""
     if m == 1:
-        return ThinConfig(8, 1024, 4, 3, ahead=1024)
+        return SkinnyConfig(8, 1024, 4, 3, ahead=1024)
     if capability != (9, 0):  # fits the least shared memory that there is
-        return ThinConfig(32, 128, 4, 4)
+        return SkinnyConfig(32, 128, 4, 4)
     depth = 256 if m <= 32 else 128
     # Widening FP8 is work for every processor, so a short weight needs small tiles.
     if itemsize == 1 and (m <= 16 or rows <= 4096):
-        return ThinConfig(32, 2 * depth, 4, 4)
-    return ThinConfig(64, depth, 4, 5 if itemsize == 1 else 4)
+        return SkinnyConfig(32, 2 * depth, 4, 4)
+    return SkinnyConfig(64, depth, 4, 5 if itemsize == 1 else 4)
 
 
 @cached_spec
