@@ -3,10 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lamina.pytorch.hf.attention import Rope
 from lamina.pytorch.hf.tokens import Tokens
+
+ROW_MULTIPLES = {"cuda": 128}
+"""By type of device. Zeros fill the GEMMs' last tile, so that shapes recur and calls replay."""
 
 
 def rope_angles(positions: Tensor, frequencies: Tensor) -> Tensor:
@@ -46,9 +50,12 @@ class Batch:
     ) -> None:
         self.shape, self.rotary, self.tokens = shape, rotary, tokens or Tokens()
         self.positions = positions
-        if self.tokens.rows is not None:
+        if (rows := self.tokens.rows) is not None:
+            self._filler = -len(rows) % ROW_MULTIPLES.get(rows.device.type, 1)
             everywhere = positions.expand(*positions.shape[:-2], *shape).flatten(-2)
-            self.positions = everywhere.index_select(-1, self.tokens.rows).unsqueeze(-2)
+            self.positions = F.pad(everywhere.index_select(-1, rows), (0, self._filler))[
+                ..., None, :
+            ]
         self._ropes: dict[str, Rope] = {}
         self._keywords = {
             kind: self._describe(window, causal) if tokens else _dense(visible, window, causal)
@@ -57,15 +64,17 @@ class Batch:
 
     def unpad(self, x: Tensor) -> Tensor:
         """``[b, s, ...]`` as ``[1, rows, ...]``, if there is padding to leave out."""
-        rows = self.tokens.rows
-        return x if rows is None else x.flatten(0, 1).index_select(0, rows)[None]
+        if self.tokens.rows is None:
+            return x
+        real = x.flatten(0, 1).index_select(0, self.tokens.rows)
+        return F.pad(real, (0, 0) * (x.dim() - 2) + (0, self._filler))[None]
 
     def pad(self, x: Tensor) -> Tensor:
         """The inverse, with zeros at the padding."""
-        if self.tokens.rows is None:
+        if (rows := self.tokens.rows) is None:
             return x
         whole = x.new_zeros(self.shape.numel(), *x.shape[2:])
-        return whole.index_copy_(0, self.tokens.rows, x.squeeze(0)).unflatten(0, self.shape)
+        return whole.index_copy_(0, rows, x.squeeze(0)[: len(rows)]).unflatten(0, self.shape)
 
     def rope(self, kind: str) -> Rope | None:
         """Read at the first layer, when the model has brought its frequencies up to date."""
