@@ -123,6 +123,14 @@ def test_inside_fp8_autocast(build, device, recipe):
     assert regret(oracle_for(ours), prompts, outputs) < 1  # chance would give 4
 
 
+def test_the_training_recipe_does_not_apply(build, device):
+    ours, prompts = hf.convert(build().to(device)), draw_prompts(random.Random(0), 2)
+    expected = hf.generate(ours, prompts, 3)
+    hf.convert(ours, recipe=Float8CurrentScaling())
+    assert hf.generate(ours, prompts, 3) == expected
+    assert not ours.model.layers[0].mlp._lamina.first.state.scales.has_quantized
+
+
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.7, 1.0), (1.3, 0.6), (1.0, 0.0), (1e-40, 1)])
 @pytest.mark.sampled
 def test_sampling_follows_the_distribution(build, device, temperature, top_p):

@@ -141,11 +141,7 @@ def _serving(model: Any) -> Iterator[None]:
     try:
         for module in training:
             module.training = False
-        with (
-            torch.no_grad(),
-            torch.cuda.device(device if device.type == "cuda" else -1),
-            model._lamina.region(),
-        ):
+        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
     finally:
         for module in training:

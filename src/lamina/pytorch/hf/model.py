@@ -83,7 +83,7 @@ class Model:
     def __call__(self, model: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.names, args, strict=False)) | kwargs
         # For one token a row, casting a weight to FP8 moves more bytes than the GEMM would.
-        with nullcontext() if _decodes(named) and not self.stored else self.region():
+        with nullcontext() if _decodes(named) and not self.stored else self._region():
             if len(named) < len(args) + len(kwargs):
                 return own(model, *args, **kwargs)
             if torch.compiler.is_compiling() or _CALL.get() is not None:
@@ -98,7 +98,7 @@ class Model:
                 for source in call.deferred:
                     source.keep()
 
-    def region(self) -> Any:
+    def _region(self) -> Any:
         """The context that the model's GEMMs run in."""
         if self.recipe is None or current_region().outer is not None:
             return nullcontext()
