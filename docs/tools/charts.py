@@ -30,6 +30,9 @@ NAMES = {
     "compile": "torch.compile, bf16",
     "torchao": "torchao FP8",
     "torchao rowwise": "torchao FP8, by rows",
+    "liger": "Liger, bf16",
+    "lamina-bf16": "Lamina, bf16",
+    "lamina-fp8": "Lamina, FP8",
     "flax bf16": "Flax bf16",
 }
 
@@ -77,10 +80,9 @@ def bar_chart(bars: list[Bar], unit: str) -> Figure:
 
 
 def headline(rows: list[Row]) -> Figure:
-    llama = [row for row in rows if row["workload"] == "llama"]
-    return bar_chart(
-        contenders(llama, "Llama-3-8B layer, forward and backward", "layer", "ms"), " ms"
-    )
+    llama = [row for row in rows if row["workload"] == "llama-1b"]
+    title = "Llama-3.2-1B, a training step of 16,384 tokens"
+    return bar_chart(contenders(llama, title, "contender", "ms"), " ms")
 
 
 def layer(rows: list[Row]) -> Figure:
@@ -138,7 +140,7 @@ def finetune(rows: list[Row]) -> Figure:
 
 
 CHARTS: dict[Callable[[list[Row]], Figure], str] = {
-    headline: "layer.json",
+    headline: "model.json",
     layer: "layer.json",
     attention: "attention.json",
     generate: "generate.json",
