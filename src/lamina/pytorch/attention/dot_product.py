@@ -296,7 +296,7 @@ class DotProductAttention(BaseModule):
             cached.check_step(cache, self, given, (q, k, v), plan.problem.q_format)
         elif (must := plan.mask == arguments.MUST_REPEAT) or plan.mask == arguments.MAY_REPEAT:
             shapes = tuple(q.shape), tuple(k.shape)
-            if adds_nothing(plan.problem, given, shapes, self._context_place(), must):
+            if adds_nothing(plan.problem, given, shapes, self._context_place(), must, self):
                 return plan_for(settings, given._replace(attention_mask=None), q, k, v)
         return plan
 

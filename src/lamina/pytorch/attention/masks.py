@@ -18,7 +18,12 @@ _REFUSAL = (
 
 
 def adds_nothing(
-    problem: AttentionProblem, given: Arguments, shapes: Any, place: tuple[int, int], must: bool
+    problem: AttentionProblem,
+    given: Arguments,
+    shapes: Any,
+    place: tuple[int, int],
+    must: bool,
+    module: object,
 ) -> bool:
     """Whether the mask may be left out. If it ``must`` be, this raises where it may not.
 
@@ -31,8 +36,8 @@ def adds_nothing(
     slots = given.cu_seqlens_q_padded, given.cu_seqlens_kv_padded
     key: Any = (rule, shapes, place), *masks, *offsets, *slots
     if must:
-        refuse_if(compute, _REFUSAL, *key)
-    return must or read_once(compute, *key) is False
+        refuse_if(compute, _REFUSAL, *key, reader=module)
+    return must or read_once(compute, *key, reader=module) is False
 
 
 def _hides_more(problem: AttentionProblem, given: Arguments, shapes: Any, place: Any) -> Tensor:
