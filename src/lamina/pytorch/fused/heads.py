@@ -145,34 +145,47 @@ def backward(
     split: Split, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     """The operator's backward body."""
-    q_table, k_table, positions, q_gamma, k_gamma, *kept = saved
-    early, late = _sides(split, (q_table, k_table, positions), (q_gamma, k_gamma))
     some, kv_heads = (
         next(t for t in grads if t is not None),
         split.rope.groups * split.rope.kv_heads,
     )
-    tokens, parts, weight_grads = some.shape[:-2], [], [None] * 4
-    sides = (split.heads, q_gamma, split.q_norm), (kv_heads, k_gamma, split.k_norm)
-    at_once = _takes_one_kernel(split, some, saved[:5])
-    for side, (count, gamma, kind) in enumerate((*sides, (kv_heads, None, _NO_NORM))):
-        if not count:
-            continue
-        grad = some.new_zeros((*tokens, count, split.size)) if grads[side] is None else grads[side]
-        grad = grad.unsqueeze(1) if len(tokens) == 1 else grad
-        if side < 2 and late[side] and not at_once:
-            grad = rope_pack(grad, (), late[side], _alone(split))
-        if gamma is not None and not at_once:
+    tokens, given, kept, parts = some.shape[:-2], saved[:5], saved[5:], {}
+    for side, (count, grad) in enumerate(
+        zip((split.heads, kv_heads, kv_heads), grads, strict=True)
+    ):
+        if count:
+            grad = some.new_zeros((*tokens, count, split.size)) if grad is None else grad
+            parts[side] = grad.unsqueeze(1) if len(tokens) == 1 else grad
+    if _takes_one_kernel(split, some, given):
+        packed, q_gamma, k_gamma = norm_rope_pack(
+            [*parts.values()], split.rope, split.q_norm, given, kept
+        )
+        weight_grads: Tensors = q_gamma, None, k_gamma, None
+    else:
+        packed, weight_grads = _steps_backward(split, parts, given, kept)
+    return packed.view(*tokens, packed.shape[2] * split.size), *NO_TABLES, *weight_grads
+
+
+def _steps_backward(
+    split: Split, parts: dict[int, Tensor], given: Tensors, kept: Tensors
+) -> tuple[Tensor, Tensors]:
+    """The packed gradient and the weights', from those of q (0), k (1) and v (2) that exist."""
+    q_table, k_table, positions, *gammas = given
+    early, late = _sides(split, (q_table, k_table, positions), gammas)
+    weight_grads: list[Any] = [*NO_WEIGHTS]
+    for side, (gamma, kind) in enumerate(zip(gammas, (split.q_norm, split.k_norm), strict=True)):
+        if side in parts and late[side]:
+            parts[side] = rope_pack(parts[side], (), late[side], _alone(split))
+        if side in parts and gamma is not None:
             rows, mean, rstd, *kept = kept
             operands = rows, cast_vector([gamma], rows.dtype), (mean, rstd), kind
-            by_row, *pair = normalize_backward(grad.reshape(rows.shape), *operands)
-            grad, weight_grads[2 * side : 2 * side + 2] = by_row.view(grad.shape), pair  # type: ignore[assignment]
-        parts.append(grad)
-    if at_once:
-        packed, *both = norm_rope_pack(parts, split.rope, split.q_norm, saved[:5], kept)
-        weight_grads[::2] = both  # type: ignore[assignment]
-    else:
-        packed = rope_pack(parts[0], parts[1:], early, split.rope)
-    return packed.view(*tokens, packed.shape[2] * split.size), *NO_TABLES, *weight_grads
+            by_row, *pair = normalize_backward(parts[side].reshape(rows.shape), *operands)
+            parts[side], weight_grads[2 * side : 2 * side + 2] = (
+                by_row.view(parts[side].shape),
+                pair,
+            )
+    first, *rest = parts.values()
+    return rope_pack(first, rest, early, split.rope), weight_grads
 
 
 _OPERATOR = Operator("split_heads", Split, forward, backward, outputs=3)
