@@ -16,7 +16,7 @@ from lamina.kernels.attention.hopper.specs import backward_specs, forward_specs
 Launch = Callable[..., Sequence[Any]]
 
 FEATURES = frozenset({"thd", "padding", "window", "bottom_right"})
-TRIED_TRITONS = ("3.6.0", "3.9.0")
+TRIED_TRITONS = ("3.6.0",)
 """The releases on which these kernels have passed their tests on a GPU."""
 MOST_COLUMNS = 2**31 - 1
 """The most that a tensor's head count times its head stride may be."""
