@@ -26,11 +26,12 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "8B wide, 8k tokens": Workload(8192, 4096, 14336, 32),
-    "8B wide, 8k tokens, FP8": Workload(8192, 4096, 14336, 32, fp8=True),
-    "70B wide, 4k tokens": Workload(4096, 8192, 28672, 64),
-    "1B wide, 32k tokens": Workload(32768, 2048, 8192, 32),
+    "8b": Workload(8192, 4096, 14336, 32),
+    "8b-fp8": Workload(8192, 4096, 14336, 32, fp8=True),
+    "70b": Workload(4096, 8192, 28672, 64),
+    "1b-long": Workload(32768, 2048, 8192, 32),
 }
+"""Named after the Llama whose width they have."""
 
 
 class Training:
@@ -78,10 +79,10 @@ def measure(library: str, name: str, rounds: int = 2) -> list[report.Row]:
     ]
 
 
-def run(json: Path | None) -> None:
+def run(workloads: Sequence[str], json: Path | None) -> None:
     """Each workload without offload, and with it. "time" and "memory" compare the two."""
     rows = []
-    for name in WORKLOADS:
+    for name in workloads:
         for library in libraries():
             rows += measure(library, name)
             gc.collect()

@@ -1,6 +1,7 @@
 """``lamina bench``: Lamina beside its peers, on the user's GPU."""
 
 import fnmatch
+from collections.abc import Collection
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +25,12 @@ def require_folder(json: Path | None) -> None:
         raise typer.BadParameter(f"the folder {json.parent} does not exist", param_hint="--json")
     if json.is_file() and json.stat().st_size and json.suffix.lower() != ".json":
         raise typer.BadParameter(f"{json} exists, and is not a .json file", param_hint="--json")
+
+
+def require_among(names: list[str] | None, known: Collection[str], option: str) -> None:
+    """Stop at once if ``option`` has an unknown value."""
+    if unknown := set(names or ()) - set(known):
+        raise typer.BadParameter(f"{unknown} is not among {list(known)}", param_hint=option)
 
 
 def require_transformers() -> None:
@@ -192,8 +199,7 @@ def small(
     """Layers of 512 tokens, which the host holds up, beside eager PyTorch."""
     from lamina.bench.small import CASES, run
 
-    if unknown := set(case or ()) - set(CASES):
-        raise typer.BadParameter(f"{unknown} is not among {list(CASES)}", param_hint="--case")
+    require_among(case, CASES, "--case")
     require_gpu(json)
     run(case or list(CASES), json, seconds)
 
@@ -357,12 +363,18 @@ def optimizer(
 
 
 @app.command()
-def offload(json: JsonPath = None) -> None:
+def offload(
+    workload: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: all.")
+    ] = None,
+    json: JsonPath = None,
+) -> None:
     """16 layers with some of their activations on the host. Takes 60 GB there and on the GPU."""
-    require_gpu(json)
-    from lamina.bench.offload import run
+    from lamina.bench.offload import WORKLOADS, run
 
-    run(json)
+    require_among(workload, WORKLOADS, "--workload")
+    require_gpu(json)
+    run(workload or list(WORKLOADS), json)
 
 
 @app.command()
