@@ -2,20 +2,20 @@
 
 import pytest
 
-from lamina.bench import model
+from lamina.bench import model, workers
 
 
 @pytest.mark.slow
 def test_a_contender_that_dies_is_reported_and_the_rest_go_on(monkeypatch, capsys):
     pytest.importorskip("transformers")
-    ask = model._Worker.ask
+    ask = workers.Worker.ask
 
     def sabotaged(worker, *request):
         if worker.process.args[-1] == "liger":
             worker.process.kill()
         return ask(worker, *request)
 
-    monkeypatch.setattr(model._Worker, "ask", sabotaged)
+    monkeypatch.setattr(workers.Worker, "ask", sabotaged)
     field = ["liger", "lamina-bf16"]
     dead, ours = model.measure(["padded"], field, 1, 0.01, field, tiny=True)
     assert "its process ended" in dead["failed"] and ours["tokens a second"] > 0

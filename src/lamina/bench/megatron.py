@@ -1,19 +1,21 @@
 """``lamina bench megatron``: a whole Megatron-Core step on one GPU, beside Transformer Engine.
 
 Both libraries have the import name ``transformer_engine``, so each runs in a process of its own:
-NVIDIA's as it is installed, and Lamina's with ``compat/src`` first on the path.
+NVIDIA's as it is installed, and Lamina's with ``compat/src`` first on the path. They start and
+build each model side by side, and are then timed in turns.
 """
 
-import json as json_format
-import subprocess
-import sys
+import statistics
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from lamina.bench.workers import Worker, started
 from lamina.common.errors import check_choice
 
 Row = dict[str, Any]
@@ -55,20 +57,37 @@ RECIPES: dict[str, dict[str, Any]] = {
 COMPAT = Path(__file__).parents[3] / "compat" / "src"
 
 
-def _measure(arguments: Sequence[str], first: Sequence[Path] = ()) -> Row:
-    """Each model gets a new process, whose peak memory is then its own."""
-    start = f"import sys; sys.path[:0] = {list(map(str, first))!r}"
-    script = f"{start}; from lamina.bench.megatron_worker import main; main()"
-    done = subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(arguments)} failed:\n{done.stderr[-4000:]}")
-    return json_format.loads(done.stdout.splitlines()[-1])
+def _ask(worker: Worker, *request: Any) -> Row:
+    reply = worker.ask(*request)
+    if "error" in reply:
+        cause = f"{reply['error']}\n{reply.get('traceback', '')}".strip()
+        raise RuntimeError(f"{' '.join(map(str, request))} failed: {cause}")
+    return reply
+
+
+def _compete(
+    workers: dict[str, Worker], workload: str, recipe: str, rounds: int, seconds: float
+) -> Row:
+    """``workers`` go by the prefix of their columns."""
+    with ThreadPoolExecutor() as pool:
+        built = list(pool.map(lambda w: _ask(w, "build", workload, recipe), workers.values()))
+    turns: dict[str, list[float]] = {prefix: [] for prefix in workers}
+    for number in range(rounds):
+        for prefix in reversed(workers) if number % 2 else workers:
+            turns[prefix].append(_ask(workers[prefix], "time", seconds)["ms"])
+    row: Row = {"workload": workload, "recipe": recipe}
+    for prefix, figures in zip(workers, built, strict=True):
+        row[f"{prefix}ms"] = statistics.median(turns[prefix])
+        row |= {prefix + name: value for name, value in figures.items()}
+    return row | ({"speed-up": row["TE ms"] / row["ms"]} if "TE ms" in row else {})
 
 
 def run(
-    workloads: Sequence[str], recipes: Sequence[str], steps: int = 10, json: Path | None = None
+    workloads: Sequence[str],
+    recipes: Sequence[str],
+    rounds: int = 3,
+    seconds: float = 0.4,
+    json: Path | None = None,
 ) -> None:
     """Time each workload under each recipe; beside NVIDIA's library, if that is installed."""
     for name in workloads:
@@ -81,15 +100,15 @@ def run(
         raise ValueError(
             "this needs compat/: install it, or install Lamina from a checkout with -e"
         )
+    paths = {"": [COMPAT] if COMPAT.is_dir() else []} | ({"TE ": []} if nvidias else {})
     rows = []
-    for workload, recipe in product(workloads, recipes):
-        row: Row = {"workload": workload, "recipe": recipe}
-        arguments = workload, recipe, str(steps)
-        row |= _measure(arguments, [COMPAT] if COMPAT.is_dir() else [])
-        if nvidias:
-            row |= {f"TE {name}": value for name, value in _measure(arguments).items()}
-            row["speed-up"] = row["TE ms"] / row["ms"]
-        print(row, flush=True)
-        rows.append(row)
+    with ExitStack() as stack:
+        workers = {
+            prefix: stack.enter_context(started("lamina.bench.megatron_worker", first=first))
+            for prefix, first in paths.items()
+        }
+        for workload, recipe in product(workloads, recipes):
+            rows.append(_compete(workers, workload, recipe, rounds, seconds))
+            print(rows[-1], flush=True)
     title = "A Megatron-Core step, optimizer included"
     import_module("lamina.bench.report").publish(title, rows, json)

@@ -1,13 +1,12 @@
 """One library's side of ``lamina bench megatron``: whichever ``transformer_engine`` leads to.
 
-It times one workload under one recipe, and prints the figures as its last line, in JSON.
+It holds one model at a time, and times its step on request.
 """
 
-import json
-import sys
-import time
+import gc
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +25,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from lamina.bench.megatron import LENGTH, MICROBATCHES, RECIPES, VOCABULARY, WORKLOADS
+from lamina.bench.workers import serve
 
 Step = Callable[[], torch.Tensor]
 _LLAMA = {
@@ -103,20 +103,36 @@ def prepare(settings: dict[str, Any], recipe: str, length: int = LENGTH) -> Step
     return step
 
 
-def measure(step: Step, steps: int) -> dict[str, float]:
-    """The time of a step, the peak memory, and the loss of the fourth step."""
-    loss = [step() for _ in range(4)][-1].item()  # waits for the optimizer too
-    torch.cuda.reset_peak_memory_stats()
-    begun = time.perf_counter()
-    [step() for _ in range(steps)][-1].item()
-    ms = 1e3 * (time.perf_counter() - begun) / steps
-    return {"ms": ms, "peak GiB": torch.cuda.max_memory_allocated() / 2**30, "loss": loss}
+class Contender:
+    """The methods are the requests."""
+
+    step: Step
+    workload = ""
+
+    def build(self, workload: str, recipe: str) -> dict[str, float]:
+        """Replace the model, and give the peak memory and the loss of its third step."""
+        vars(self).pop("step", None)
+        if workload != self.workload:  # else its compiled functions would become general and slower
+            torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.workload, self.step = workload, prepare(WORKLOADS[workload], recipe)
+        for _ in range(3):
+            torch.cuda.reset_peak_memory_stats()
+            loss = self.step().item()
+        return {"peak GiB": torch.cuda.max_memory_allocated() / 2**30, "loss": loss}
+
+    def time(self, seconds: float) -> dict[str, float]:
+        """The mean time of the steps that begin within ``seconds``."""
+        begun, losses = perf_counter(), [self.step()]
+        while perf_counter() - begun < seconds:
+            losses.append(self.step())
+        losses[-1].item()  # waits for the optimizer too
+        return {"ms": 1e3 * (perf_counter() - begun) / len(losses)}
 
 
-def main() -> None:
-    """The arguments are the workload, the recipe and the number of timed steps."""
-    workload, recipe, steps = sys.argv[1:]
+def main(replies: IO[str]) -> None:
+    """Serve requests until the input ends."""
     start()
-    figures = measure(prepare(WORKLOADS[workload], recipe), int(steps))
-    dist.destroy_process_group()
-    print(json.dumps(figures))
+    contender = Contender()
+    serve(lambda action, *arguments: getattr(contender, action)(*arguments), replies)

@@ -3,63 +3,21 @@
 The contenders start and compile side by side, each in its own process, and are then timed in turns.
 """
 
-import json as json_format
 import statistics
-import subprocess
-import sys
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 from lamina.bench.model_workloads import CONTENDERS, LAMINA, WORKLOADS
+from lamina.bench.workers import Worker, started
 from lamina.common.errors import check_choice
 
 Row = dict[str, Any]
-PATIENCE = 240
-"""The seconds after which a request counts as hung."""
 _KERNELS_SHOWN = 40
-
-
-class _Worker(NamedTuple):
-    process: Any
-    log: IO[str]
-    tiny: bool
-    seconds: float
-
-    def ask(self, action: str, workload: str) -> Row:
-        """The reply, which has an ``error`` if the contender failed, died or hung."""
-        timer = threading.Timer(PATIENCE, self.process.kill)
-        timer.start()
-        try:
-            request = json_format.dumps([action, workload, self.tiny, self.seconds])
-            with suppress(BrokenPipeError):
-                self.process.stdin.write(f"{request}\n".encode())
-            if line := self.process.stdout.readline():
-                return json_format.loads(line)
-        finally:
-            timer.cancel()
-        status = self.process.wait()
-        self.log.seek(0)
-        last = "".join(self.log.read().strip().splitlines()[-1:])
-        return {"error": f"its process ended with status {status}: {last}"}
-
-
-@contextmanager
-def _started(contender: str, tiny: bool, seconds: float) -> Iterator[_Worker]:
-    command, pipe = [sys.executable, "-m", "lamina.bench.model_worker", contender], subprocess.PIPE
-    with (
-        tempfile.TemporaryFile("a+", errors="replace") as log,
-        subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=log) as process,
-    ):
-        try:
-            yield _Worker(process, log, tiny, seconds)
-        finally:
-            process.kill()
 
 
 def measure(
@@ -82,7 +40,8 @@ def measure(
     with ExitStack() as stack:
         names = dict.fromkeys(name for field in fields.values() for name in field)
         pool = stack.enter_context(ThreadPoolExecutor(len(names)))
-        workers = {name: stack.enter_context(_started(name, tiny, seconds)) for name in names}
+        start = partial(started, "lamina.bench.model_worker", str(int(tiny)), str(seconds))
+        workers = {name: stack.enter_context(start(name)) for name in names}
 
         def warm(name: str) -> None:  # a failure shows again in its turn, unless room was short
             for workload in (workload for workload in fields if name in fields[workload]):
@@ -91,12 +50,13 @@ def measure(
 
         list(pool.map(warm, workers))
         for workload, field in fields.items():
-            rows += _compete(workload, {name: workers[name] for name in field}, rounds, profile)
+            rivals = {name: workers[name] for name in field}
+            rows += _compete(workload, rivals, rounds, profile, tiny)
     return rows
 
 
 def _compete(
-    workload: str, workers: dict[str, _Worker], rounds: int, profile: Sequence[str]
+    workload: str, workers: dict[str, Worker], rounds: int, profile: Sequence[str], tiny: bool
 ) -> list[Row]:
     turns: dict[str, list[Row]] = {name: [] for name in workers}
     failures: dict[str, str] = {}
@@ -119,7 +79,7 @@ def _compete(
             rows.append({**row, "failed": failures[name]})
             continue
         ms, peak = statistics.median(t["ms"] for t in turns[name]), turns[name][0]["peak"]
-        tokens = sum((WORKLOADS[workload].tiny() if worker.tiny else WORKLOADS[workload]).lengths)
+        tokens = sum((WORKLOADS[workload].tiny() if tiny else WORKLOADS[workload]).lengths)
         rows.append(
             {**row, "ms": ms, "tokens a second": round(1e3 * tokens / ms), "peak GiB": peak}
         )

@@ -1,23 +1,20 @@
 """One contender of ``lamina bench model``, in a process of its own, since Liger patches classes.
 
-It answers each line of JSON on its input with one on its output. Every request builds a model and
-frees it, so a contender that waits holds no memory.
+Every request builds a model and frees it, so a contender that waits holds no memory.
 """
 
 import gc
-import json
-import os
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import IO, Any
 
 import torch
 import transformers
 
 from lamina.bench.model_workloads import WORKLOADS, Workload
+from lamina.bench.workers import serve
 from lamina.common import recipe
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -117,27 +114,21 @@ def _profile(workload: Workload, contender: str, seconds: float) -> dict[str, An
     return {"kernels": sorted((kernel for kernel in kernels if kernel[0]), reverse=True)}
 
 
-def main() -> None:
-    """Serve requests until the input ends. What libraries print goes to the error stream."""
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    for line in sys.stdin:
-        action, name, tiny, seconds = json.loads(line)
-        workload = WORKLOADS[name].tiny() if tiny else WORKLOADS[name]
-        try:
-            serve = {"warm": _warm, "time": _time, "profile": _profile}[action]
-            reply = serve(workload, sys.argv[1], seconds)
-        except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
-            reply = {"error": str(error).split(". ")[0]}
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            reply = {"error": cause, "traceback": traceback.format_exc(-5, chain=False)}
-        gc.collect()
-        try:
-            torch.cuda.empty_cache()
-        finally:  # a broken CUDA context ends the process, and the cause must still be told
-            print(json.dumps(reply), file=replies)
+def _answer(action: str, name: str) -> dict[str, Any]:
+    tiny, seconds, contender = sys.argv[1:]
+    workload = WORKLOADS[name].tiny() if int(tiny) else WORKLOADS[name]
+    try:
+        act = {"warm": _warm, "time": _time, "profile": _profile}[action]
+        return act(workload, contender, float(seconds))
+    except (ModuleNotFoundError, torch.OutOfMemoryError) as error:
+        return {"error": str(error).split(". ")[0]}
 
 
-if __name__ == "__main__":
-    main()
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main(replies: IO[str]) -> None:
+    """The arguments are 1 for tiny models, the seconds of a turn, and the contender."""
+    serve(_answer, replies, _free)

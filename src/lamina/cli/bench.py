@@ -172,10 +172,11 @@ def megatron(
             help="Also bf16 or blockwise. Repeatable.", show_default="tensorwise, delayed"
         ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="The timed steps of each.")] = 10,
+    rounds: Annotated[int, typer.Option(min=1, help="The turns of each library.")] = 3,
+    seconds: Seconds = 0.4,
     json: JsonPath = None,
 ) -> None:
-    """A whole Megatron-Core step, beside Transformer Engine if it is installed. Takes 30 GB."""
+    """A whole Megatron-Core step, beside Transformer Engine if it is installed; 30 GB for each."""
     require_gpu(json)
     if find_spec("megatron") is None:
         typer.echo(
@@ -185,7 +186,8 @@ def megatron(
     from lamina.bench.megatron import WORKLOADS, run
 
     try:
-        run(workload or list(WORKLOADS), recipe or ["tensorwise", "delayed"], steps, json)
+        recipes = recipe or ["tensorwise", "delayed"]
+        run(workload or list(WORKLOADS), recipes, rounds, seconds, json)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
