@@ -19,7 +19,7 @@ def fill(out, absent, numbers, count, value, BLOCK: tl.constexpr):
     tl.store(out + at, value + numbers[1], at < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row"])
 def move(source, flag, target, row):
     target.store([row, 0], source.load([tl.load(flag).to(tl.int32), 0]))
 
@@ -107,7 +107,7 @@ def test_descriptors_follow_address_shape_and_tile(gpu, monkeypatch, direct):
 
     if not direct:
         monkeypatch.setattr(gpu.binary._Binary, "_skip_python", lambda self: False)
-    calls = [(moving(50, 3), 512), (moving(50, 5), 512), (moving(50, 3), 768)]
+    calls = [(moving(50, 3), 512), (moving(50, 16), 512), (moving(50, 3), 768)]
     calls += [(moving(60, 3), 512), (moving(50, 3, tile=32), 512)]
     encoded = [check(gpu, spec, Pointer(at), Pointer(32), Pointer(4096)) for spec, at in calls]
     assert encoded == ([2, 0, 1, 1, 2] if direct else [2] * 5)

@@ -21,10 +21,12 @@ from triton.runtime import driver
 
 from lamina.kernels.spec import KernelSpec, TensorMap
 
+_TYPE_ONLY = False, False, False
 _ANY_NUMBER = 2**40 + 1
 """Triton types this as 64 bits, and assumes nothing else of it."""
 # Most of a compilation runs without the GIL.
-_COMPILERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "lamina-compile")
+_COMPILERS = [ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "lamina-compile") for _ in range(2)]
+"""Kernels with descriptors take ten times as long as the others, and never queue behind those."""
 _UNUSED = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)  # later releases take more
 
 
@@ -93,11 +95,11 @@ def _encoded(encode: Callable[..., list[Any]], *view: Any) -> list[Any]:
 
 
 @cache
-def _scalar_parameters(kernel: Any, pointers: int) -> tuple[list[str], list[bool], list[bool]]:
-    """Their names, which of them are constants, and which are not."""
+def _scalar_parameters(kernel: Any, pointers: int) -> tuple[list[Any], ...]:
+    """Their names, and which of them are constants, specialised, or told apart only by type."""
     parameters = kernel.params[pointers:]
-    constant = [parameter.is_constexpr for parameter in parameters]
-    return [parameter.name for parameter in parameters], constant, [not c for c in constant]
+    kinds = [0 if p.is_constexpr else 2 if p.do_not_specialize else 1 for p in parameters]
+    return [p.name for p in parameters], *([k == kind for k in kinds] for kind in range(3))
 
 
 def _tile(name: str, view: TensorMap) -> Hashable:
@@ -113,13 +115,14 @@ _compiling: dict[Hashable, Future[None]] = {}
 
 def _identify(spec: KernelSpec, pointers: int, kinds: Hashable) -> tuple[Hashable, tuple[Any, ...]]:
     """The key of a launch's binary, and its arguments after the pointers."""
-    names, constant, variable = _scalar_parameters(spec.kernel, pointers)
+    names, constant, variable, general = _scalar_parameters(spec.kernel, pointers)
     tail = tuple(map(spec.scalars.__getitem__, names))
     key = (
         spec.kernel,
         kinds,
         tuple(compress(tail, constant)),
         native_specialize_impl(BaseBackend, tuple(compress(tail, variable)), False, True, True),
+        *[native_specialize_impl(BaseBackend, v, *_TYPE_ONLY) for v in compress(tail, general)],
         *spec.options.items(),
         *map(_tile, spec.maps, spec.maps.values()),
     )
@@ -141,7 +144,7 @@ def compile_ahead(
             launcher(compiled.src, compiled.metadata)  # Triton 3.6 builds this with a C compiler
 
     if key not in _binaries and key not in _compiling:
-        _compiling[key] = _COMPILERS.submit(work)
+        _compiling[key] = _COMPILERS[bool(spec.maps)].submit(work)
 
 
 def _load(key: Hashable, spec: KernelSpec, tensors: Sequence[Any]) -> _Binary:
