@@ -234,6 +234,13 @@ def test_recompute_in_fp8_counts_each_token_once(device, recipe, recompute):
     torch.testing.assert_close(*found)
 
 
+def test_a_nested_recompute_that_would_read_freed_memory_is_refused(device):
+    model = gpt(device, **EXPERTS, **NESTED, fp8="hybrid", fp8_recipe="tensorwise", num_layers=1)
+    model.requires_grad_(False).decoder.layers[0].mlp.requires_grad_()
+    with pytest.raises(NotImplementedError, match='leave "moe_act" out'):
+        train(model, device, 1)
+
+
 @pytest.mark.parametrize("recipe", [{}, {"fp8": "hybrid", "fp8_recipe": "delayed"}])
 def test_a_recomputed_mlp_may_return_its_bias(device, recipe):
     options = recipe | {"add_bias_linear": True, "num_layers": 1, "hidden_dropout": 0.1}

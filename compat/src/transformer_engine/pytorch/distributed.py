@@ -70,6 +70,12 @@ def activation_recompute_forward(
             "Lamina does not support activation_recompute_forward under DelayedScaling; "
             "use checkpoint, or another recipe"
         )
+    if activation_recompute and any(r.ordered and not r.reentrant for r in enclosing_records()):
+        raise NotImplementedError(  # that checkpoint's second pass would save what is then freed
+            "Lamina does not support activation_recompute_forward inside a non-reentrant "
+            "checkpoint. Megatron-Core's is one while CUDA graphs are captured, and where no input "
+            'needs a gradient; there, leave "moe_act" out of recompute_modules that have "moe"'
+        )
     token = _SECOND_PASS.set(bool(recompute_phase) if activation_recompute else None)
     try:
         yield
