@@ -293,6 +293,7 @@ def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=Fals
     # The ranks' gradients are summed in bfloat16, in an order that follows from the buckets.
     assert error(first[2], expected[2]) < 2**-7 and error(second[0], later[0]) < 0.02
     assert error(second[0], first[0]) > 0.5
+    assert error(second[1], later[1]) < 0.1 < error(second[1], first[1])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on four CPU ranks")
@@ -302,6 +303,8 @@ def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=Fals
         (Float8CurrentScaling, "fused"),
         (Float8BlockScaling, "meta"),
         (Float8CurrentScaling, "double"),
+        (MXFP8BlockScaling, "meta"),
+        (MXFP8BlockScaling, "fused"),
     ],
 )
 def test_megatron_fsdp_gathers_fp8(on_ranks, recipe, option):
@@ -309,13 +312,13 @@ def test_megatron_fsdp_gathers_fp8(on_ranks, recipe, option):
 
 
 def refuses_mxfp8(ranks, meta):
-    with pytest.raises(NotImplementedError, match="Megatron-FSDP with weights stored in MXFP8"):
-        shards_with_its_own_fsdp(ranks, MXFP8BlockScaling(), meta=meta)
+    with pytest.raises(NotImplementedError, match="Megatron-FSDP with weights stored in square"):
+        shards_with_its_own_fsdp(ranks, MXFP8BlockScaling(enable_2d_quantization=True), meta=meta)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs on four CPU ranks")
 @pytest.mark.parametrize("meta", [False, True])
-def test_megatron_fsdp_refuses_mxfp8_weights(on_ranks, meta):
+def test_megatron_fsdp_refuses_square_mxfp8_blocks(on_ranks, meta):
     on_ranks(refuses_mxfp8, meta=meta)
 
 

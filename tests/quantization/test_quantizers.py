@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lamina.pytorch as te
+from lamina.common.recipe import MXFP8BlockScaling
 from lamina.pytorch.tensor import utils
 from tests.support import microscaled as oracle
 from tests.support.measure import error, qdq
@@ -71,6 +72,27 @@ def test_floors_and_powers_of_two(device):
     assert te.Float8CurrentScalingQuantizer(E4, force_pow_2_scales=True)(x)._scale_inv == 2.0**-18
     blocks = te.Float8BlockQuantizer(E4, **BOTH, amax_epsilon=7.0)(x)
     assert blocks._rowwise_scale_inv.tolist() == [[2.0**-6, 0, 0, 0]]
+
+
+def test_a_callers_buffer_holds_mxfp8s_columnwise_data():
+    x, recipe = torch.randn(3, 64, 160) * torch.logspace(-3, 3, 160), MXFP8BlockScaling()
+    q, buffer = te.MXFP8Quantizer(E4)(x[0]), torch.zeros(64, 160, dtype=torch.uint8)
+    q._columnwise_data = buffer
+    for values, write in (
+        (x[1], q.quantize_),
+        (x[2], lambda master: utils.quantize_master_weights([q], [master], [0], None)),
+    ):
+        write(values)
+        utils.post_all_gather_processing(q)
+        down = (q._columnwise_scale_inv[:2, :160].double() - 127).exp2().repeat_interleave(32, 0)
+        assert torch.equal(as_e4m3(buffer) * down, oracle.mxfp8(values.t()).t())
+    with pytest.raises(ValueError, match="must have a pair"):
+        utils.quantize_master_weights([q], [x[0]], [0], None, [buffer])
+    layer, grad = te.Linear(160, 64, bias=False, device="cpu"), torch.randn(32, 64)
+    layer.weight, inputs = torch.nn.Parameter(q), torch.randn(32, 160, requires_grad=True)
+    with te.autocast(recipe=recipe):
+        layer(inputs).backward(grad)
+    assert error(inputs.grad, oracle.mxfp8(grad) @ oracle.mxfp8(x[2].t()).t()) < 1e-6
 
 
 def test_mxfp8_fields():
@@ -241,7 +263,7 @@ def test_bad_input():
         (ValueError, "both off", lambda: te.NVFP4Quantizer(rowwise=False, columnwise=False)(x)),
         (NotImplementedError, "with_post_rht_amax", lambda: te.NVFP4Quantizer(with_rht=True)),
         (NotImplementedError, "NVFP4Tensor's constructor", lambda: te.NVFP4Tensor(shape=x.shape)),
-        (NotImplementedError, "_columnwise_data", lambda: setattr(mx(x), "_columnwise_data", x)),
+        (ValueError, "_columnwise_data is", lambda: setattr(mx(x), "_columnwise_data", x)),
         (ValueError, "512 contiguous", lambda: utils.replace_raw_data(q, x.byte())),
         (NotImplementedError, "MXFP8", lambda: utils.replace_raw_data(mx(x), x.byte())),
         (ValueError, "even", lambda: utils.quantize_master_weights([q], [x[0]], [1], None)),

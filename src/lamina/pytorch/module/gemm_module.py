@@ -30,7 +30,7 @@ from lamina.pytorch.quantization.delayed import extra_state
 from lamina.pytorch.quantization.delayed.state import SLOTS
 from lamina.pytorch.quantization.model_init import weight_storage
 from lamina.pytorch.quantization.recompute import active_key
-from lamina.pytorch.quantization.tensor_classes import check_megatron_fsdp
+from lamina.pytorch.quantization.tensor_classes import FSDP_MARK
 from lamina.pytorch.runtime.autocast_state import SETTINGS, records_amax, uses_fp8
 from lamina.pytorch.runtime.checkpoints import in_reentrant_pass
 from lamina.pytorch.runtime.device import DeviceLike
@@ -168,8 +168,9 @@ class GemmModule(ParameterModule):
 
         By it Megatron-FSDP knows which parameters on the meta device will be quantized.
         """
-        if self._weight_storage is not None:
-            check_megatron_fsdp(getattr(self, self.weight_names[0]), self._weight_storage.format)
+        storage = self._weight_storage
+        if storage is not None and FSDP_MARK in vars(getattr(self, self.weight_names[0])):
+            self._weight_storage = storage._replace(marked=True)  # its new parameters have no mark
         slots = dict.fromkeys(self.weight_names, 1)
         return {name: SimpleNamespace(fp8_meta_index=slots.get(name)) for name in self._parameters}
 

@@ -11,6 +11,7 @@ from lamina.pytorch.quantization.fsdp import gather_as_bytes
 from lamina.pytorch.quantization.grouped_tensor import GroupedTensor
 from lamina.pytorch.quantization.model_init import WeightStorage
 from lamina.pytorch.quantization.tensor import QuantizedTensor, quantize
+from lamina.pytorch.quantization.tensor_classes import FSDP_MARK
 
 
 class _FirstValues:
@@ -77,7 +78,7 @@ def quantize_weights(
             weight = nn.Parameter(store(values, storage.format), plain.requires_grad)
         else:
             weight.detach().copy_(values)
-        vars(weight).update(vars(plain))
+        vars(weight).update(vars(plain) | ({FSDP_MARK: True} if storage.marked else {}))
         if earlier is not None and storage.preserve:
             first = _FirstValues(values)
             vars(weight).update(

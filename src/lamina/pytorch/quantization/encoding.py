@@ -27,7 +27,8 @@ TENSORS = ("data", "scale", "data_t", "scale_t")
 class Encoding:
     """A matrix of ``shape``, its transpose, or both; each as in an :class:`Operand`.
 
-    ``data`` may lack its padding. A format that is ``transposable`` holds no transpose, which could
+    Bytes in a caller's buffer lack their padding, and those of ``data_t`` lie untransposed there. A
+    format that is ``transposable`` holds no transpose, which could
     only go stale: that is made when it is needed.
     """
 
@@ -69,8 +70,15 @@ class Encoding:
         """What fills all that is held."""
         return Usage(None, self.format, self.data is not None, self.data_t is not None)
 
-    def bytes(self) -> Tensor:
-        """A uint8 view of ``data`` without its padding."""
+    @property
+    def lends_transpose(self) -> bool:
+        """Whether ``data_t`` is a caller's buffer, which the caller gathers itself."""
+        return self.data_t is not None and not self.data_t.is_contiguous()
+
+    def bytes(self, columnwise: bool = False) -> Tensor:
+        """A uint8 view of ``data`` without its padding; or of ``data_t``, as the matrix lies."""
+        if columnwise:
+            return unpadded(self.data_t, self.shape[::-1], self.format).t()
         return unpadded(self.data, self.shape, self.format)
 
     def operand(self) -> Operand:
@@ -87,7 +95,9 @@ class Encoding:
         elif self.data is not None:
             values = dequantize(self.operand()).to(dtype)
         else:
-            values = dequantize(Operand(self.data_t, self.scale_t, fmt.block))
+            values = dequantize(
+                Operand(padded(self.data_t, (columns, rows), fmt), self.scale_t, fmt.block)
+            )
             values = (rotate(values, undo=True) if fmt.rotated else values).t().to(dtype)
         if values.shape == self.shape and values.is_contiguous():
             return values
@@ -111,9 +121,9 @@ class Encoding:
                 self.data_t = self.scale_t = None
         self.rowwise, self.columnwise = rowwise, columnwise
 
-    def adopt(self, data: Tensor, name: str) -> None:
-        """Make the uint8 buffer that the user calls ``name`` the data, as it stands."""
-        old = self.bytes()
+    def adopt(self, data: Tensor, name: str, columnwise: bool = False) -> None:
+        """Make the uint8 buffer that the user calls ``name`` one form's data, as it stands."""
+        old = self.bytes(columnwise)
         fits = (data.dtype, data.numel(), data.device) == (old.dtype, old.numel(), old.device)
         if not (fits and data.is_contiguous()):
             raise ValueError(
@@ -121,7 +131,11 @@ class Encoding:
                 f"{old.numel()} contiguous uint8 on {old.device}"
             )
         own = data.data  # with its own version, which a write elsewhere in the buffer leaves alone
-        self.data = own.view(old.shape).view(self.data.dtype)
+        own = own.view(old.shape).view(DTYPES[self.format.data_dtype])
+        if columnwise:
+            self.data_t = own.t()
+        else:
+            self.data = own
 
     def write(self, values: Tensor, dtype: torch.dtype, quantizer: Any) -> None:
         """Fill the forms that are held, and those that a public ``quantizer`` asks for."""
@@ -139,10 +153,11 @@ class Encoding:
             target, new = getattr(self, name), getattr(source, name)
             if target is None:
                 setattr(self, name, new)
-            elif name != "data" or (target.shape, self.shape) == (new.shape, source.shape):
+            elif "data" not in name or (target.shape, self.shape) == (new.shape, source.shape):
                 target.copy_(new)
             else:
-                self.bytes().copy_(source.bytes().reshape(self.bytes().shape))
+                own = self.bytes(name == "data_t")
+                own.copy_(source.bytes(name == "data_t").reshape(own.shape))
         self.note_change()
 
     def note_change(self) -> None:
@@ -199,6 +214,6 @@ def padded(data: Tensor, shape: tuple[int, int], fmt: QuantFormat) -> Tensor:
     copy."""
     rows, columns = fmt.data_shape(*shape)
     if data.shape[-2:] == (rows, columns):
-        return data
+        return data if data.stride(-1) == 1 else data.contiguous()
     edges = 0, columns - data.shape[-1], 0, rows - data.shape[-2]
     return F.pad(data.view(torch.uint8), edges).view(data.dtype)

@@ -14,6 +14,7 @@ from lamina.pytorch.quantization.delayed.state import (
     FORWARD_SLOTS,
     SLOTS,
 )
+from lamina.pytorch.quantization.encoding import padded
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for, transpose
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
@@ -93,7 +94,9 @@ class GemmQuantizers(NamedTuple):
             return Operand(data.t())
         operand = Operand(data, scale, fmt.block)
         if self.precision.gradient is not None:
-            return transpose(operand._replace(data=data[0]), fmt) if data.dim() == 3 else operand
+            if data.dim() == 3:
+                return transpose(operand._replace(data=data[0]), fmt)
+            return operand._replace(data=padded(data, shape[::-1], fmt))
         return Operand(dequantize(operand)[: shape[0], : shape[1]].to(self.dtype).t())
 
     def _backward(self, usage: Usage, stage: int, slot: int) -> Quantizer:

@@ -46,8 +46,8 @@ class _Stack(Encoding):
         if rowwise not in (None, True) or columnwise:
             raise NotImplementedError("a GroupedTensor holds only the row-wise form")
 
-    def adopt(self, data: Tensor, name: str) -> None:
-        super().adopt(data, name)
+    def adopt(self, data: Tensor, name: str, columnwise: bool = False) -> None:
+        super().adopt(data, name, columnwise)
         self.members = None
 
     def write(self, values: Tensor, dtype: torch.dtype, quantizer: Any) -> None:

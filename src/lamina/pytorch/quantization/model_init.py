@@ -17,6 +17,8 @@ class WeightStorage(NamedTuple):
     format: QuantFormat
     preserve: bool
     recipe: Recipe
+    marked: bool = False
+    """Whether Megatron-FSDP has taken the module over on the meta device."""
 
 
 _ASKED: ContextVar[tuple[Recipe, bool] | None] = ContextVar("quantized_model_init", default=None)

@@ -81,9 +81,9 @@ class QuantizedTensor(Encoded):
         self._shared.values = None
         return self
 
-    def _adopt_bytes(self, data: Tensor, name: str) -> None:
-        """Make the caller's buffer the row-wise data, as it stands."""
-        self._encoding.adopt(data, name)
+    def _adopt_bytes(self, data: Tensor, name: str, columnwise: bool = False) -> None:
+        """Make the caller's buffer the data of one form, as it stands."""
+        self._encoding.adopt(data, name, columnwise)
         self._shared.values, self._shared.external = None, True
 
     def _exact(self) -> Tensor:

@@ -19,6 +19,7 @@ from lamina.common.formats import (
     ROW_BLOCKS,
     SQUARE_BLOCKS,
     QuantFormat,
+    Usage,
 )
 from lamina.kernels.spec import ceil_div, round_up
 from lamina.pytorch.quantization.encoding import Encoding, matrix_shape, unpadded
@@ -31,9 +32,13 @@ from lamina.pytorch.quantization.public import (
     fp8_name,
     public_quantizer,
 )
+from lamina.pytorch.quantization.registry import quantizer_for
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.quantization.tensor import QuantizedTensor
 from lamina.pytorch.runtime.device import DTYPES
+
+FSDP_MARK = "__fsdp_param__"
+"""The attribute that Megatron-FSDP sets on its parameters."""
 
 
 class _Fields(QuantizedTensor):
@@ -79,10 +84,14 @@ class _Fields(QuantizedTensor):
 
     @_rowwise_data.setter
     def _rowwise_data(self, data: Tensor) -> None:
-        encoding, old = self._encoding, self._encoding.data
-        self._adopt_bytes(data, "_rowwise_data")
-        if (old.data_ptr(), old.shape) == (encoding.data.data_ptr(), encoding.data.shape):
-            encoding.data = old
+        self._replace_bytes(data, "_rowwise_data", "data")
+
+    def _replace_bytes(self, data: Tensor, name: str, field: str) -> None:
+        old = getattr(self._encoding, field)
+        self._adopt_bytes(data, name, columnwise=field == "data_t")
+        new = getattr(self._encoding, field)
+        if (old.data_ptr(), old.shape, old.stride()) == (new.data_ptr(), new.shape, new.stride()):
+            setattr(self._encoding, field, old)
         else:  # the caller may reuse the old buffer, which a backward pass must then not read
             torch.autograd.graph.increment_version(old)
 
@@ -195,13 +204,31 @@ class MXFP8Tensor(_Fields, blocks=MXFP8_BLOCKS):
 
     @property
     def _columnwise_data(self) -> Tensor | None:
-        check_megatron_fsdp(self, self._format)
+        if FSDP_MARK in vars(self) and not self._encoding.columnwise:
+            self._add_columnwise()  # Megatron-FSDP gathers this form alone for backward
         data = super()._columnwise_data
-        return data if data is None else data.movedim(0, -1).view(self.shape)
+        return data if data is None else data.movedim(0, -1).view(self.shape).detach()
 
     @_columnwise_data.setter
     def _columnwise_data(self, data: Tensor) -> None:
-        raise NotImplementedError("an MXFP8Tensor's _columnwise_data cannot be replaced")
+        if self._fp8_t is None:
+            raise ValueError(
+                "_columnwise_data can replace only column-wise data with its own scales"
+            )
+        self._replace_bytes(data, "_columnwise_data", "data_t")
+
+    def _add_columnwise(self) -> None:
+        if self._format.transposable:
+            raise NotImplementedError(
+                "Lamina does not support Megatron-FSDP with weights stored in square MXFP8 blocks; "
+                "turn enable_2d_quantization or fp8_param off"
+            )
+        encoding, first = self._encoding, getattr(self, "_high_precision_init_val", None)
+        values = self._exact() if first is None else first.to(self.device)
+        made = Encoding.of(
+            values, self.dtype, quantizer_for(Usage(None, self._format, columnwise=True))
+        )
+        encoding.data_t, encoding.scale_t, encoding.columnwise = made.data_t, made.scale_t, True
 
     @property
     def _columnwise_scale_inv(self) -> Tensor | None:
@@ -227,15 +254,6 @@ class NVFP4Tensor(_Fields, blocks=NVFP4_BLOCKS):
 
     def _scales(self, scale: Any, rows: int, columns: int) -> Tensor:
         return scale[:, : round_up(ceil_div(columns, NVFP4_BLOCK), 4)]
-
-
-def check_megatron_fsdp(weight: Tensor, fmt: QuantFormat) -> None:
-    """It marks its parameters, and would gather MXFP8's column-wise form in a buffer of its own."""
-    if "__fsdp_param__" in vars(weight) and fmt.block in MXFP8_BLOCKS:
-        raise NotImplementedError(
-            "Lamina does not support Megatron-FSDP with weights stored in MXFP8; build the "
-            "model without quantized_model_init or fp8_param"
-        )
 
 
 # What a saved tensor consists of, so that torch.load reads it with weights_only=True.

@@ -45,13 +45,14 @@ def quantize_master_weights(
     master_weights: Sequence[Tensor | None],
     start_offsets: Sequence[int | None],
     group: Any,
-    fsdp_shard_model_weights: Sequence[Tensor | None] | None = None,
+    fsdp_shard_model_weights: Sequence[Any] | None = None,
     manual_post_all_gather_processing: bool = False,
 ) -> None:
     """Write this rank's bytes of each weight, and the scales that a cast of all of it would have.
 
     Each master is a flat slice of its weight from its offset on, or ``None``. Every rank of
-    ``group`` passes every weight. The bytes go to ``fsdp_shard_model_weights`` if those are given.
+    ``group`` passes every weight. The bytes go to ``fsdp_shard_model_weights`` if those are given,
+    with a pair for a weight whose ``_columnwise_data`` the caller has replaced too.
     Gather them, and then call :func:`post_all_gather_processing`; unless that is ``manual``, a
     column-wise form that would go stale is dropped here.
     """
@@ -63,11 +64,13 @@ def quantize_master_weights(
     for kind in dict.fromkeys((piece.format, piece.weight.dtype) for piece in slices):
         alike = [piece for piece in slices if (piece.format, piece.weight.dtype) == kind]
         (_write_blocks if alike[0].format.blocked else _write_tensors)(alike, group)
+        if both := [piece for piece in alike if piece.weight._encoding.lends_transpose]:
+            _write_blocks(both, group, columnwise=True)
     for piece in slices:
         encoding = piece.weight._encoding
         piece.weight._shared.values = None
         encoding.note_change()
-        if encoding.data_t is not None and not manual_post_all_gather_processing:
+        if _derives_transpose(encoding) and not manual_post_all_gather_processing:
             encoding.data_t, encoding.scale_t, encoding.columnwise = None, None, False
 
 
@@ -80,10 +83,14 @@ def post_all_gather_processing(model_weights: Tensor | Sequence[Tensor]) -> None
         if not isinstance(weight, QuantizedTensor):
             continue
         weight._shared.values, encoding = None, weight._encoding
-        if encoding.data_t is not None:
+        if _derives_transpose(encoding):
             flipped = transpose(encoding.operand(), encoding.format)
             encoding.data_t.copy_(flipped.data)
             encoding.scale_t.copy_(flipped.scale)
+
+
+def _derives_transpose(encoding: Encoding) -> bool:
+    return encoding.data_t is not None and not encoding.lends_transpose
 
 
 class _Slice:
@@ -96,7 +103,13 @@ class _Slice:
             raise NotImplementedError(
                 "quantize_master_weights takes no GroupedTensor; pass its quantized_tensors"
             )
-        self.weight, self.format, self.target = weight, weight._format, target
+        self.weight, self.format, lends = weight, weight._format, weight._encoding.lends_transpose
+        self.targets = tuple(target) if isinstance(target, list | tuple) else (target, None)
+        if (self.targets[1] is not None) != (lends and self.targets[0] is not None):
+            raise ValueError(
+                f"fsdp_shard_model_weights must have a pair for {weight} if, and only if, "
+                "its _columnwise_data was replaced"
+            )
         if master is None:
             master, start = torch.empty(0, device=weight.device), 0
         self.master, self.start, self.stop = (
@@ -119,13 +132,13 @@ class _Slice:
         whole.view(-1)[self.start : self.stop] = self.master
         return whole
 
-    def store(self, data: Tensor) -> None:
-        """Write the master's bytes."""
-        if (target := self.target) is not None:
+    def store(self, data: Tensor, columnwise: bool = False) -> None:
+        """Write the master's bytes of one form."""
+        if (target := self.targets[columnwise]) is not None:
             raw = target._encoding.bytes() if isinstance(target, QuantizedTensor) else target
             raw.view(torch.uint8).copy_(data.view(raw.shape))
             return
-        raw = self.weight._encoding.bytes()
+        raw = self.weight._encoding.bytes(columnwise)
         flat, start = raw.flatten(), self.start // self.format.packing
         flat[start : start + len(data)] = data
         if not raw.is_contiguous():
@@ -149,10 +162,10 @@ def _write_tensors(slices: list[_Slice], group: Any) -> None:
     torch._foreach_copy_([piece.weight._scale for piece in slices], scales.reciprocal().split(1))
 
 
-def _write_blocks(slices: list[_Slice], group: Any) -> None:
+def _write_blocks(slices: list[_Slice], group: Any, columnwise: bool = False) -> None:
     """With its amax in place of the other ranks' values, a block gets the scale of the whole."""
     fmt, dtype = slices[0].format, slices[0].weight.dtype
-    (height, width), own = fmt.block, []
+    (height, width), own = fmt.block[::-1] if columnwise else fmt.block, []
     for piece in slices:
         rows, columns = shape = piece.weight._encoding.shape
         values = piece.placed(piece.master.new_zeros(shape, dtype=dtype)).abs_()
@@ -167,9 +180,13 @@ def _write_blocks(slices: list[_Slice], group: Any) -> None:
             data, scale, _ = _FourOrSix(piece, group).encode(values, dtype)[0]  # type: ignore[misc]
             new = Encoding(fmt, (rows, columns), data, scale)
         else:
-            new = Encoding.of(values, dtype, quantizer_for(Usage(None, fmt, True)))
-        piece.store(new.bytes().flatten()[piece.start // fmt.packing : piece.stop // fmt.packing])
-        piece.weight._scale.copy_(new.scale)
+            new = Encoding.of(
+                values, dtype, quantizer_for(Usage(None, fmt, not columnwise, columnwise))
+            )
+        part = slice(piece.start // fmt.packing, piece.stop // fmt.packing)
+        piece.store(new.bytes(columnwise).flatten()[part], columnwise)
+        scale = "scale_t" if columnwise else "scale"
+        getattr(piece.weight._encoding, scale).copy_(getattr(new, scale))
 
 
 class _FourOrSix(FP4Quantizer):
