@@ -60,11 +60,12 @@ def make(name, **changes):
     return randomize(transformers.AutoModelForCausalLM.from_config(config))
 
 
-def alone(model, prompts, count):
+def alone(model, prompts, budgets):
     """The tokens and their logits. Each prompt gets a model that has seen no other."""
     options = {"output_logits": True, "return_dict_in_generate": True, "forced_eos_token_id": None}
+    budgets = [budgets] * len(prompts) if isinstance(budgets, int) else budgets
     tokens, logits = [], []
-    for ids in [torch.tensor([prompt]) for prompt in prompts]:
+    for ids, count in zip([torch.tensor([prompt]) for prompt in prompts], budgets, strict=True):
         mask = torch.ones_like(ids)
         output = copy.deepcopy(model).generate(
             ids, attention_mask=mask, max_new_tokens=count, **options
@@ -94,8 +95,15 @@ def compare(monkeypatch):
 
 @pytest.mark.parametrize("name", PADDED)
 @pytest.mark.sampled
-def test_prompts_of_any_lengths_share_a_batch(compare, name):
-    assert compare(make(name)) == [5] * 3
+def test_prompts_of_any_lengths_take_the_rows_that_others_leave(compare, name):
+    """The longest leaves first, so that the padding shrinks too."""
+    assert compare(make(name), count=[1, 3, 4, 2, 3], max_batch_size=3) == [3, 3, 3, 3, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["bloom", "lfm2"])
+def test_rows_change_on_a_gpu(compare, name):
+    assert compare(make(name), count=[1, 3, 4, 2, 3], device="cuda", max_batch_size=3)[-1] == 1
 
 
 @pytest.mark.parametrize("name", sorted(families.PADDED - PADDED.keys()))

@@ -1,8 +1,9 @@
-"""``generate`` on the model's own cache, batch after batch, where the paged cache cannot serve."""
+"""``generate`` on the model's own cache, where the paged cache cannot serve."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from lamina.pytorch.hf import families
 from lamina.pytorch.hf.backbone import foreign_attention
+from lamina.pytorch.hf.padded_rows import PaddedRows, can_join, padded
 from lamina.pytorch.hf.probe import differ
 from lamina.pytorch.hf.schedule import Request
 from lamina.pytorch.hf.served import foreign_forward, paged_reach, rotaries_of
@@ -20,6 +22,8 @@ from lamina.pytorch.runtime.autocast_state import current_region
 
 _BATCH, _BATCH_TOKENS = 64, 32768
 """The default limits of a batch, whose prompts are all read in one pass."""
+_ROWS_PER_FREE_ROW = 8
+"""A change of rows copies the whole cache, so it waits until a few have finished."""
 
 
 def takes_padding(model: Any) -> bool:
@@ -54,12 +58,43 @@ def serve_batches(
 ) -> None:
     """Hand each request's name and each of its tokens to ``emit``."""
     pads = takes_padding(model)
+    if pads and can_join(model):
+        with _without_recipe():
+            _serve_continuously(twin_of(model, {}), requests, stops, max_batch_size, choose, emit)
+        return
     batches = list(_batches(requests, pads, max_batch_size))
     if not pads and len(batches) < len(requests) and _mixes_rows(model):
         batches = [[name] for name in requests]
     for names in batches:  # each on a copy, since some models keep state in their modules
         batch = _Batch({name: requests[name] for name in names}, stops, choose, emit)
         _run(twin_of(model, {}), batch)
+
+
+def _serve_continuously(
+    model: Any,
+    requests: dict[int, Request],
+    stops: Collection[int],
+    max_batch_size: int | None,
+    choose: Callable[[Tensor], Tensor],
+    emit: Callable[[int, int], None],
+) -> None:
+    """Prompts take the rows of sequences that have finished."""
+    waiting, batch = deque(_longest_first(requests)), _Batch({}, stops, choose, emit)
+    rows: Any = None
+    while waiting or any(batch.left.values()):
+        running = {name: left for name, left in batch.left.items() if left}
+        if (len(batch.left) - len(running)) * _ROWS_PER_FREE_ROW >= len(batch.left):
+            kept = [row for row, left in enumerate(batch.left.values()) if left]
+            rows = rows.keep(kept) if running else None
+            longest = max(len(requests[name].prompt) for name in running or [waiting[0]])
+            free = min(_batch_size(longest, max_batch_size) - len(running), len(waiting))
+            if names := [waiting.popleft() for _ in range(free)]:
+                new = PaddedRows(model, [requests[n].prompt for n in names], _input_device(model))
+                rows = rows.join(new) if running else new
+            batch.left = running | {name: requests[name].new_tokens for name in names}
+        tokens = choose(rows.logits)
+        if not batch.record(tokens):
+            rows.advance(tokens)
 
 
 def serve_alone(
@@ -93,17 +128,23 @@ def _mixes_rows(model: Any) -> bool:
     return differ(*torch.stack(seen).unflatten(0, (2, 1, -1)))
 
 
+def _longest_first(requests: dict[int, Request]) -> list[int]:
+    """So that memory runs out at once if it ever does."""
+    return sorted(requests, key=lambda n: (-len(requests[n].prompt), -requests[n].new_tokens))
+
+
+def _batch_size(longest: int, given: int | None) -> int:
+    return given or max(min(_BATCH, _BATCH_TOKENS // longest), 1)
+
+
 def _batches(requests: dict[int, Request], pads: bool, size: int | None) -> Iterator[list[int]]:
-    """The longest prompts come first, so that memory runs out at once if it ever does."""
     names: list[int] = []
     longest = 0
-    for name in sorted(requests, key=lambda n: (-len(requests[n].prompt), -requests[n].new_tokens)):
+    for name in _longest_first(requests):
         length = len(requests[name].prompt)
-        if names:
-            is_full = len(names) >= (size or min(_BATCH, _BATCH_TOKENS // longest))
-            if is_full or not (pads or length == longest):
-                yield names
-                names = []
+        if names and (len(names) >= _batch_size(longest, size) or not (pads or length == longest)):
+            yield names
+            names = []
         longest = longest if names else length
         names.append(name)
     if names:
@@ -130,26 +171,29 @@ class _Batch:
 
     def is_done(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         """Called once the step's tokens are in ``ids``."""
-        for (name, left), token in zip(self.left.items(), ids[:, -1].tolist(), strict=True):
+        return ids.new_full((len(ids),), self.record(ids[:, -1]), dtype=torch.bool)
+
+    def record(self, tokens: Tensor) -> bool:
+        """Hand on a step's tokens, and say whether every row has finished."""
+        for (name, left), token in zip(self.left.items(), tokens.tolist(), strict=True):
             if left:
                 self.left[name] = 0 if token in self.stops else left - 1
                 self.emit(name, token)
-        return ids.new_full((len(ids),), not any(self.left.values()), dtype=torch.bool)
+        return not any(self.left.values())
 
 
 def _run(model: Any, batch: _Batch) -> None:
     """This replaces the model's ``generation_config``, whose every setting would apply."""
     _forget_lengths(model)
-    device = torch.device("cpu") if model.device.type == "meta" else model.device  # if offloaded
+    device = _input_device(model)
     model.generation_config = GenerationConfig(max_new_tokens=max(batch.left.values()))
     given = {}
     if "attention_mask" in inspect.signature(type(model).forward).parameters:
-        given["attention_mask"] = _padded([[1] * len(p) for p in batch.prompts], device)
-    # An open region hides the recipe of ``convert``.
-    with autocast(enabled=False) if current_region().outer is None else nullcontext():
+        given["attention_mask"] = padded([[1] * len(p) for p in batch.prompts], device)
+    with _without_recipe():
         type(model).generate(
             model,
-            _padded(batch.prompts, device),
+            padded(batch.prompts, device),
             generation_config=model.generation_config,
             logits_processor=LogitsProcessorList([batch.scores]),
             stopping_criteria=StoppingCriteriaList([batch.is_done]),
@@ -157,8 +201,13 @@ def _run(model: Any, batch: _Batch) -> None:
         )
 
 
-def _padded(rows: Sequence[list[int]], device: torch.device) -> Tensor:
-    return torch.tensor([[0] * (len(rows[0]) - len(row)) + row for row in rows], device=device)
+def _input_device(model: Any) -> torch.device:
+    return torch.device("cpu") if model.device.type == "meta" else model.device  # if offloaded
+
+
+def _without_recipe() -> AbstractContextManager[Any]:
+    """An open region hides the recipe of ``convert``."""
+    return autocast(enabled=False) if current_region().outer is None else nullcontext()
 
 
 def _forget_lengths(model: Any) -> None:
