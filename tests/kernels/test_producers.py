@@ -128,6 +128,27 @@ def test_norm(kernel_device, scaling, centered, shape):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "centered", "scale"), [((67, 133), True, 1.0), ((3, 4096), False, 50.0)]
+)
+def test_norm_without_a_transpose(kernel_device, shape, centered, scale):
+    x, gamma = random(kernel_device, *shape) + 3, random(kernel_device, shape[1])
+    beta = random(kernel_device, shape[1]) if centered else None
+    state = torch.tensor([[9.0, scale], [0, 0]], device=kernel_device)
+    target = quantizer_for(Usage(None, QuantFormat(E4), True), *state, slot=1)
+    torch.full((2**20,), torch.nan, device=kernel_device)  # what the allocator hands out next
+    result, (mean, rstd) = normalize.kernel(x, gamma, beta, Norm(centered, 1e-5, 1.0), target)
+    unit = x.double() - x.double().mean(1, keepdim=True) * centered
+    inverse = (unit.square().mean(1) + 1e-5).rsqrt()
+    exact = unit * inverse[:, None] * (gamma.double() + 1) + (beta.double() if centered else 0)
+    amax, decoded = exact.abs().max().item(), dequantize(result.rowwise)
+    assert error(rstd, inverse) < 1e-6 and (not centered or error(mean, x.double().mean(1)) < 1e-6)
+    assert error(decoded[: shape[0], : shape[1]], exact) < 3e-2
+    assert not decoded[shape[0] :].any() and not decoded[:, shape[1] :].any()
+    assert result.rowwise.scale.item() == pytest.approx(amax / 448 if scale == 1 else 1 / scale)
+    assert target.amax.tolist() == pytest.approx([0, amax])
+
+
 @pytest.mark.parametrize("shape", [(67, 133), (300, 16), (9, 4096), (3, 9001), (1, 1), (2, 17000)])
 @pytest.mark.parametrize("centered", [True, False], ids=["layer", "rms"])
 @pytest.mark.sampled

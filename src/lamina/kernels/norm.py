@@ -1,15 +1,23 @@
 """LayerNorm and RMSNorm. A ``mean`` pointer of ``None`` makes each kernel an RMSNorm.
 
-Statistics need whole rows and a transposed copy needs tall tiles, so FP8 output takes two kernels.
+Statistics need whole rows. A transposed copy and block scales need tiles, and so a second kernel.
 """
 
 import triton
 import triton.language as tl
 
-from lamina.common.formats import Usage
+from lamina.common.formats import FP8_MAX, Usage
 from lamina.common.prologue import Norm
-from lamina.kernels.quantize.emit import VARYING, emit, locate, producer_spec, record_amax
-from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
+from lamina.kernels.quantize.emit import (
+    VARYING,
+    emit,
+    is_needless,
+    locate,
+    producer_spec,
+    record_amax,
+    scale_for,
+)
+from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two, round_up
 
 WIDEST = 16384
 """The longest row that a program holds in its registers."""
@@ -28,6 +36,30 @@ def _affine(
     if beta is not None:
         values += tl.load(beta + columns, columns < width, 0.0).to(tl.float32)
     return values
+
+
+@triton.jit
+def _standardized(
+    x: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+) -> tl.tensor:
+    """Whole rows before gamma and beta. Their statistics are stored."""
+    real = (rows < num_rows) & (columns < width)
+    values = tl.load(x + rows * stride + columns, real, 0.0).to(tl.float32)
+    if mean is not None:
+        average = tl.sum(values, 1)[:, None] / width
+        tl.store(mean + rows, average, rows < num_rows)
+        values = tl.where(real, values - average, 0.0)
+    inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
+    tl.store(rstd + rows, inverse, rows < num_rows)
+    return values * inverse
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -51,18 +83,67 @@ def norm_rows(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     real = (rows < num_rows) & (columns < width)
-    values = tl.load(x + rows * stride + columns, real, 0.0).to(tl.float32)
-    if mean is not None:
-        average = tl.sum(values, 1)[:, None] / width
-        tl.store(mean + rows, average, rows < num_rows)
-        values = tl.where(real, values - average, 0.0)
-    inverse = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width + eps)
-    tl.store(rstd + rows, inverse, rows < num_rows)
-    values = _affine(values * inverse, gamma, beta, columns, width, gamma_offset)
+    values = _standardized(x, mean, rstd, rows, columns, num_rows, width, stride, eps)
+    values = _affine(values, gamma, beta, columns, width, gamma_offset)
     if plain is not None:
         tl.store(plain + rows * width + columns, values.to(plain.dtype.element_ty), real)
     if amax is not None:
         record_amax(amax + slot, tl.where(real, values, 0.0))
+
+
+@triton.jit(do_not_specialize=VARYING)
+def norm_cast_rows(
+    x: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    scales: tl.tensor,
+    measured: tl.tensor,
+    amax: tl.tensor,
+    plain: tl.tensor,
+    rowwise: tl.tensor,
+    row_scale: tl.tensor,
+    columnwise: tl.tensor,
+    column_scale: tl.tensor,
+    sums: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    padded_width: tl.tensor,
+    stride: tl.tensor,
+    slot: tl.tensor,
+    top: tl.tensor,
+    eps: tl.tensor,
+    gamma_offset: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """A producer of ``rowwise`` alone, under delayed scaling, which also writes the statistics."""
+    if is_needless(scales, slot, rowwise, columnwise):
+        return
+    # Threads hold the values that they do in ``norm_rows``, so the statistics have the same bits.
+    VECTOR: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
+    columns = tl.max_contiguous(tl.arange(0, COLUMNS), VECTOR)[None, :]
+    for block in range(BLOCKS):
+        rows = (tl.program_id(0).to(tl.int64) * BLOCKS + block) * ROWS + tl.arange(0, ROWS)[:, None]
+        values = _standardized(x, mean, rstd, rows, columns, num_rows, width, stride, eps)
+        values = _affine(values, gamma, beta, columns, width, gamma_offset)
+        values = tl.where((rows < num_rows) & (columns < width), values, 0.0)
+        if rowwise is None:
+            record_amax(measured, values)
+        else:
+            values = values * 0.0 + values  # infinity becomes NaN
+            scale = tl.load(scales + slot)
+            if scale == 1:
+                scale = scale_for(tl.load(measured), top, False)
+            stored = (rows < tl.cdiv(num_rows, 16) * 16) & (columns < padded_width)
+            encoded = (values * scale).to(rowwise.dtype.element_ty)
+            tl.store(rowwise + rows * padded_width + columns, encoded, stored)
+            if tl.program_id(0) == 0:
+                tl.store(row_scale, tl.div_rn(1.0, scale))
+            if amax is not None:
+                record_amax(amax + slot, values)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -187,6 +268,31 @@ def norm_rows_spec(
     outputs = (output, statistic if norm.centered else None, statistic)
     grid = (ceil_div(num_rows, rows), 1, 1)
     return KernelSpec(norm_rows, grid, outputs, scalars, {"num_warps": warps})
+
+
+@cached_spec
+def norm_cast_spec(
+    num_rows: int, width: int, stride: int, norm: Norm, usage: Usage, slot: int
+) -> KernelSpec:
+    """The statistics, whose buffers are inputs, and the output in FP8 without its transpose."""
+    fmt, padded = usage.format, (round_up(num_rows, 16), round_up(width, 16))
+    (rows, columns, warps), blocks = _row_block(padded[1]), 32 if usage.seldom else 1
+    written = (Buffer(padded, fmt.dtype), Buffer((1,), "float32")) if fmt else (None, None)
+    scalars = {
+        "num_rows": num_rows,
+        "width": width,
+        "padded_width": padded[1],
+        "stride": stride,
+        "slot": slot,
+        "top": FP8_MAX[fmt.dtype] if fmt else 0.0,
+        "eps": norm.eps,
+        "gamma_offset": norm.gamma_offset,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "BLOCKS": blocks,
+    }
+    grid, outputs = (ceil_div(padded[0] or 1, rows * blocks), 1, 1), (None, *written, *[None] * 3)
+    return KernelSpec(norm_cast_rows, grid, outputs, scalars, {"num_warps": warps})
 
 
 @cached_spec

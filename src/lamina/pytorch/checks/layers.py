@@ -56,7 +56,8 @@ def _producer(kind: str, scaling: str, pick: Pick, random: Random) -> Results:
         "float8_e5m2" if backward else "float8_e4m3fn", _BLOCKS.get(scaling, PER_TENSOR)
     )
     sums = "float32" if backward else None
-    usage = Usage(None, fmt, True, True, sums) if scaling else Usage("bfloat16", sums=sums)
+    both = not kind.endswith("rows")
+    usage = Usage(None, fmt, True, both, sums) if scaling else Usage("bfloat16", sums=sums)
     x, quantizer = random(_ROWS, _WIDTH), quantizer_for(usage)
     if scaling in ("delayed", "no history"):
         state = x.new_zeros(2, 4, dtype=torch.float32)
@@ -176,6 +177,8 @@ CHECKS = [
         _check(f"{name}'s slopes, {scaling}", 5e-3, _slopes, name, scaling)._replace(oldest=(8, 9))
         for name, scaling in (("swiglu", "current"), ("gelu", "1x128 blocks"))
     ),
+    _check("LayerNorm of rows, delayed", 5e-3, _producer, "LayerNorm of rows", "delayed"),
+    _check("RMSNorm of rows, no history", 5e-3, _producer, "RMSNorm of rows", "no history"),
     _check("stacked cast, bf16", 0.0, _producer, "stacked", ""),
     _check("stacked cast, current", 0.0, _producer, "stacked", "current"),
     _check("stacked cast, repeated", 0.0, _producer, "stacked", "repeated"),

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from lamina import kernels
+from lamina.common.formats import QuantFormat, Usage
 from lamina.common.prologue import Norm
+from lamina.kernels.spec import Buffer
 from lamina.pytorch.quantization.cast import cast_vector
 from lamina.pytorch.quantization.quantizer import Quantizer, add_rows, new_amax, plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, widen
 from lamina.pytorch.runtime.dispatch import kernel_for
-from lamina.pytorch.runtime.launch import launch, rows_of
+from lamina.pytorch.runtime.launch import launch, new_buffer, rows_of
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 Statistics = tuple[torch.Tensor | None, torch.Tensor]
@@ -79,6 +81,14 @@ def normalize(
         spec = kernels.norm.norm_rows_spec(*shape, usage.plain, quantizer.slot)
         output, mean, rstd = launch(spec, *inputs, quantizer.amax)
         return QuantizedStorage(output), (mean, rstd)
+    if _casts_rows(quantizer, x):
+        statistic = Buffer(x.shape[:1], "float32")
+        mean = new_buffer(statistic, x.device) if norm.centered else None
+        rstd, spec_for = (
+            new_buffer(statistic, x.device),
+            partial(kernels.norm.norm_cast_spec, *shape),
+        )
+        return quantizer.launch(spec_for, (*inputs, mean, rstd)), (mean, rstd)
     measured = new_amax(x) if quantizer.measures else None
     if known is None or measured is not None:
         _, mean, rstd = launch(kernels.norm.norm_rows_spec(*shape, None, 0), *inputs, measured)
@@ -86,6 +96,13 @@ def normalize(
         mean, rstd = known
     spec_for = partial(kernels.norm.norm_tiles_spec, *shape)
     return quantizer.launch(spec_for, (*inputs, mean, rstd), measured), (mean, rstd)
+
+
+def _casts_rows(quantizer: Quantizer, x: Tensor) -> bool:
+    """Whether one pass will do: the scale is a delayed one, and no transpose is wanted."""
+    fmt = quantizer.format
+    alone = quantizer.usage == Usage(None, QuantFormat(fmt.dtype), rowwise=True)
+    return alone and quantizer.scales is not None and not capabilities(x.device).no_fp8
 
 
 @kernel_for(_normalize_backward)
