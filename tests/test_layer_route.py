@@ -1,14 +1,21 @@
-"""A layer is five autograd nodes, each of which replays, whatever its options."""
+"""A layer is a few autograd nodes, each of which replays, whatever its options."""
+
+import copy
 
 import pytest
 import torch
 
 import lamina.pytorch as te
 from lamina.common.rope_problem import RopeProblem
-from lamina.pytorch.attention import offsets
+from lamina.pytorch import small_layer
+from lamina.pytorch.attention import backends, offsets
 from lamina.pytorch.fused.compaction import move_tokens, read_padding
 from lamina.pytorch.fused.rope import rope_split
+from lamina.pytorch.runtime import replay
 from tests.support import pretend
+from tests.support.measure import error
+from tests.support.oracle import randomize
+from tests.support.training import assert_same, region, train
 
 PADDED = {"self_attn_mask_type": "padding_causal"}
 LLAMA = {"num_gqa_groups": 1, "fuse_qkv_params": True, "hidden_dropout": 0, "attention_dropout": 0}
@@ -52,9 +59,65 @@ def build(case, device):
     return layer, call
 
 
+def make_large(monkeypatch):
+    monkeypatch.setattr(small_layer, "MOST_BYTES", 1 << 14)
+    monkeypatch.setattr(small_layer, "_PLANS", {})
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_layer_is_four_nodes_or_five_with_padding(device, case):
-    assert nodes(build(case, device)[1](0)[1]) == 4 + (case == "padding")
+def test_a_small_layer_is_one_node_and_a_large_one_four(device, case, monkeypatch):
+    call = build(case, device)[1]
+    assert nodes(call(0)[1]) == (5 if case == "padding" else 1)
+    make_large(monkeypatch)
+    assert nodes(call(0)[1]) == (5 if case == "padding" else 4)
+
+
+@pytest.mark.parametrize("recipe", [None, "current", "delayed"])
+@pytest.mark.parametrize("frozen", ["nothing", "proj", "mlp"])
+@pytest.mark.sampled
+def test_one_node_gives_the_bits_of_four(device, recipe, frozen, monkeypatch):
+    layer = randomize(build("defaults", device)[0].bfloat16())
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    learners = torch.nn.ParameterList(p for p in layer.parameters() if p.requires_grad)
+    twin, twin_learners = copy.deepcopy((layer, learners))
+    how = {"recipe": recipe, "shape": (8, 2, layer.hidden_size), "dtype": torch.bfloat16}
+    one = train(learners, layer, **how)
+    make_large(monkeypatch)
+    assert_same([one, layer.state_dict()], [train(twin_learners, twin, **how), twin.state_dict()])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "shared"),
+    [
+        (None, {}, True),
+        ("current", {"bias": False, "normalization": "RMSNorm"}, True),
+        ("current", {}, False),
+        (None, {"layernorm_epsilon": 0.0}, False),
+    ],
+)
+def test_packed_batches_of_nearby_lengths_run_as_one_shape(
+    device, recipe, options, shared, monkeypatch
+):
+    options = PADDED | {"attn_input_format": "thd", "device": device} | options
+    layer = randomize(te.TransformerLayer(128, 64, 2, params_dtype=torch.bfloat16, **options))
+    table, rows = te.RotaryPositionEmbedding(64)(16).to(device), set()
+
+    def step(tokens):
+        torch.manual_seed(tokens)
+        x, grad = torch.randn(2, tokens, 128, device=device).bfloat16()
+        cu = torch.tensor([0, 5, tokens], device=device).int()
+        with region(recipe):
+            y = layer(x.requires_grad_(), rotary_pos_emb=table, cu_seqlens_q=cu, max_seqlen_q=16)
+        rows.add(len(y.grad_fn.saved_tensors[5]))  # a norm's statistics
+        return y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)
+
+    monkeypatch.setattr(offsets, "may_inspect", lambda tensor: False)  # as on a GPU
+    found = [*step(9), *step(20)]
+    assert rows == ({small_layer.ROW_STEP} if shared else {9, 20})
+    make_large(monkeypatch)
+    for ours, exact in zip(found, [*step(9), *step(20)], strict=True):
+        assert ours.shape == exact.shape and error(ours, exact.double().cpu()) < 0.01
 
 
 @pytest.mark.parametrize("child", ["", "proj", "core_attention", "layernorm_qkv"])
@@ -65,8 +128,13 @@ def test_a_hook_costs_one_node(child):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES)
-def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypatch, case):
+@pytest.mark.parametrize(
+    ("case", "large"), [(case, case not in ("defaults", "packed")) for case in CASES]
+)
+def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypatch, case, large):
+    monkeypatch.setattr(small_layer, "ROW_STEP", 16)
+    if large:
+        make_large(monkeypatch)
     monkeypatch.setattr(offsets, "may_inspect", lambda tensor: False)  # as on a GPU
     layer, call = build(case, kernel_device)
 
@@ -78,8 +146,22 @@ def test_every_node_replays_with_the_same_bits(kernel_device, replays, monkeypat
     step(2)
     assert not replays
     replayed = step(1)
-    assert list(replays.values()) == [1] * (10 if case == "padding" else 8)
+    assert list(replays.values()) == [1] * (10 if case == "padding" else 8 if large else 2)
     assert all(map(torch.equal, plain, replayed))
+
+
+@pytest.mark.slow
+def test_the_parts_of_a_small_layer_replay_where_the_whole_cannot(
+    kernel_device, replays, monkeypatch
+):
+    general = backends.load("triton")
+    attend = general.forward
+    monkeypatch.setattr(general, "forward", lambda *call: replay.cancel() or attend(*call))
+    call = build("defaults", kernel_device)[1]
+    with torch.no_grad(), te.attention_backend("triton"):
+        results = [call(1)[1] for _ in range(4)]
+    assert list(replays.values()) == [1] * 3
+    assert_same(results[0], results[-1])
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from lamina.pytorch.runtime.device import DeviceLike
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.runtime.operator import is_traced
 from lamina.pytorch.runtime.readback import refuse_if
+from lamina.pytorch.small_layer import run_small
 
 Path = Arguments | None
 """Where whole sequences are dropped, the arguments that say where those lie."""
@@ -313,6 +314,9 @@ class TransformerLayer(torch.nn.Module):
             blocks.append((attention, call, attention._check(x, call, narrow) if known else None))  # type: ignore[union-attr, operator]
         x, first = x if x.dtype is dtype else x.to(dtype), calls[0].is_first_microbatch
         path = calls[0].core if self.training and self.drop_path_rate else None
+        usual = not (path or self.parallel_attention_mlp or self.output_layernorm or blocks[1:])
+        if usual and (output := run_small(self, x, *blocks[0][1:])) is not None:
+            return output
         if self.parallel_attention_mlp:
             both = _call(*blocks[0][:2], x) + self.layernorm_mlp(x, is_first_microbatch=first)
             return self._join(both, None, x, path)

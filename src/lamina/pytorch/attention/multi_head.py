@@ -383,9 +383,15 @@ class MultiheadAttention(torch.nn.Module):
     def _how(
         self, projected: Tensor, heads: int, kv_heads: int, tables: Any, places: Any
     ) -> tuple[Split, Any, Any]:
+        width = (heads + 2 * kv_heads) * self.hidden_size_per_attention_head
+        check_input("the projection's output", projected, (width,))
+        return self._splitting(projected, heads, kv_heads, tables, places)
+
+    def _splitting(
+        self, like: Tensor, heads: int, kv_heads: int, tables: Any, places: Any
+    ) -> tuple[Split, Any, Any]:
         """The arguments of ``split_heads``, without weights if the norms must be called."""
         size, layout = self.hidden_size_per_attention_head, self.qkv_format
-        check_input("the projection's output", projected, ((heads + 2 * kv_heads) * size,))
         groups = kv_heads if kv_heads and self.qkv_weight_interleaved else 1
         positions, offsets = places[0] if tables else (None, False)
         pairing, norm_first = bool(self.rotary_pos_interleaved), bool(self.qk_norm_before_rope)
@@ -396,7 +402,7 @@ class MultiheadAttention(torch.nn.Module):
         norms = self._modules.get("q_norm"), self._modules.get("k_norm")
         if norms[0] is None and norms[1] is None:
             return Split(size, heads, rope), angles, NO_WEIGHTS
-        q, k = fused_operands(norms[0], projected, size), fused_operands(norms[1], projected, size)
+        q, k = fused_operands(norms[0], like, size), fused_operands(norms[1], like, size)
         if q is None or k is None:
             return Split(size, heads, rope, norm_first=norm_first), angles, None
         weights = *(q[1:] if heads else (None, None)), *(k[1:] if kv_heads else (None, None))

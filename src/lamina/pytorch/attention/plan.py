@@ -14,10 +14,10 @@ from lamina.pytorch.attention.context_parallel.context import Context
 from lamina.pytorch.attention.kv_cache.cached import aligned_mask_type
 from lamina.pytorch.runtime.device import DTYPE_NAMES
 from lamina.pytorch.runtime.operator import is_traced
+from lamina.pytorch.runtime.plans import remember
 
 _WIDEST_WINDOW = 2**30
 """Kernels add a window to a position in 32 bits. No sequence is as long as this."""
-_MOST_PLANS = 4096
 _PLAIN = frozenset({type(None), str, bool, int})
 
 
@@ -69,11 +69,7 @@ def plan_for(settings: Settings, given: Arguments, q: Heads, k: Heads, v: Heads)
         shapes = *[shape[1:] for shape in shapes], rows[0] == rows[1], rows[1] == rows[2]
     types = q.dtype, k.dtype, v.dtype, q.device, k.device, v.device
     key = settings, shapes, types, given.cu_seqlens_q is given.cu_seqlens_kv, _look(given)
-    if (plan := _PLANS.get(key)) is None:
-        if len(_PLANS) >= _MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[key] = _plan(settings, given, q, k, v)
-    return plan
+    return _PLANS.get(key) or remember(_PLANS, key, _plan(settings, given, q, k, v))
 
 
 def _look(value: Any) -> Any:

@@ -34,9 +34,9 @@ from lamina.pytorch.runtime.autocast_state import SETTINGS, rounds_forward_at_ra
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import decoded, is_traced
+from lamina.pytorch.runtime.plans import remember
 from lamina.pytorch.runtime.rng import draw_seed
 
-_MOST_PLANS = 4096
 WIDE = 4096
 """The narrowest activation that saves memory in FP8 by keeping its slopes."""
 
@@ -71,7 +71,9 @@ class _Ending(NamedTuple):
     dropout: float
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
+    """How a checked call runs."""
+
     plan: LinearPlan
     passed: list[bool] | None
     """Which parameters the operator takes; ``None`` for all."""
@@ -80,7 +82,7 @@ class _Planned(NamedTuple):
     has_extras: bool
 
 
-_PLANS: dict[tuple[Any, ...], _Planned] = {}
+_PLANS: dict[tuple[Any, ...], Planned] = {}
 
 
 def linear(
@@ -115,11 +117,11 @@ def linear(
     ending = residual is not None, add_input, return_input and x.requires_grad, dropout
     call = options, recipe_key, forced, first_microbatch, ending
     if traced:
-        planned = _plan(x, parameters, True, *call)
+        planned = plan_call(x, parameters, True, *call)
     else:
         layouts = [p if p is None else (p.shape, p.dtype, p.device, type(p)) for p in parameters]
         key = (*call, x.shape[-1:], x.dtype, x.device, *layouts)
-        planned = _PLANS.get(key) or _remember(key, _plan(x, parameters, False, *call))
+        planned = _PLANS.get(key) or remember(_PLANS, key, plan_call(x, parameters, False, *call))
     plan, passed, left_out, has_extras = planned
     bias = None if left_out is None else _stacked(parameters[left_out]).to(plan.dtype)
     if passed is not None:
@@ -159,14 +161,7 @@ def _saving_little(options: LinearOptions, recipe_key: str) -> LinearOptions:
     )
 
 
-def _remember(key: tuple[Any, ...], planned: _Planned) -> _Planned:
-    if len(_PLANS) >= _MOST_PLANS:
-        _PLANS.clear()
-    _PLANS[key] = planned
-    return planned
-
-
-def _plan(
+def plan_call(
     x: Tensor,
     parameters: Sequence[Any],
     traced: bool,
@@ -175,7 +170,8 @@ def _plan(
     forced: torch.dtype | None,
     first_microbatch: bool | None,
     flags: tuple[bool, bool, bool, float],
-) -> _Planned:
+) -> Planned:
+    """Check a call. ``flags`` is whether it has a residual, and the next three of its keywords."""
     check_choice("is_first_microbatch", first_microbatch, (None, True, False))
     dtype, passed = check_call(options, x, parameters, forced)
     if rounds_forward_at_random(recipe_key):  # backward needs the very values that forward drew
@@ -216,7 +212,7 @@ def _plan(
         or any(isinstance(p, QuantizedTensor) for p in parameters)
     )
     all_passed = all(used or p is None for p, used in zip(parameters, passed, strict=True))
-    return _Planned(plan, None if all_passed else passed, left_out, has_extras)
+    return Planned(plan, None if all_passed else passed, left_out, has_extras)
 
 
 def _remakes(options: LinearOptions, recipe_key: str, slopes: bool) -> int:

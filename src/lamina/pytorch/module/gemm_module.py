@@ -339,13 +339,21 @@ class GemmModule(ParameterModule):
             remakes=int(bool(self.save_original_input)),
         )
 
-    def _run(self, inp: torch.Tensor, is_first_microbatch: bool | None, **ending: Any) -> Result:
-        """Call :func:`~lamina.pytorch.linear.call.linear`, whose keywords ``ending`` holds."""
+    def _operands(self) -> tuple[LinearOptions, list[Any]]:
+        """The options and the parameters, as they now stand."""
         if torch.compiler.is_compiling():
             options = self._options()
         elif (options := self._cached_options) is None:  # type: ignore[assignment]
             options = vars(self)["_cached_options"] = self._options()
-        parameters, state, parallel = self._fetch(options.names), self._linear_state, self._parallel
+        return options, self._fetch(options.names)
+
+    def _run(self, inp: torch.Tensor, is_first_microbatch: bool | None, **ending: Any) -> Result:
+        """Call :func:`~lamina.pytorch.linear.call.linear`, whose keywords ``ending`` holds."""
+        (options, parameters), state, parallel = (
+            self._operands(),
+            self._linear_state,
+            self._parallel,
+        )
         if parallel.size == 1:
             return linear(options, state, inp, parameters, is_first_microbatch, **ending)
         check_input("inp", inp, (options.gemms[0].in_features,))

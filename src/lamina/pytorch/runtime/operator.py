@@ -80,7 +80,8 @@ class Operator:
     ``backward(options, saved, output_grads, needs, local)`` returns one gradient per input.
 
     - ``options`` is a ``NamedTuple`` of bools, ints, floats, strings, dtypes, tuples of ints, and
-      ``NamedTuple``s of those. Sizes that vary belong in the tensors' shapes.
+      ``NamedTuple``s of those. Sizes that vary belong in the tensors' shapes. An operator that is
+      never traced names no type for them.
     - ``needs`` says which inputs want a gradient. An unused output's gradient is ``None``.
     - ``local`` is any object that the caller hands to both bodies; it is ``None`` when traced.
     - A call without ``local`` may be replayed, so what a body launches and returns must follow from
@@ -103,7 +104,7 @@ class Operator:
     def __init__(
         self,
         name: str,
-        options: type,
+        options: type | None,
         forward: Forward,
         backward: Backward,
         outputs: int = 1,
@@ -134,6 +135,8 @@ class Operator:
         self._forward, self._backward = flat_forward, flat_backward
         self.options, self.outputs, self.replays = options, outputs, replays
         self._apply = bare_apply(type(name, (_Eager,), {}))
+        if options is None:
+            return
         self._nesting = _nesting(options)
         fake_forward, fake_backward = fakes or (self.forward, self.backward)
         kinds = _leaves(_nesting(options, types=True), self._nesting)

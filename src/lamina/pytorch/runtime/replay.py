@@ -272,6 +272,8 @@ def replayed(function: Body, options: Hashable, tensors: Sequence[Any]) -> Seque
     What it launches must follow from ``options`` and the tensors' layouts. It returns tensors or
     ``None``. The first of ``tensors`` that is present names the device.
     """
+    if _thread.recorder is not None:  # a part of a larger function
+        return function(options, tensors)
     present = [t for t in tensors if t is not None]
     if not _on_current_gpu(present[0]):
         return plainly(function, options, tensors)
