@@ -41,9 +41,9 @@ _GEMM = len(GemmSaved._fields)
 _ONE_GEMM = len(Saved._fields) + _GEMM
 _SAVED = 0, _ONE_GEMM, 2 * _ONE_GEMM, 3 * _ONE_GEMM + _GEMM
 """Where each operator's saved tensors begin. Like the inputs, attention's come last."""
-_LINEAR, _ATTENTION = (
-    super(type(operator), operator) for operator in (linear_operator, projected.attend_projected)
-)
+_LINEAR: Any = super(type(linear_operator), linear_operator)
+"""The linear operator without its look-up of delayed scales, which a replay would skip."""
+_ATTENTION = projected.attend_projected
 
 
 class LayerPlan(NamedTuple):
@@ -179,11 +179,11 @@ def _parts(starts: Sequence[int], flat: Sequence[Any]) -> list[Any]:
 
 
 def _forward(
-    plan: LayerPlan, tensors: Tensors, needs: tuple[bool, ...], local: None
+    plan: LayerPlan, tensors: Tensors, needs: Sequence[bool], local: None
 ) -> tuple[Tensors, Tensors]:
     """``tensors`` is the inputs, and then each linear operator's amax."""
     (qkv, proj, mlp, attention), amax = _parts(plan.starts, tensors[:-3]), tensors[-3:]
-    wants = _needs(plan.starts, needs)
+    wants = _needs(plan.starts, tuple(needs))
     (y, _, _), first = _LINEAR.forward(plan.qkv, (*qkv, amax[0]), wants[0], None)
     (y, _), last = _ATTENTION.forward(plan.attention, (y, *attention[1:]), wants[3], None)
     (y, _, _), second = _LINEAR.forward(plan.proj, (y, qkv[0], *proj[2:], amax[1]), wants[1], None)
@@ -192,11 +192,11 @@ def _forward(
 
 
 def _backward(
-    plan: LayerPlan, tensors: Tensors, grads: Tensors, needs: tuple[bool, ...], local: None
+    plan: LayerPlan, tensors: Tensors, grads: Tensors, needs: Sequence[bool], local: None
 ) -> Tensors:
     """``tensors`` is each linear operator's delayed scales and amax, and then what was saved."""
     scales, saved = _parts((0, 2, 4), tensors[:6]), _parts(_SAVED, tensors[6:])
-    wants = _needs(plan.starts, needs)
+    wants = _needs(plan.starts, tuple(needs))
 
     def linear(n: int, own: LinearPlan, grad: Tensor, bypass: Tensor | None = None) -> Tensors:
         return _LINEAR.backward(own, (*scales[n], *saved[n]), (grad, None, bypass), wants[n], None)
@@ -233,7 +233,7 @@ class _LayerOperator(Operator):
     ) -> Tensors:
         grad, scales = _padded(options, grads[0]), list[Any]()
         for start, own in zip(_SAVED, options[:3], strict=False):
-            scales += gradient_scales(saved[start], own.recipe_key, grad)  # type: ignore[attr-defined]
+            scales += gradient_scales(saved[start], own.recipe_key, grad)
         found = super().backward(options, (*scales, *saved), (grad,), needs, None)
         if grad is grads[0] or found[0] is None:
             return found

@@ -1,13 +1,12 @@
 """Caches of plans, whose keys describe tensors and hold none."""
 
-from collections.abc import Hashable
 from typing import Any, TypeVar
 
 _Plan = TypeVar("_Plan")
 _MOST_PLANS = 4096
 
 
-def remember(plans: dict[Any, _Plan], key: Hashable, plan: _Plan) -> _Plan:
+def remember(plans: dict[Any, _Plan], key: tuple[Any, ...], plan: _Plan) -> _Plan:
     """Keep ``plan`` under ``key``, and return it. A full cache starts anew."""
     if len(plans) >= _MOST_PLANS:
         plans.clear()

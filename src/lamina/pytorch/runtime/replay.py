@@ -28,6 +28,7 @@ Place = tuple[int, int]
 """The number of a tensor, and an offset into it in bytes."""
 
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _Guards: Any = torch._C._dynamo.guards.TensorGuards
 _ALIGNMENT = 512  # that of PyTorch's allocator
 PLAIN_CALLS = 8
@@ -65,8 +66,11 @@ class LaunchList(NamedTuple):
         results = [known[number] for number in self.results]
         for position, shape, strides, offset in self.views:
             base = results[position]
-            view = base.as_strided(shape, strides, base.storage_offset() + offset)
-            results[position] = view.detach()
+            if self.results[position] >= len(tensors):
+                results[position] = _alias(base, shape, strides, offset)
+            else:  # it must share the argument's version counter
+                start = base.storage_offset() + offset
+                results[position] = base.as_strided(shape, strides, start).detach()
         return results
 
     def _issue(self, tensors: list[Tensor], addresses: list[int]) -> None:
