@@ -146,7 +146,7 @@ class _Recorder(TorchFunctionMode):
         ]
         places = [(homes[number][0], homes[number][1] + offset) for number, offset in positions]
         views = [
-            (position, result.shape, result.stride(), source[1] // result.element_size())
+            (position, tuple(result.shape), result.stride(), source[1] // result.element_size())
             for position, (result, source) in enumerate(zip(results, sources, strict=True))
             if source and result is not self.tensors[source[0]]
         ]
