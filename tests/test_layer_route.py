@@ -113,8 +113,9 @@ def test_packed_batches_of_nearby_lengths_run_as_one_shape(
         return y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)
 
     monkeypatch.setattr(offsets, "may_inspect", lambda tensor: False)  # as on a GPU
+    monkeypatch.setattr(small_layer, "ROW_STEP", 32)
     found = [*step(9), *step(20)]
-    assert rows == ({small_layer.ROW_STEP} if shared else {9, 20})
+    assert rows == ({32} if shared else {9, 20})
     make_large(monkeypatch)
     for ours, exact in zip(found, [*step(9), *step(20)], strict=True):
         assert ours.shape == exact.shape and error(ours, exact.double().cpu()) < 0.01

@@ -260,7 +260,7 @@ class GraphedCall:
         if capture is None:
             return self._run_eagerly(args, kwargs)
         for state, key, history in owner.histories:
-            state.forward_scales(key, self.device, current_region().calibrating)
+            state.forward_scales(key, self.device, current_region().calibrating, False)
             if state.history is not history:
                 raise RuntimeError("the module has run under another recipe since it was graphed")
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]

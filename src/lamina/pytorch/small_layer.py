@@ -5,6 +5,7 @@ layer keeps its four nodes, each of which frees what it saved and hands its grad
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ from lamina.pytorch.runtime.plans import remember
 from lamina.pytorch.runtime.replay import MOST_BYTES
 from lamina.pytorch.runtime.rng import draw_seed
 
-ROW_STEP = 128
+ROW_STEP = 256
 """Packed batches get rows of zeros up to a multiple of this, so that their shapes recur."""
 _LEAST_EPS = 1e-30
 """With less, the norm of a row of zeros may not be finite."""
@@ -46,8 +47,9 @@ _LINEAR: Any = super(type(linear_operator), linear_operator)
 _ATTENTION = projected.attend_projected
 
 
-class LayerPlan(NamedTuple):
-    """The options of the four operators."""
+@dataclass(frozen=True, eq=False)
+class LayerPlan:
+    """The options of the four operators. Equal layers share one, so its identity is its key."""
 
     qkv: LinearPlan
     proj: LinearPlan
@@ -116,7 +118,7 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
     inputs: list[Any] = []
     for state, recipe, own, passed in zip(states, recipes, parameters, known.passed, strict=True):
         seed = draw_seed(x.device) if dropout and inputs else None
-        inputs += (None if inputs else x, None, seed, *begin_call(state, recipe, x))
+        inputs += (None if inputs else x, None, seed, *begin_call(state, recipe, x, kept=False))
         inputs += [p if u else None for p, u in zip(own, passed, strict=True)] if passed else own
     return _OPERATOR(known.plan, *inputs, None, *angles, *weights, *rest)[0]
 
@@ -210,7 +212,7 @@ def _backward(
 @lru_cache(maxsize=256)
 def _in_place(plan: LayerPlan) -> LayerPlan | None:
     mlp = linear_operator.in_place(plan.mlp)
-    return mlp and plan._replace(mlp=mlp)
+    return mlp and replace(plan, mlp=mlp)
 
 
 def _padded(plan: LayerPlan, x: Tensor) -> Tensor:
@@ -232,7 +234,7 @@ class _LayerOperator(Operator):
         self, options: LayerPlan, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
     ) -> Tensors:
         grad, scales = _padded(options, grads[0]), list[Any]()
-        for start, own in zip(_SAVED, options[:3], strict=False):
+        for start, own in zip(_SAVED, (options.qkv, options.proj, options.mlp), strict=False):
             scales += gradient_scales(saved[start], own.recipe_key, grad)
         found = super().backward(options, (*scales, *saved), (grad,), needs, None)
         if grad is grads[0] or found[0] is None:

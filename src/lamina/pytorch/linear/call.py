@@ -126,7 +126,7 @@ def linear(
     bias = None if left_out is None else _stacked(parameters[left_out]).to(plan.dtype)
     if passed is not None:
         parameters = [p if used else None for p, used in zip(parameters, passed, strict=False)]
-    scales, handle = begin_call(state.scales, recipe_key, x)
+    scales, handle = begin_call(state.scales, recipe_key, x, plan.recompute or fp8_output)
     source, forms = x, ()
     if fp8_grad and x.requires_grad and uses_fp8(recipe_key):
         source = QuantizedGradient.apply(x, plan, handle)

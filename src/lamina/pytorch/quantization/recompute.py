@@ -16,6 +16,7 @@ from lamina.pytorch.runtime.autocast_state import (
     records_amax,
 )
 from lamina.pytorch.runtime.checkpoints import (
+    enclosing_records,
     in_reentrant_pass,
     recall,
     watch_checkpoints,
@@ -57,8 +58,13 @@ def active_key(state: ScaleState, tensors: Iterable[Any] | None = None) -> str:
     return recipe_key
 
 
-def begin_call(state: ScaleState, recipe_key: str, like: torch.Tensor) -> tuple[Any, Any]:
-    """Note a checked call's settings. Under delayed scaling, give its scales and the handle."""
+def begin_call(
+    state: ScaleState, recipe_key: str, like: torch.Tensor, kept: bool = True
+) -> tuple[Any, Any]:
+    """Note a checked call's settings. Under delayed scaling, give its scales and the handle.
+
+    ``kept`` is whether the caller may read those scales after the call, and so needs a copy.
+    """
     region = THREAD.state.region
     if not torch.compiler.is_compiling():
         watch_checkpoints()
@@ -72,7 +78,7 @@ def begin_call(state: ScaleState, recipe_key: str, like: torch.Tensor) -> tuple[
     if like.is_meta:
         return (blank_scales(), meta_like(state.handle)) if DRY_RUN.device else (None, None)
     if not is_traced(like):
-        return _read(state, recipe_key, like.device, region.calibrating), state.handle
+        return _read(state, recipe_key, like.device, region.calibrating, kept), state.handle
     if Operator.plain_forms is not None:  # these scale each tensor by its own amax
         return None, None
     records = torch.is_grad_enabled() or region.calibrating
@@ -103,13 +109,14 @@ def _is_evaluation() -> bool:
 
 
 def _read(
-    state: ScaleState, recipe_key: str, device: torch.device, calibrating: bool
+    state: ScaleState, recipe_key: str, device: torch.device, calibrating: bool, kept: bool
 ) -> torch.Tensor:
     if in_backward() and THREAD.state.recompute is None:
         raise RuntimeError(_UNKNOWN_RECOMPUTE.format("delayed scales"))
-    return recall(
-        (state, recipe_key), partial(state.forward_scales, recipe_key, device, calibrating)
-    )
+    read = partial(state.forward_scales, recipe_key, device, calibrating)
+    if THREAD.state.recompute is None and not enclosing_records():
+        return read(kept)
+    return recall((state, recipe_key), partial(read, True))
 
 
 def _read_opaquely(
@@ -121,7 +128,7 @@ def _read_opaquely(
         state = ScaleState.behind(handle)
     except OwnerlessHandleError:  # a loaded program begins a history of its own
         state = ScaleState(gemms).adopt(handle)
-    return _read(state, recipe_key, like.device, calibrating).clone()
+    return _read(state, recipe_key, like.device, calibrating, False).clone()
 
 
 READ_SCALES = define(

@@ -37,6 +37,7 @@ _SCHEMA_TYPES = {
 _MARKER = torch.int16
 _ORDINARY = frozenset({type(None), torch.Tensor, torch.nn.Parameter})
 _MOST_DRY_RUNS = 64
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _in_jit_trace = getattr(torch._C, "_is_tracing", bool)  # PyTorch is removing its tracer
 
 
@@ -249,6 +250,7 @@ class _Eager(torch.autograd.Function):
         outputs, saved = operator.forward(options, inputs, needs, local)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
+        ctx.hooked = _saved_tensor_hooks(True) is not None
         return tuple(outputs)
 
     @staticmethod
@@ -267,8 +269,7 @@ class _Eager(torch.autograd.Function):
 
 def _reads_last(ctx: Any) -> bool:
     """Whether nothing will see the saved tensors again: no later pass, and no hook's owner."""
-    retained = torch._C._autograd._get_current_graph_task_keep_graph()
-    return not retained and all(t is None or t.unpack_hook is None for t in ctx._raw_saved_tensors)
+    return not (ctx.hooked or torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 @cache

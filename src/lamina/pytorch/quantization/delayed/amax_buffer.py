@@ -2,7 +2,7 @@
 
 Forward scales are due for an update when an outermost region or a backward pass ends, and backward
 scales when a backward pass ends. Each update waits until its result is first needed, so a usual
-step takes one kernel, one copy and one collective for the whole model.
+step takes one kernel, at most one copy and one collective for the whole model.
 """
 
 import weakref
@@ -99,11 +99,16 @@ class AmaxBuffer:
             kind = KernelUpdate if runs_kernels(states[0].scales) else ReferenceUpdate
             update = self._update = kind(slots, self.rule, self.recipe)
         update(forward, backward)
-        if forward:
-            with torch.inference_mode(False):
-                copies = torch._foreach_mul([state.scales for state in states], 1)  # one launch
-            for state, copy in zip(states, copies, strict=True):
-                state.scales_copy = copy
+        for state in states if forward else ():
+            state.scales_copy = None
+
+    def copy_scales(self) -> None:
+        """Give each member that lacks one its ``scales_copy``, in one launch."""
+        states = [state for state in self._states() if state.scales_copy is None]
+        with torch.inference_mode(False):
+            copies = torch._foreach_mul([state.scales for state in states], 1)
+        for state, copy in zip(states, copies, strict=True):
+            state.scales_copy = copy
 
     def _states(self) -> list[Any]:
         members = sorted(self._members.copy().items())

@@ -75,19 +75,19 @@ class ScaleState(Handled):
         return buffer
 
     def forward_scales(
-        self, recipe_key: str, device: torch.device, calibrating: bool
+        self, recipe_key: str, device: torch.device, calibrating: bool, kept: bool
     ) -> torch.Tensor:
-        """The scales for a forward pass that records amax, which no update will change."""
+        """The scales for a forward pass that records amax. No update changes ``kept`` ones."""
         thread = THREAD.state
         if thread.step_ended and not thread.paused:
             update_scales(thread)
-        self.join(recipe_key, device, thread).note_forward(self, calibrating)
+        buffer = self.join(recipe_key, device, thread)
+        buffer.note_forward(self, calibrating)
         if thread.paused:
             return self.scales.clone()  # each replay of the graph copies them anew
-        if self.scales_copy is None:
-            with torch.inference_mode(False):
-                self.scales_copy = self.scales.clone()
-        return self.scales_copy
+        if kept and self.scales_copy is None:
+            buffer.copy_scales()
+        return self.scales_copy if kept else self.scales
 
     def snapshot(self) -> Snapshot | None:
         """Copies of the scales and history as the next step will find them, if there are any."""
