@@ -61,7 +61,6 @@ def build(case, device):
 
 def make_large(monkeypatch):
     monkeypatch.setattr(small_layer, "MOST_BYTES", 1 << 14)
-    monkeypatch.setattr(small_layer, "_PLANS", {})
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -19,13 +19,14 @@ from lamina.pytorch.attention.dot_product import DotProductAttention
 from lamina.pytorch.attention.multi_head import Call, Checked, MultiheadAttention, rope_tables
 from lamina.pytorch.linear.call import Planned, plan_call
 from lamina.pytorch.linear.operator import linear_operator
-from lamina.pytorch.linear.plan import HEAD, GemmSaved, Inputs, LinearPlan, Saved
+from lamina.pytorch.linear.plan import HEAD, GemmSaved, Inputs, LinearOptions, LinearPlan, Saved
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.layernorm_mlp import LayerNormMLP
 from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.quantization.delayed.state import amax_to_record, gradient_scales
 from lamina.pytorch.quantization.recompute import active_key, begin_call
+from lamina.pytorch.runtime.device import DTYPE_NAMES
 from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
@@ -63,8 +64,6 @@ class LayerPlan:
 class _Known(NamedTuple):
     plan: LayerPlan | None = None
     passed: Sequence[list[bool] | None] = ()
-    most_elements: int = 0
-    """Of an input for which the layer is small."""
 
 
 _PLANS: dict[tuple[Any, ...], _Known] = {}
@@ -75,7 +74,7 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
 
     ``None``, with nothing done, if the layer is large or something must see its parts.
     """
-    if is_traced(x) or checked is None or type(x) is not Tensor or x.nbytes * 16 > MOST_BYTES:
+    if is_traced(x) or checked is None or type(x) not in (Tensor, torch.nn.Parameter):
         return None
     attention, mlp = layer._modules["self_attention"], layer._modules["layernorm_mlp"]
     children = attention._modules
@@ -92,13 +91,15 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
         and not saves_little()
     ):
         return None
+    modules = qkv, proj, mlp
+    options, parameters = zip(*[module._operands() for module in modules], strict=True)
+    if x.numel() > _most_elements(options, MOST_BYTES // x.element_size()):
+        return None
     tables = () if call.rotary_pos_emb is None else rope_tables(call.rotary_pos_emb)
     heads = attention._heads, attention._groups
     split, angles, weights = attention._splitting(x, *heads, tables, checked.places)
     if weights is None or not core._takes_projected(checked.plan, angles):
         return None
-    modules = qkv, proj, mlp
-    options, parameters = zip(*[module._operands() for module in modules], strict=True)
     first = x, *parameters[0]
     if torch.is_grad_enabled() and not any(t is not None and t.requires_grad for t in first):
         return None  # each operator's input is taken to need a gradient
@@ -112,7 +113,7 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
     ]
     key = (*settings, x.dtype, x.device, *layouts)
     known = _PLANS.get(key) or remember(_PLANS, key, _plan(x, parameters, *settings))
-    if known.plan is None or x.numel() > known.most_elements:
+    if known.plan is None:
         return None
     rest = core._inputs(checked.plan, call.core, x, x, x, draw=True)[1][3:]
     inputs: list[Any] = []
@@ -121,6 +122,16 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
         inputs += (None if inputs else x, None, seed, *begin_call(state, recipe, x, kept=False))
         inputs += [p if u else None for p, u in zip(own, passed, strict=True)] if passed else own
     return _OPERATOR(known.plan, *inputs, None, *angles, *weights, *rest)[0]
+
+
+@lru_cache(maxsize=256)
+def _most_elements(options: tuple[LinearOptions, ...], room: int) -> int:
+    """Those of an input whose passes allocate about ``room`` elements; -1 if none will do."""
+    if any(o.main_grad or o.recompute or o.recast or o.return_norm for o in options):
+        return -1
+    shapes = [(sum(gemm.rows), gemm.in_features) for own in options for gemm in own.gemms]
+    free = room - sum(rows * columns for rows, columns in shapes)
+    return free // (3 * sum(rows for rows, _ in shapes)) * shapes[0][1]
 
 
 def _plan(
@@ -142,11 +153,10 @@ def _plan(
     context = x.new_empty((0, problem.heads * split.size), dtype=qkv.plan.dtype)
     proj = planned(1, context, True, False, False, dropout)
     parts = qkv, proj, planned(2, x, False, True, False, dropout)
-    gemms, hidden = [gemm for own in options for gemm in own.gemms], x.shape[-1]
-    widths = [sum(gemm.rows) for gemm in gemms]
+    widths, hidden = [sum(gemm.rows) for own in options for gemm in own.gemms], x.shape[-1]
     fits = widths[0] == (problem.heads + 2 * problem.kv_heads) * split.size
-    fits = fits and widths[1] == widths[3] == hidden and str(context.dtype).endswith(problem.dtype)
-    if not fits or problem.max_logit or qkv.left_out or not all(map(_is_plain, parts)):
+    fits = fits and widths[1] == widths[3] == hidden and DTYPE_NAMES[context.dtype] == problem.dtype
+    if not fits or problem.max_logit or qkv.left_out or any(part.has_extras for part in parts):
         return _Known()
     starts = [0]
     for own in parameters:
@@ -158,14 +168,7 @@ def _plan(
     pads = problem.q_format == "thd" and min(norm.eps for norm in norms) >= _LEAST_EPS
     pads = pads and (stays_zero or not any(recipes))
     plan = LayerPlan(qkv.plan, proj.plan, parts[2].plan, attends, tuple(starts), pads)
-    weights = sum(gemm.in_features * width for gemm, width in zip(gemms, widths, strict=True))
-    tokens = (MOST_BYTES // context.element_size() - weights) // (3 * sum(widths))
-    return _Known(plan, [part.passed for part in parts], tokens * hidden)
-
-
-def _is_plain(part: Planned) -> bool:
-    plan = part.plan
-    return not (part.has_extras or plan.recompute or plan.recast or plan.return_norm)
+    return _Known(plan, [part.passed for part in parts])
 
 
 @lru_cache(maxsize=256)

@@ -50,7 +50,7 @@ class LaunchList(NamedTuple):
     launches: list[tuple[Launcher, list[int]]]
     """Each with its pointers, as positions among the places. -1 is ``None``."""
     results: list[int]
-    views: list[tuple[int, Sequence[int], Sequence[int], int]]
+    views: list[tuple[int, tuple[int, ...], tuple[int, ...], int]]
     """The results that are views: the position, shape, strides and offset in elements."""
     graphs: LaunchGraphs | None
 
