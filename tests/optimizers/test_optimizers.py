@@ -308,6 +308,14 @@ def test_sgd_keeps_a_late_decay_out_of_the_momentum(kernel_device):
     assert (p.tolist(), optimizer.state[p]["momentum_buffer"].tolist()) == ([0.25] * 3, [2] * 3)
 
 
+def test_a_scale_of_one_still_copies_and_checks(kernel_device):
+    x, flag = torch.randn(9000, device=kernel_device), torch.zeros(1).int().to(kernel_device)
+    x[5], other = torch.inf, torch.zeros_like(x)
+    for target in (other, x):
+        fused.multi_tensor_scale(0, flag.zero_(), [[x], [target]], 1.0)
+        assert flag.item() == 1 and torch.equal(x, other)
+
+
 def test_scales_and_norms_of_lists(kernel_device):
     apply, flag = fused.multi_tensor_applier, torch.zeros(1, dtype=torch.int32).to(kernel_device)
     xs = [p.detach() for p in parameters(kernel_device)]

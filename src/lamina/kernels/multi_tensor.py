@@ -94,7 +94,10 @@ def _scale_block(
     TARGET: tl.constexpr,
 ) -> None:
     values = read(place, mask, 0, SOURCE).to(tl.float32)
-    write(place, mask, values * factor, 1, TARGET)
+    entry, count, _ = place  # clipping multiplies in place by 1, unless the norm is too large
+    apart = tl.load(entry + 2 * count) != tl.load(entry + 3 * count)
+    if SOURCE != TARGET or (factor != 1) | apart:
+        write(place, mask, values * factor, 1, TARGET)
     if tl.min((tl.abs(values) <= LARGEST).to(tl.int32)) == 0:
         tl.store(flag, 1)
 
