@@ -107,7 +107,9 @@ def run(
             prefix: stack.enter_context(started("lamina.bench.megatron_worker", first=first))
             for prefix, first in paths.items()
         }
-        for workload, recipe in product(workloads, recipes):
+        # NVIDIA's library keeps a buffer of each weight's shape, which would count in later peaks.
+        by_size = sorted(workloads, key=lambda name: WORKLOADS[name]["hidden_size"])
+        for workload, recipe in product(by_size, recipes):
             rows.append(_compete(workers, workload, recipe, rounds, seconds))
             print(rows[-1], flush=True)
     title = "A Megatron-Core step, optimizer included"
