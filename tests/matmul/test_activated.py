@@ -1,4 +1,4 @@
-"""FP8 GEMMs that end in an activation or its backward, against float64."""
+"""GEMMs that end in an activation or its backward, against float64."""
 
 import pytest
 import torch
@@ -7,7 +7,13 @@ from lamina.common.formats import QuantFormat, Usage
 from lamina.common.prologue import activation_of
 from lamina.pytorch.fused.activation import activate
 from lamina.pytorch.fused.slopes import activate_with_slopes
-from lamina.pytorch.matmul.epilogues import Product, fused_backward, fused_forward
+from lamina.pytorch.matmul.epilogues import (
+    Product,
+    fused_backward,
+    fused_forward,
+    plain_backward,
+    plain_forward,
+)
 from lamina.pytorch.quantization.cast import cast
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
@@ -145,3 +151,47 @@ def test_what_is_not_finite_reaches_the_result_and_its_amax(bad):
     result = fused_backward(backward, kept, activation, quantizer)
     broken = dequantize(result.rowwise).isnan().any(1)
     assert broken.nonzero().flatten().tolist() == [7] and not quantizer.amax[1].isfinite()
+
+
+def plain_case(dtype, rows, columns, depth, bias=False, transposed=False):
+    a = torch.randn(rows, depth, device="cuda", dtype=dtype)
+    b = torch.randn(columns, depth, device="cuda", dtype=dtype) * depth**-0.5
+    added = torch.randn(columns, device="cuda", dtype=dtype) if bias else None
+    weight = Operand(b.T.contiguous().T if transposed else b)
+    product = Product(Operand(a), weight, (rows, columns), dtype, False, added)
+    return product, a.double() @ b.double().T + (added.double() if bias else 0)
+
+
+def rounds(actual, expected):
+    """Each element is within one rounding of its own, or of a typical one."""
+    eps = torch.finfo(actual.dtype).eps
+    torch.testing.assert_close(actual.double(), expected, rtol=eps, atol=eps * 0.02)
+
+
+@pytest.mark.parametrize(("name", "bias", "dtype"), CASES)
+def test_plain_forward(name, bias, dtype):
+    activation = activation_of(name, None)
+    for rows, width, depth in SHAPES:
+        product, x = plain_case(dtype, rows, width * (1 + activation.gated), depth, bias)
+        result, kept = plain_forward(product, activation, keeps=True)
+        rounds(kept, x)
+        rounds(result.plain, curve(kept.double(), activation))
+    alone, kept = plain_forward(product, activation, keeps=False)
+    assert kept is None and torch.equal(alone.plain, result.plain)
+
+
+@pytest.mark.parametrize(("name", "bias", "dtype"), CASES)
+def test_plain_backward(name, bias, dtype):
+    activation = activation_of(name, None)
+    for rows, width, depth in SHAPES:
+        product, grad = plain_case(dtype, rows, width, depth, transposed=True)
+        source = torch.randn(rows, width * (1 + activation.gated), device="cuda", dtype=dtype) * 3
+        x = source.double().requires_grad_()
+        (expected,) = torch.autograd.grad(curve(x, activation), x, grad)
+        apart = plain_backward(product, source, activation, "float32" if bias else None, False)
+        assert torch.equal(source.double(), x)
+        close(apart.plain, expected, torch.finfo(dtype).eps / 2)
+        if bias:
+            close(apart.sums, expected.sum(0), torch.finfo(dtype).eps / 2)
+        result = plain_backward(product, source, activation, "float32" if bias else None, True)
+        assert result.plain is source and torch.equal(source, apart.plain)

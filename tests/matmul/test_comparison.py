@@ -10,7 +10,13 @@ from lamina.common.prologue import activation_of
 from lamina.pytorch.fused.slopes import Slopes
 from lamina.pytorch.matmul import activated, comparison
 from lamina.pytorch.matmul.comparison import Variant
-from lamina.pytorch.matmul.epilogues import Product, fused_backward, fused_forward
+from lamina.pytorch.matmul.epilogues import (
+    Product,
+    fused_backward,
+    fused_forward,
+    plain_backward,
+    plain_forward,
+)
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime import self_check
@@ -23,12 +29,15 @@ VALUES = Usage(None, QuantFormat("float8_e4m3fn"), True, True)
 GRADIENTS = Usage(None, QuantFormat("float8_e5m2"), True, True)
 FORWARD = Variant(SWIGLU, (E4M3, E4M3), torch.bfloat16, VALUES, backward=False, fast=True)
 BACKWARD = Variant(SWIGLU, (E5M2, E4M3), torch.bfloat16, GRADIENTS, backward=True, fast=False)
+PLAIN = Variant(SWIGLU, (torch.bfloat16,) * 2, torch.bfloat16, Usage("bfloat16"), False, False)
 VARIANTS = [
     FORWARD,
     FORWARD._replace(activation=GELU, bias=True),
-    FORWARD._replace(delayed=False, slopes=False, usage=VALUES._replace(columnwise=False)),
+    FORWARD._replace(delayed=False, keeps=False, usage=VALUES._replace(columnwise=False)),
     BACKWARD,
     BACKWARD._replace(activation=GELU, usage=GRADIENTS._replace(sums="float32")),
+    PLAIN._replace(bias=True),
+    PLAIN._replace(activation=GELU, backward=True, usage=Usage("bfloat16", sums="bfloat16")),
 ]
 
 
@@ -46,12 +55,17 @@ def test_no_token_count_compiles_anything_that_the_trial_did_not(monkeypatch, tm
         bias = torch.empty(total, dtype=variant.dtype) if variant.bias else None
         product = Product(*factors, shape, variant.dtype, variant.fast, bias)
         quantizer = quantizer_for(variant.usage, *[one, one] if variant.delayed else [])
-        if variant.backward:
+        if variant.usage.format is None and variant.backward:
+            source = torch.empty(rows, total, dtype=variant.dtype)
+            plain_backward(product, source, variant.activation, variant.usage.sums, True)
+        elif variant.usage.format is None:
+            plain_forward(product, variant.activation, variant.keeps)
+        elif variant.backward:
             scales = torch.empty(total // 64, rows, dtype=torch.bfloat16)
             slopes = Slopes(torch.empty(rows, total, dtype=E4M3), scales)
             fused_backward(product, slopes, variant.activation, quantizer)
         else:
-            fused_forward(product, variant.activation, quantizer, variant.slopes)
+            fused_forward(product, variant.activation, quantizer, variant.keeps)
     assert {binary.name for binary in binaries if id(binary) not in tried} == set()
     assert all(binary.metadata.shared <= 227 << 10 for binary in binaries)
 

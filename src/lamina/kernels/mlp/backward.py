@@ -154,7 +154,7 @@ def gemm_slopes_backward(
     )
     down, across = gl.cdiv(num_rows, 128), gl.cdiv(width, 256)
     grid = Grid(count_tiles(down * across, scaling, seldom), down, across, steps, band)
-    ring, handoff = allocate_operands(a, b), allocate_handoff(DTYPE)
+    ring, handoff = allocate_operands(a, b, 3), allocate_handoff(DTYPE)
     e = _Epilogue(
         slopes,
         slope_inverses,

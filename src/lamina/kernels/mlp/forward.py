@@ -183,7 +183,7 @@ def gemm_activation(
     )
     down, across = gl.cdiv(num_rows, 128), gl.cdiv(width, 128 if GATED else 256)
     grid = Grid(count_tiles(down * across, scaling, seldom), down, across, steps, band)
-    ring, handoff = allocate_operands(a, b), allocate_handoff(DTYPE)
+    ring, handoff = allocate_operands(a, b, 3), allocate_handoff(DTYPE)
     staged = _Results(
         allocate_staging(output, 1),
         None if transposed is None else allocate_staging(transposed, 1),

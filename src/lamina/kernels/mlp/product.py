@@ -21,11 +21,10 @@ from lamina.kernels.attention.hopper.shim import (
 from lamina.kernels.mlp.output import Scaling, rounded
 
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_STAGES = gl.constexpr(3)
 
 
 class Operands(NamedTuple):
-    """A ring of 128 terms of the reduction for each row of both factors."""
+    """A ring of 128 bytes of the reduction for each row of both factors."""
 
     a: Value
     b: Value
@@ -59,13 +58,15 @@ def product_layout(columns: int, bits: int = 16) -> object:
 
 
 @jit
-def allocate_operands(a: Value, b: Value) -> Operands:
-    """For the boxes of these two descriptors."""
+def allocate_operands(a: Value, b: Value, STAGES: gl.constexpr) -> Operands:
+    """For the boxes of these two descriptors. That of ``b`` is half a tile, unless transposed."""
+    DEPTH: gl.constexpr = a.block_shape[1]
+    SHAPE: gl.constexpr = [STAGES, DEPTH, 256] if b.block_shape[1] == 256 else [STAGES, 256, DEPTH]
     return Operands(
-        gl.allocate_shared_memory(a.dtype, [_STAGES, 128, 128], a.layout),
-        gl.allocate_shared_memory(b.dtype, [_STAGES, 256, 128], b.layout),
-        allocate_barriers(_STAGES, 1),
-        allocate_barriers(_STAGES, 2),
+        gl.allocate_shared_memory(a.dtype, [STAGES, 128, DEPTH], a.layout),
+        gl.allocate_shared_memory(b.dtype, SHAPE, b.layout),
+        allocate_barriers(STAGES, 1),
+        allocate_barriers(STAGES, 2),
     )
 
 
@@ -93,7 +94,7 @@ def end_turn(barriers: Value, turn: gl.tensor) -> None:
 
 
 @jit
-def _halves(x: gl.tensor) -> Value:
+def halves(x: gl.tensor) -> Value:
     """The left and the right half of a warpgroup's rows, in the registers that they are in."""
     HALF: gl.constexpr = x.shape[1] // 2
     left, right = gl.split(gl.permute(gl.reshape(x, [64, 2, HALF]), [0, 2, 1]))
@@ -168,17 +169,22 @@ def load_tiles(
     ring: Operands, grid: Grid, a: Value, b: Value, width: gl.tensor, PAIRED: gl.constexpr
 ) -> None:
     """The loading warp."""
+    STAGES: gl.constexpr = ring.free.shape[0]
+    DEPTH: gl.constexpr = a.block_shape[1]
     turn = 0
     for tile in range(gl.program_id(0), grid.tiles, gl.num_programs(0)):
         row, number = place(grid, tile)
         left, right = columns_of(number, width, PAIRED)
-        for at in range(0, grid.steps * 128, 128):
-            stage = await_turn(ring.free, turn + _STAGES)  # a new barrier passes an odd lap
+        for at in range(0, grid.steps * DEPTH, DEPTH):
+            stage = await_turn(ring.free, turn + STAGES)  # a new barrier passes an odd lap
             full = ring.full.index(stage)
             mbarrier.expect(full, 384 * 128)
             tma_load(a, [row, at], full, ring.a.index(stage))
-            tma_load(b, [left, at], full, ring.b.index(stage).slice(0, 128))
-            tma_load(b, [right, at], full, ring.b.index(stage).slice(128, 128))
+            if b.block_shape[1] == 256:
+                tma_load(b, [at, left], full, ring.b.index(stage))
+            else:
+                tma_load(b, [left, at], full, ring.b.index(stage).slice(0, 128))
+                tma_load(b, [right, at], full, ring.b.index(stage).slice(128, 128))
             turn += 1
 
 
@@ -215,7 +221,7 @@ def multiply_tiles(
             if bias is not None:
                 own = biases.slice(side * 128, 128).load(gl.SliceLayout(0, values.type.layout))
                 values += own.to(gl.float32)[None, :]
-            blocks = _halves(rounded(values, handoff.blocks.dtype))
+            blocks = halves(rounded(values, handoff.blocks.dtype))
             for block in gl.static_range(2):
                 handoff.blocks.index(4 * GROUP + 2 * side + block).store(blocks[block])
         end_turn(handoff.full, gl.to_tensor(GROUP))

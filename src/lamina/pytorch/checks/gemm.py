@@ -40,13 +40,14 @@ def _rescale(device: torch.device) -> tuple[Results, Results]:
     return [rescale(*arguments)], [reference.rescale(*arguments)]
 
 
-def _mlp(name: str, device: torch.device) -> tuple[Results, Results]:
+def _mlp(name: str, fp8: bool, device: torch.device) -> tuple[Results, Results]:
     actual, expected, activation = [], [], activation_of(name, None)
     for backward, kind in enumerate(FP8_MAX):
-        types = (DTYPES[kind], torch.float8_e4m3fn), torch.bfloat16
-        usage = Usage(None, QuantFormat(kind), True, True)
+        factors = (DTYPES[kind], torch.float8_e4m3fn) if fp8 else (torch.bfloat16,) * 2
+        usage = Usage(None, QuantFormat(kind), True, True) if fp8 else Usage("bfloat16")
         got, wanted = compare(
-            Variant(activation, *types, usage, bool(backward), not backward), device
+            Variant(activation, factors, torch.bfloat16, usage, bool(backward), not backward),
+            device,
         )
         actual += got
         expected += wanted
@@ -54,8 +55,9 @@ def _mlp(name: str, device: torch.device) -> tuple[Results, Results]:
 
 
 CHECKS = [
-    Check("MLP GEMMs, swiglu", partial(_mlp, "swiglu"), 5e-3, (9, 0), (9, 0)),
-    Check("MLP GEMMs, gelu", partial(_mlp, "gelu"), 5e-3, (9, 0), (9, 0)),
+    Check("MLP GEMMs, swiglu", partial(_mlp, "swiglu", True), 5e-3, (9, 0), (9, 0)),
+    Check("MLP GEMMs, gelu", partial(_mlp, "gelu", True), 5e-3, (9, 0), (9, 0)),
+    Check("MLP GEMMs, swiglu, bf16", partial(_mlp, "swiglu", False), 1e-3, (9, 0), (9, 0)),
     Check("int8 GEMM, split K", partial(_split_k, "int8", 3), 0),
     Check("bf16 GEMM, few rows", partial(_split_k, "bf16", 1), 2e-3),
     Check("FP8 GEMM, split K", partial(_split_k, "fp8", 2), 4e-3, oldest=(8, 9)),

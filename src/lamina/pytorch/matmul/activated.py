@@ -16,6 +16,8 @@ from lamina.pytorch.matmul.epilogues import (
     fused_backward,
     fused_forward,
     has_delayed_scale,
+    plain_backward,
+    plain_forward,
 )
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.storage import QuantizedStorage
@@ -35,6 +37,8 @@ def activated(
 ) -> tuple[QuantizedStorage, Any]:
     """Write the activation of ``x`` to ``quantizer``, and give what it ``keeps``."""
     if isinstance(x, Product):
+        if keeps != "slopes" and _fuses_plain(x, activation, quantizer, False, bool(keeps)):
+            return plain_forward(x, activation, bool(keeps))
         if keeps != "product" and _fuses_forward(x, activation, quantizer, keeps == "slopes"):
             return fused_forward(x, activation, quantizer, keeps == "slopes")
         x = x.run()
@@ -58,6 +62,8 @@ def activated_backward(
     if isinstance(grad, Product):
         if isinstance(kept, Slopes) and _fuses_backward(grad, activation, quantizer):
             return fused_backward(grad, kept, activation, quantizer)
+        if isinstance(kept, Tensor) and _fuses_plain(grad, activation, quantizer, True, True):
+            return plain_backward(grad, kept, activation, quantizer.usage.sums, in_place)
         grad = grad.run(spare)
     if isinstance(kept, Slopes):
         return slopes_backward(grad, kept, quantizer)
@@ -66,41 +72,52 @@ def activated_backward(
     return activate_backward(grad, kept, activation, quantizer)
 
 
-def _suits(x: Product, width: int) -> bool:
-    """In 16 bits, cuBLASLt and a second kernel are as fast."""
-    a, b, (rows, columns) = x.a.data, x.b.data, x.shape
-    if x.a.scale is None or x.b.scale is None or not x.a.block == x.b.block == PER_TENSOR:
-        return False
+def _suits(x: Product, width: int, transposed: bool = False) -> bool:
+    """Whether the sizes pay and the kernels can read both factors, the second ``transposed``."""
+    a, b, (rows, columns) = x.a.data, x.b.data.t() if transposed else x.b.data, x.shape
     if not runs_kernels(a) or x.dtype.itemsize != 2 or width % 128 or a.shape[1] < SHALLOWEST:
         return False
     facts = capabilities(a.device)
     if ceil_div(rows, 128) * ceil_div(columns, 256) < FEWEST_WAVES * facts.processors:
         return False
-    readable = a.is_contiguous() and b.is_contiguous() and not (a.data_ptr() | b.data_ptr()) & 15
-    return readable and facts.capability == (9, 0)
+    aligned = not (a.data_ptr() | b.data_ptr() | a.shape[1] * a.itemsize) & 15
+    return aligned and a.is_contiguous() and b.is_contiguous() and facts.capability == (9, 0)
+
+
+def _has_one_scale(x: Product) -> bool:
+    return all(side.scale is not None and side.block == PER_TENSOR for side in (x.a, x.b))
+
+
+def _fuses_plain(
+    x: Product, activation: Activation, quantizer: Quantizer, backward: bool, keeps: bool
+) -> bool:
+    usage, width = quantizer.usage, x.shape[1] // (1 + (activation.gated and not backward))
+    if usage.format is not None or quantizer.amax is not None or x.a.data.dtype is not x.dtype:
+        return False
+    return _suits(x, width, backward) and _works(x, activation, quantizer, backward, keeps)
 
 
 def _fuses_forward(x: Product, activation: Activation, quantizer: Quantizer, slopes: bool) -> bool:
     fmt, width = quantizer.usage.format, x.shape[1] // (1 + activation.gated)
     one_scale = fmt is not None and fmt.emitted and not fmt.blocked
-    suits = x.fast and one_scale and quantizer.usage.plain is None and _suits(x, width)
-    return suits and _works(x, activation, quantizer, backward=False, slopes=slopes)
+    suits = x.fast and one_scale and quantizer.usage.plain is None and _has_one_scale(x)
+    return suits and _suits(x, width) and _works(x, activation, quantizer, False, slopes)
 
 
 def _fuses_backward(grad: Product, activation: Activation, quantizer: Quantizer) -> bool:
-    suits = has_delayed_scale(quantizer) and quantizer.usage.rowwise and _suits(grad, grad.shape[1])
-    return suits and _works(grad, activation, quantizer, backward=True, slopes=True)
+    suits = has_delayed_scale(quantizer) and quantizer.usage.rowwise and _has_one_scale(grad)
+    return suits and _suits(grad, grad.shape[1]) and _works(grad, activation, quantizer, True, True)
 
 
 def _works(
-    x: Product, activation: Activation, quantizer: Quantizer, backward: bool, slopes: bool
+    x: Product, activation: Activation, quantizer: Quantizer, backward: bool, keeps: bool
 ) -> bool:
     import triton
 
     if triton.knobs.runtime.interpret:  # which cannot run Gluon
         return False
     types = (x.a.data.dtype, x.b.data.dtype), x.dtype
-    options = backward, x.fast, has_delayed_scale(quantizer), x.bias is not None, slopes
+    options = backward, x.fast, has_delayed_scale(quantizer), x.bias is not None, keeps
     variant = Variant(activation, *types, quantizer.usage, *options)
     return not self_check("MLP's fused GEMM", _try, variant, x.a.data.device)
 

@@ -7,9 +7,16 @@ from torch import Tensor
 
 from lamina.common.formats import Usage
 from lamina.common.prologue import Activation
+from lamina.pytorch.fused.activation import activate, activate_backward
 from lamina.pytorch.fused.slopes import Slopes, activate_with_slopes, slopes_backward
 from lamina.pytorch.matmul import reference
-from lamina.pytorch.matmul.epilogues import Product, fused_backward, fused_forward
+from lamina.pytorch.matmul.epilogues import (
+    Product,
+    fused_backward,
+    fused_forward,
+    plain_backward,
+    plain_forward,
+)
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.quantization.registry import dequantize, quantizer_for
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
@@ -29,7 +36,8 @@ class Variant(NamedTuple):
     fast: bool
     delayed: bool = True
     bias: bool = False
-    slopes: bool = True
+    keeps: bool = True
+    """Whether forward leaves the slopes or, in 16 bits, the product."""
 
 
 def compare(variant: Variant, device: torch.device) -> tuple[Results, Results]:
@@ -46,6 +54,10 @@ def compare(variant: Variant, device: torch.device) -> tuple[Results, Results]:
         Operand(whole(t, n, _DEPTH), scale) for t, n in zip(variant.factors, shape, strict=True)
     )
     bias = whole(dtype, total) if variant.bias else None
+    if variant.usage.format is None:
+        weight = b.data.t().contiguous().t() if variant.backward else b.data
+        product = Product(Operand(a.data / 64), Operand(weight), shape, dtype, False, bias)
+        return _compare_plain(variant, product, whole(dtype, _ROWS, total))
     product = Product(a, b, shape, dtype, variant.fast, bias)
     x = reference.matmul(a, b, shape, dtype, bias)
     ours, theirs = (
@@ -58,10 +70,22 @@ def compare(variant: Variant, device: torch.device) -> tuple[Results, Results]:
         actual = _values(fused_backward(product, kept, activation, ours))
         expected = _values(slopes_backward.reference(x, kept, theirs))
     else:
-        actual = _values(*fused_forward(product, activation, ours, variant.slopes))
+        actual = _values(*fused_forward(product, activation, ours, variant.keeps))
         output, kept = activate_with_slopes.reference(x, activation, theirs)
-        expected = _values(output, kept if variant.slopes else None)
+        expected = _values(output, kept if variant.keeps else None)
     return [*actual, ours.amax], [*expected, theirs.amax]
+
+
+def _compare_plain(variant: Variant, product: Product, source: Tensor) -> tuple[Results, Results]:
+    activation, quantizer = variant.activation, quantizer_for(variant.usage)
+    x = reference.matmul(*product[:4], product.bias)
+    if variant.backward:
+        expected = activate_backward.reference(x, source, activation, quantizer)
+        actual = plain_backward(product, source, activation, variant.usage.sums, True)
+        return [actual.plain, actual.sums], [expected.plain, expected.sums]
+    actual, kept = plain_forward(product, activation, variant.keeps)
+    expected = activate.reference(x, activation, quantizer)
+    return [actual.plain, kept], [expected.plain, x if variant.keeps else None]
 
 
 def _values(result: QuantizedStorage, slopes: Slopes | None = None) -> Results:

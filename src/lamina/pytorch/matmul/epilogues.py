@@ -1,4 +1,4 @@
-"""FP8 GEMMs for Hopper that end in an activation, or in its backward."""
+"""GEMMs for Hopper that end in an activation, or in its backward."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -94,3 +94,24 @@ def fused_backward(
     *forms, sums = _with_delayed_scale(spec_for, inputs, quantizer)
     sums = add_rows(sums, usage.sums) if usage.sums else None
     return QuantizedStorage.of((None, *forms, sums), PER_TENSOR)
+
+
+def plain_forward(
+    x: Product, activation: Activation, keeps: bool
+) -> tuple[QuantizedStorage, Tensor | None]:
+    """The activation in a 16-bit GEMM's epilogue, and the product if it ``keeps`` that."""
+    problem = _problem(x, x.shape[1] // (1 + activation.gated), activation)
+    spec = kernels.mlp.specs.plain_forward_spec(problem, keeps)
+    source, output, _ = launch(spec, x.a.data, x.b.data, None if x.bias is None else packed(x.bias))
+    return QuantizedStorage(output), source
+
+
+def plain_backward(
+    grad: Product, source: Tensor, activation: Activation, sums: str | None, in_place: bool
+) -> QuantizedStorage:
+    """The activation's backward in a 16-bit GEMM's epilogue. ``sums`` is that of a ``Usage``."""
+    problem, source = _problem(grad, grad.shape[1], activation), packed(source)
+    spec = kernels.mlp.specs.plain_backward_spec(problem, sums is not None, in_place)
+    given = [source] if in_place else []
+    output, shares = given + launch(spec, grad.a.data, grad.b.data, None, source, *given)
+    return QuantizedStorage(output, sums=add_rows(shares, sums) if sums else None)
