@@ -85,7 +85,7 @@ def test_generate_from_text(name):
         logits = oracle(input_ids=torch.tensor([prompt + output[:-1]])).logits
         assert logits[0, -4:].argmax(1).tolist() == output
     with torch.no_grad():  # the pass that precedes an FP8 cache reaches every layer
-        assert len(hf.key_offsets.score_noises(ours)) == len(ours.get_decoder().layers)
+        assert len(hf.key_offsets.measure_keys(ours)) == len(ours.get_decoder().layers)
 
 
 @pytest.mark.parametrize("with_types", [False, True])

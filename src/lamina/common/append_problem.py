@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 LEAST_SCALE = 2.0**-60
 """The floor of an FP8 cache's scales. Decoding sums their reciprocals, which must not overflow."""
+SCALE_TRIES = 8
+"""A head takes the scale that rounds it best, of so many that divide an octave evenly. The least
+puts its largest magnitude at 448. That about halves the variance of the scores' errors."""
 
 
 class AppendProblem(NamedTuple):

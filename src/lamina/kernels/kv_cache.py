@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from lamina.common.append_problem import LEAST_SCALE, AppendProblem
+from lamina.common.append_problem import LEAST_SCALE, SCALE_TRIES, AppendProblem
 from lamina.common.attention_problem import row_strides
 from lamina.kernels.attention import pages
 from lamina.kernels.attention.arguments import counts, seal, unseal
@@ -24,8 +24,7 @@ from lamina.kernels.overlap import (
 from lamina.kernels.rope import pair_turns, rotate_pairs
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
-_HEADS = tl.constexpr(8)
-_LEAST_SCALE = tl.constexpr(LEAST_SCALE)
+_LEAST_SCALE, _SCALE_TRIES = tl.constexpr(LEAST_SCALE), tl.constexpr(SCALE_TRIES)
 
 
 class Operand(NamedTuple):
@@ -55,12 +54,14 @@ def _carry(
     strides: tl.tensor,
     target: tl.tensor,
     scales: tl.tensor,
+    centers: tl.tensor,
     apart: tl.tensor,
     token: tl.tensor,
     block: tl.tensor,
     head_count: tl.tensor,
     angles: tl.tensor,
     positions: tl.tensor,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROTARY: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -70,16 +71,17 @@ def _carry(
     There, each head starts ``apart`` heads after the last.
     """
     number, row, position, is_real = token
-    heads = block * _HEADS + tl.arange(0, _HEADS)[:, None]
+    heads = block * HEADS + tl.arange(0, HEADS)[:, None]
     real, heads = (heads < head_count) & is_real, heads.to(tl.int64)
     source += number * strides[0] + row * strides[1] + heads * strides[2]
     target += heads * apart * SIZE
     if target.dtype.element_ty.is_fp8():
         values = _whole_heads(source, real, angles, position, positions, SIZE, ROTARY, INTERLEAVED)
-        largest = tl.max(tl.abs(values), 1, keep_dims=True)
-        scale = tl.maximum(largest * (1 / 448), _LEAST_SCALE).to(tl.bfloat16)
-        tl.store(scales + heads * apart * 2, scale, real)
         channels = tl.arange(0, values.shape[1])[None, :]
+        if centers is not None:
+            values -= tl.load(centers + heads * SIZE + channels, real & (channels < SIZE), 0.0)
+        scale = _best_scale(values)
+        tl.store(scales + heads * apart * 2, scale, real)
         # Many quotients are exact ties, which an approximate division would round either way.
         values = tl.div_rn(values, scale.to(tl.float32).broadcast_to(values.shape))
         tl.store(target + channels, values, real & (channels < SIZE))
@@ -92,6 +94,19 @@ def _carry(
             rest = ROTARY + tl.arange(0, triton.next_power_of_2(SIZE - ROTARY))[None, :]
             real &= rest < SIZE
             tl.store(target + rest, tl.load(source + rest, real), real)
+
+
+@triton.jit
+def _best_scale(values: tl.tensor) -> tl.tensor:
+    least = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True) * (1 / 448), _LEAST_SCALE)
+    best, lowest = least.to(tl.bfloat16), tl.full(least.shape, float("inf"), tl.float32)
+    for attempt in tl.static_range(_SCALE_TRIES):
+        scale = (least * 2 ** (attempt / _SCALE_TRIES)).to(tl.bfloat16)
+        scaled = values * (1 / scale.to(tl.float32))
+        misses = scaled - scaled.to(tl.float8e4nv).to(tl.float32)
+        error = tl.sum(misses * misses, 1, keep_dims=True) * 4 ** (attempt / _SCALE_TRIES)
+        best, lowest = tl.where(error < lowest, scale, best), tl.minimum(error, lowest)
+    return best
 
 
 @triton.jit
@@ -133,6 +148,7 @@ def rope_append(
     q_angles: tl.tensor,
     k_angles: tl.tensor,
     scales: tl.tensor,
+    centers: tl.tensor,
     q_out: tl.tensor,
     sealed_step: tl.tensor,
     sealed_pool: tl.tensor,
@@ -140,6 +156,7 @@ def rope_append(
     v_strides: tl.tensor,
     q_strides: tl.tensor,
     sealed_steps: tl.tensor,
+    HEADS: tl.constexpr,
     QK: tl.constexpr,
     V: tl.constexpr,
     Q_ROTARY: tl.constexpr,
@@ -163,7 +180,7 @@ def rope_append(
     token = (number.to(tl.int64), row.to(tl.int64), position.to(tl.int64), real)
 
     page, line = pages.find_slots(page_table, sealed_pool, number, position, length)
-    block, blocks, heads = tl.program_id(1), tl.cdiv(step.kv_heads, _HEADS), step.kv_heads
+    block, blocks, heads = tl.program_id(1), tl.cdiv(step.kv_heads, HEADS), step.kv_heads
     slot = clamp(page, 0, pool.pages - 1).to(tl.int64) * pool.page_size * heads
     slot, apart = slot + line * unseal(sealed_steps[0]), unseal(sealed_steps[1])
     k_scales, v_scales = slot, slot
@@ -171,15 +188,19 @@ def rope_append(
         k_scales, v_scales = scales + 2 * slot, scales + 2 * slot + 1
     await_previous_kernel(OVERLAP)
     if block < blocks:
-        place = k_cache + slot * QK, k_scales, apart, token, block, heads
-        _carry(k, k_strides, *place, k_angles, step.k_positions, QK, K_ROTARY, INTERLEAVED)
+        place = k_cache + slot * QK, k_scales, centers, apart, token, block, heads
+        _carry(k, k_strides, *place, k_angles, step.k_positions, HEADS, QK, K_ROTARY, INTERLEAVED)
     elif block < 2 * blocks:
-        v_place = v_cache + slot * V, v_scales, apart, token, block - blocks, heads
-        _carry(v, v_strides, *v_place, None, 0, V, 0, False)
+        v_place = v_cache + slot * V, v_scales, None, apart, token, block - blocks, heads
+        _carry(v, v_strides, *v_place, None, 0, HEADS, V, 0, False)
     elif q is not None:
         q_out += flat.to(tl.int64) * step.q_heads * QK
-        q_place = q_out, slot, 1, token, block - 2 * blocks, step.q_heads
-        _carry(q, q_strides, *q_place, q_angles, step.q_positions, QK, Q_ROTARY, INTERLEAVED)
+        q_place = q_out, slot, None, 1, token, block - 2 * blocks, step.q_heads
+        _carry(q, q_strides, *q_place, q_angles, step.q_positions, HEADS, QK, Q_ROTARY, INTERLEAVED)
+
+
+def _choose_block(tokens: int) -> tuple[int, int]:
+    return 8, 2
 
 
 @cached_spec
@@ -201,7 +222,8 @@ def append_spec(
     outer, inner = (k.shape[0], 1) if packed else k.shape[:2]
     heads = q.shape[-2], k.shape[-2]
     step = Step(table[0], inner, packed, layout != "bshd", *heads, q.angles[0], k.angles[0])
-    blocks = ceil_div(heads[0], _HEADS.value) + 2 * ceil_div(heads[1], _HEADS.value)
+    together, warps = _choose_block(outer * inner)
+    blocks = ceil_div(heads[0], together) + 2 * ceil_div(heads[1], together)
     return KernelSpec(
         rope_append,
         (outer * inner, blocks, 1),
@@ -213,6 +235,7 @@ def append_spec(
             "v_strides": row_strides(layout, v.strides),
             "q_strides": row_strides(layout, q.strides),
             "sealed_steps": seal((1, pool[1]) if by_head else (heads[1], 1)),
+            "HEADS": together,
             "QK": k.shape[-1],
             "V": v.shape[-1],
             "Q_ROTARY": q.angles[1],
@@ -220,5 +243,5 @@ def append_spec(
             "INTERLEAVED": problem.interleaved,
             "OVERLAP": overlap,
         },
-        {"num_warps": 2, **overlap_options(overlap)},
+        {"num_warps": warps, **overlap_options(overlap)},
     )

@@ -54,8 +54,12 @@ def new_cache(device, longest, heads, sizes, dtype, page_size=None, pages=None, 
 
 def through_fp8(x):
     """What an FP8 cache gives back for ``x [..., d]``, in float64."""
-    scale = (x.float().abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-60).bfloat16()
-    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale.double()
+    least = (x.float().abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-60)
+    steps = torch.tensor([2 ** (n / 8) for n in range(8)], device=x.device).view(8, *[1] * x.dim())
+    scales = (least * steps).bfloat16()
+    rounded = (x.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn).double()
+    errors = ((rounded - x.double() / scales) * steps).square().sum(-1, keepdim=True)
+    return (rounded * scales).take_along_dim(errors.argmin(0, keepdim=True), 0)[0]
 
 
 def batched(parts, layout, batch=None, length=None, fill=torch.nan):

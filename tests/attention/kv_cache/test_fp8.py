@@ -59,6 +59,51 @@ def test_keys_are_rotated_before_they_are_scaled(kernel_device, rotary, interlea
         assert error(stored[0, :2], through_fp8(new)) < 2**-8 and not stored[0, 2:].any()
 
 
+def test_the_choice_of_scales_lowers_the_error_of_a_few_large_channels(kernel_device):
+    cache, _ = build(kernel_device)
+    k = torch.randn(1, 12, 2, 64, device=kernel_device)
+    k = (k + 20 * (torch.arange(64, device=kernel_device) < 5) * (1 + k / 4)).bfloat16()
+    cache.pre_step({0: 12})
+    scale = k.double().abs().amax(-1, keepdim=True) / 448
+    plain = (k / scale).to(FP8).double() * scale
+    assert error(cache.step(1, k, k, "bshd")[0][0, :12], k[0]) < 0.8 * error(plain, k)
+
+
+def test_centers_keep_an_offset_from_the_rounding(kernel_device):
+    cache = te.InferenceParams(1, 16, 2, 64, torch.bfloat16, cache_dtype=FP8)
+    module = build(kernel_device)[1]
+    q, k, v = (torch.randn(1, 6, n, 64, device=kernel_device) for n in (4, 2, 2))
+    centers = 50 * torch.randn(2, 64, device=kernel_device)
+    q, k, v = (t.bfloat16() for t in (q, k + centers, v))
+    cache.center_keys(1, centers)
+    cache.pre_step({0: 6})
+    out = module(q, k, v, inference_params=cache)[0]
+    keys = through_fp8(k[0] - centers) + centers
+    seen = torch.ones(6, 6, dtype=torch.bool, device=kernel_device)
+    assert (
+        error(out, oracle.attend(q[0].double(), keys, through_fp8(v[0]), seen)[0].flatten(1))
+        < 2**-7
+    )
+    assert error(cache.convert_paged_to_nonpaged(1)[0][0, :6], k[0]) < 2**-8
+
+
+def test_centers_are_refused_where_they_would_change_a_result():
+    cache, centers = build(torch.device("cpu"))[0], torch.ones(2, 64)
+    with pytest.raises(RuntimeError, match="layer 1 is allocated"):
+        cache.center_keys(1, centers)
+    with pytest.raises(ValueError, match=r"it must be \(2, 64\)"):
+        cache.center_keys(3, centers[0])
+    with pytest.raises(ValueError, match="needs an FP8 cache_dtype"):
+        te.InferenceParams(1, 8, 2, 64, torch.bfloat16).center_keys(1, centers)
+    cache.center_keys(3, centers)
+    cache.pre_step({0: 1})
+    x, common = torch.ones(1, 1, 2, 64).bfloat16(), {"qkv_format": "bshd", "layer_number": 3}
+    for option in ({"softcap": 5.0}, {"softmax_type": "off-by-one"}, {"return_max_logit": True}):
+        module = te.DotProductAttention(2, 64, attn_mask_type="padding", **common, **option)
+        with pytest.raises(ValueError, match="center_keys shifts the scores of layer 3"):
+            module(x, x, x, inference_params=cache)
+
+
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_step_returns_decoded_keys(device, page_size):
     cache, _ = build(device, page_size)

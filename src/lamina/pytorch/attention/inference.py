@@ -24,7 +24,7 @@ from lamina.pytorch.attention.kv_cache.managers import (
 from lamina.pytorch.attention.kv_cache.progress import BY_ADDRESS, Progress, note_store
 from lamina.pytorch.attention.rope import token_positions
 from lamina.pytorch.runtime.device import resolve
-from lamina.pytorch.runtime.inputs import FLOATS
+from lamina.pytorch.runtime.inputs import FLOATS, check_tensor
 
 __all__ = ["InferenceParams", "KVCacheManager", "NonPagedKVCacheManager", "PagedKVCacheManager"]
 
@@ -172,6 +172,19 @@ class InferenceParams:
     def allocate_memory(self, layer_number: int) -> None:
         """Allocate a layer's cache now, and not at its first use."""
         self.cache_manager.allocate_memory(layer_number)
+
+    def center_keys(self, layer_number: int, centers: Tensor) -> None:
+        """Have an FP8 cache round a layer's keys only after it has taken ``centers`` from them.
+
+        These are ``[num_heads_kv, head_dim_k]``, such as the mean of some keys after RoPE. The
+        softmax cancels them. Call this before the layer's storage is allocated.
+        """
+        if self.cache_dtype == self.dtype or not self._writes_pages:
+            raise ValueError("center_keys needs an FP8 cache_dtype, and a built-in manager's step")
+        check_tensor("centers", centers, (self.num_heads_kv, self.head_dim_k), integers=False)
+        if layer_number in self.cache_manager.cache:
+            raise RuntimeError(f"layer {layer_number} is allocated; call center_keys before that")
+        self.cache_manager.centers[layer_number] = centers.detach().clone()
 
     def pre_step(self, step_dict: Step) -> None:
         """Start a step, in which each sequence of ``step_dict`` grows by its count.
@@ -375,7 +388,8 @@ class InferenceParams:
             k, v = manager.step(layer, k, v, *offsets, layout)
             return q, k, v, manager.page_table if self.is_paged else rows[:, None], None
         (k_cache, v_cache), scales = manager.cache[layer], manager.scales.get(layer)
-        inputs = AppendInputs(k, v, k_cache, v_cache, manager.page_table, *offsets, scales=scales)
+        inputs = AppendInputs(k, v, k_cache, v_cache, manager.page_table, *offsets)
+        inputs = inputs._replace(scales=scales, centers=manager.centers.get(layer))
         if rotation is not None:
             inputs = inputs._replace(q=q, q_angles=rotation.q_angles, k_angles=rotation.k_angles)
         rotated = append(

@@ -163,8 +163,12 @@ def make_pass(
 ) -> tuple[Any, CachedPass | OwnPass, Room]:
     """The model that runs on the paged cache, the pass that it takes, and what the cache holds."""
     assert route.layout is not None
-    layout, decoder = with_cache_dtype(model, route.layout, cache_dtype), route.decoder
+    (layout, centers), decoder = with_cache_dtype(model, route.layout, cache_dtype), route.decoder
     caches, room = make_caches(decoder or model, layout, requests, answers, limits)
+    for call, (cache, found) in enumerate(zip(caches, centers, strict=True)):
+        if found is not None:
+            index = call if decoder is None else decoder.layers[call].self_attn.layer_idx
+            cache.center_keys(index + 1, found)
     if decoder is None:
         return route.twin, OwnPass(caches), room
     return model, CachedPass(decoder, caches), room

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lamina import kernels
-from lamina.common.append_problem import LEAST_SCALE, AppendProblem
+from lamina.common.append_problem import LEAST_SCALE, SCALE_TRIES, AppendProblem
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.fused.rope import rope_split
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
@@ -33,11 +33,27 @@ class AppendInputs(NamedTuple):
     """Contiguous ``[positions, rotary]``. These three come together, if there is RoPE."""
     scales: Tensor | None = None
     """Those of FP8 caches, as in ``AttentionInputs.kv_scales``; updated in place."""
+    centers: Tensor | None = None
+    """Contiguous float32 ``[g, d]``, which an FP8 cache takes from each rotated key."""
 
 
-def decoded(cache: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 ``[..., tokens, g, d]`` times its ``[..., g, tokens]`` scales."""
-    return (cache.float() * scales.transpose(-1, -2)[..., None]).to(dtype).contiguous()
+def decoded(cache: Tensor, scales: Tensor, centers: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """FP8 ``[..., tokens, g, d]`` times its ``[..., g, tokens]`` scales, plus its centers."""
+    values = cache.float() * scales.transpose(-1, -2)[..., None]
+    return (values if centers is None else values.add_(centers)).to(dtype).contiguous()
+
+
+def _encoded(scaled: Tensor) -> Tensor:
+    return scaled.clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def _best_scale(heads: Tensor) -> Tensor:
+    least = (heads.abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=LEAST_SCALE)
+    steps = least.new_tensor([2 ** (attempt / SCALE_TRIES) for attempt in range(SCALE_TRIES)])
+    scales = (least * steps).bfloat16()
+    scaled = heads[..., None, :] / scales[..., None]
+    errors = (scaled - _encoded(scaled).float()).square().sum(-1) * steps**2
+    return scales.gather(-1, errors.argmin(-1, keepdim=True))
 
 
 def _append_tokens(k: Tensor, problem: AppendProblem, inputs: AppendInputs) -> Tensor | None:
@@ -57,14 +73,14 @@ def _append_tokens(k: Tensor, problem: AppendProblem, inputs: AppendInputs) -> T
 
     page_size = inputs.k_cache.shape[1]
     slots = inputs.page_table[number, position // page_size], position % page_size
-    keys = k[rows] if inputs.scales is None else k[rows].float()
-    sides = (inputs.k_cache, rotated(keys, inputs.k_angles)), (inputs.v_cache, inputs.v[rows])
+    keys = rotated(k[rows] if inputs.scales is None else k[rows].float(), inputs.k_angles)
+    keys = keys if inputs.centers is None else keys - inputs.centers
+    sides = (inputs.k_cache, keys), (inputs.v_cache, inputs.v[rows])
     for side, (cache, new) in enumerate(sides):
         if inputs.scales is not None:
-            largest = new.float().abs().amax(-1, keepdim=True)
-            scale = (largest * (1 / 448)).clamp(min=LEAST_SCALE).bfloat16()
+            scale = _best_scale(new.float())
             inputs.scales[slots[0], :, slots[1], side] = scale[..., 0]
-            new = (new.float() / scale).clamp(-448, 448).to(cache.dtype)
+            new = _encoded(new.float() / scale)
         cache[slots] = new
     if inputs.q is None:
         return None
@@ -122,7 +138,7 @@ def _fake(layout: str, interleaved: bool, *tensors: Any) -> Tensor:
 _append = define(
     "kv_append(str layout, bool interleaved, Tensor k, Tensor v, Tensor(a!) k_cache, "
     "Tensor(b!) v_cache, Tensor page_table, Tensor cu_q, Tensor cu_kv, Tensor? q, "
-    "Tensor? q_angles, Tensor? k_angles, Tensor(c!)? scales) -> Tensor",
+    "Tensor? q_angles, Tensor? k_angles, Tensor(c!)? scales, Tensor? centers) -> Tensor",
     _real,
     _fake,
 )

@@ -91,6 +91,12 @@ def attend(
             f"window_size[0] is {problem.left}; with max_window={params.max_window} in "
             f"inference_params it must be from 0 to {params.max_window}"
         )
+    centered = module.layer_number in getattr(params.cache_manager, "centers", ())
+    if centered and (problem.softcap or problem.sinks or problem.max_logit):
+        raise ValueError(
+            f"center_keys shifts the scores of layer {module.layer_number}, which therefore takes "
+            "no softcap, no return_max_logit, and no softmax_type but 'vanilla'"
+        )
     q, k, v, table, scales = params._append(module, *inputs[:3], layout, cache.rotation)
     cu_q, cu_kv = params.cu_seqlens_q, params.cu_seqlens_kv
     if layout == "thd" and not (is_capturing(q) or problem.bias or problem.alibi):

@@ -116,6 +116,7 @@ class PagedKVCacheManager(KVCacheManager):
     ) -> None:
         super().__init__()
         self.scales: dict[int, Tensor] = {}
+        self.centers: dict[int, Tensor] = {}
         self.cache_dtype, self.max_window = cache_dtype or dtype, max_window
         self.total_num_pages, self.page_size = total_num_pages, page_size
         self.num_heads, self.dtype = num_heads, dtype
@@ -194,6 +195,10 @@ class PagedKVCacheManager(KVCacheManager):
             shape = pages, self.num_heads, self.page_size
             k, v = [lasting_zeros((*shape, n), dtype, device).transpose(1, 2) for n in sizes]
             self.scales[layer_number] = lasting_zeros((*shape, 2), torch.bfloat16, device)
+            if (given := self.centers.get(layer_number)) is not None:
+                self.centers[layer_number] = lasting_zeros(
+                    given.shape, torch.float32, device
+                ).copy_(given)
         self.cache[layer_number] = k, v
 
     def pre_step(self, step_dict: Step) -> OrderedDict[Any, int]:
@@ -240,8 +245,8 @@ class PagedKVCacheManager(KVCacheManager):
         """Store new tokens, and return the layer's pages: decoded copies if they are in FP8."""
         caches, offsets = self.cache[layer_number], (cu_new_seqlens, cu_cached_seqlens)
         inputs = AppendInputs(new_k.detach(), new_v.detach(), *caches, self.page_table, *offsets)
-        scales = self.scales.get(layer_number)
-        append(AppendProblem(qkv_format), inputs._replace(scales=scales))
+        scales, centers = self.scales.get(layer_number), self.centers.get(layer_number)
+        append(AppendProblem(qkv_format), inputs._replace(scales=scales, centers=centers))
         return self._read(layer_number)
 
     def _read(self, layer_number: int, pages: Any = ...) -> tuple[Tensor, Tensor]:
@@ -249,7 +254,8 @@ class PagedKVCacheManager(KVCacheManager):
         if self.cache_dtype == self.dtype:
             return k, v
         k_scales, v_scales = self.scales[layer_number][pages].unbind(-1)
-        return decoded(k, k_scales, self.dtype), decoded(v, v_scales, self.dtype)
+        centers = self.centers.get(layer_number)
+        return decoded(k, k_scales, centers, self.dtype), decoded(v, v_scales, None, self.dtype)
 
 
 class NonPagedKVCacheManager(PagedKVCacheManager):
