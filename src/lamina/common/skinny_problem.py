@@ -18,3 +18,8 @@ class SkinnyProblem(NamedTuple):
     starts: tuple[int, ...] = ()
     """The first row of each of the weight's pieces but the first."""
     gamma_offset: float = 0.0
+
+    @property
+    def weight_rows(self) -> int:
+        """Those of all its pieces."""
+        return self.out_features * (2 if self.gate else 1)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lamina.kernels import qk_norm as qk_norm
     from lamina.kernels import quantize as quantize
     from lamina.kernels import rope as rope
-    from lamina.kernels import skinny_gemm as skinny_gemm
+    from lamina.kernels import skinny as skinny
     from lamina.kernels import slopes as slopes
     from lamina.kernels import softmax as softmax
     from lamina.kernels import split_k as split_k

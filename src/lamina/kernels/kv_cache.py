@@ -199,8 +199,9 @@ def rope_append(
         _carry(q, q_strides, *q_place, q_angles, step.q_positions, HEADS, QK, Q_ROTARY, INTERLEAVED)
 
 
-def _choose_block(tokens: int) -> tuple[int, int]:
-    return 8, 2
+def _choose_block(tokens: int, in_fp8: bool) -> tuple[int, int]:
+    """A program's heads and warps. The choice of a scale is quickest within one warp."""
+    return (1, 1) if in_fp8 and tokens <= 256 else (8, 2)
 
 
 @cached_spec
@@ -222,7 +223,7 @@ def append_spec(
     outer, inner = (k.shape[0], 1) if packed else k.shape[:2]
     heads = q.shape[-2], k.shape[-2]
     step = Step(table[0], inner, packed, layout != "bshd", *heads, q.angles[0], k.angles[0])
-    together, warps = _choose_block(outer * inner)
+    together, warps = _choose_block(outer * inner, by_head)
     blocks = ceil_div(heads[0], together) + 2 * ceil_div(heads[1], together)
     return KernelSpec(
         rope_append,

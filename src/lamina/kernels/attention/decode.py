@@ -27,6 +27,7 @@ from lamina.kernels.overlap import (
     follow_previous_kernel,
     release_next_kernel,
 )
+from lamina.kernels.widen import float16_unit
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table", "kv_scales"]
 
@@ -122,8 +123,7 @@ def _row_offsets(
 def _halves_in_float16(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The even and the odd channels, and the power of two that was taken out of each row."""
     q = q.to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(q), 1) * 2.0**-14, 2.0**-100)
-    scale = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    scale = float16_unit(tl.max(tl.abs(q), 1))
     q = (q * (1.0 / scale)[:, None]).to(tl.float16)
     even, odd = q.reshape(q.shape[0], q.shape[1] // 2, 2).split()
     return even, odd, scale

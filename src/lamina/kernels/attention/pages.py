@@ -11,13 +11,9 @@ import triton.language as tl
 
 from lamina.kernels.attention.arguments import VECTOR, Call, counts, seal, unseal
 from lamina.kernels.attention.tiles import clamp
+from lamina.kernels.widen import widen
 
 _TILES_AHEAD = tl.constexpr(32)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_SORT_BYTES = tl.constexpr(
-    "{ .reg .b32 both; .reg .b16 even, odd; prmt.b32 both, $1, 0, 0x3120;"
-    " mov.b32 {even, odd}, both; cvt.rn.f16x2.e4m3x2 $0, "
-)
 
 
 class Pool(NamedTuple):
@@ -134,17 +130,6 @@ def load_slots(
 
 
 @triton.jit
-def _widen(pairs: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
-    """One byte of each pair as float16. Triton's own code takes four times the instructions."""
-    if _INTERPRETED:
-        values = (pairs >> 8 * ODD).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
-        code: tl.constexpr = _SORT_BYTES + ("odd; }" if ODD else "even; }")
-        values = tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, True, 2)
-    return values
-
-
-@triton.jit
 def load_pairs(
     pointers: tl.tensor,
     real: tl.tensor,
@@ -156,7 +141,7 @@ def load_pairs(
     """:func:`load_slots` for FP8: the even and the odd channels, unscaled, in float16."""
     first, end = tl.cast(column, tl.int32) // 16 * VECTOR, width // 16 * VECTOR
     pairs = load_slots(pointers, real, first, end, COLUMNS // 2, TRANSPOSED)
-    return _widen(pairs, False), _widen(pairs, True)
+    return widen(pairs, False), widen(pairs, True)
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """A linear layer on a few rows, with its norm, gate and residual."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -17,10 +16,6 @@ from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, widen
 from lamina.pytorch.runtime.dispatch import kernel_for
 from lamina.pytorch.runtime.launch import launch
-
-
-def _norm(problem: SkinnyProblem) -> Norm:
-    return Norm(False, problem.eps, problem.gamma_offset)
 
 
 def _skinny_linear(
@@ -39,9 +34,10 @@ def _skinny_linear(
     values: torch.Tensor = widen(x)
     wide = plain(values.dtype)
     if gamma is not None:
-        normed, _ = normalize.reference(values, gamma, None, _norm(problem), wide)
+        norm = Norm(False, problem.eps, problem.gamma_offset)
+        normed, _ = normalize.reference(values, gamma, None, norm, wide)
         values = normed.operand().data
-    edges = 0, *problem.starts, problem.out_features * (2 if problem.gate else 1)
+    edges = 0, *problem.starts, problem.weight_rows
     parts = [
         matmul(
             Operand(values),
@@ -68,15 +64,17 @@ def skinny_linear(
     biases: Sequence[torch.Tensor] = (),
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    dtype = DTYPE_NAMES[x.dtype]
-    if gamma is not None and len(x) > 1:
-        normed, _ = normalize(x, gamma, None, _norm(problem), plain(x.dtype))
-        x, gamma = normed.operand().data, None
     pieces = [t for weight in weights for t in (packed(weight.data), weight.scale)]
-    data: Any = pieces[0]
-    capability = capabilities(x.device).capability
-    spec = kernels.skinny_gemm.skinny_spec(
-        problem, (*x.shape,), data.shape[1], data.itemsize, dtype, capability
+    x = x.contiguous()
+    gamma, *terms = [t if t is None else t.contiguous() for t in (gamma, addend, *biases)]
+    rest = *[*pieces, *[None] * 4][:6], *[*terms, *[None] * 3][:4]
+    data, facts = weights[0].data, capabilities(x.device)
+    kind = data.shape[1], data.itemsize, DTYPE_NAMES[x.dtype], facts.capability, facts.processors
+    if len(x) == 1:
+        return launch(kernels.skinny.one_row_spec(problem, x.shape[1], *kind), x, gamma, *rest)[0]
+    stage, product = kernels.skinny.several_rows_specs(
+        problem, (*x.shape,), gamma is not None, *kind
     )
-    terms = [t if t is None else t.contiguous() for t in (gamma, addend, *biases)]
-    return launch(spec, x.contiguous(), *[*pieces, *[None] * 4][:6], *[*terms, *[None] * 3][:5])[0]
+    return launch(product, *((x, None, None) if stage is None else launch(stage, x, gamma)), *rest)[
+        0
+    ]
