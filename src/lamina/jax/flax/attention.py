@@ -158,13 +158,15 @@ class MultiHeadAttention(nn.Module):
                 f"inputs_kv has {memory.shape[1]} tokens; with decode it must have as many as "
                 f"inputs_q, {x.shape[1]}. Cross attention needs no cache: pass decode=False"
             )
-        if decode or self.enable_rotary_pos_emb:
-            qkv = list(unpacked(qkv))
         if self.enable_rotary_pos_emb:
             settings = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method.lower()
-            positions = self._positions(qkv[0], qkv[1], first, mask if memory is not None else None)
-            qkv[:2] = (rotated(*pair, *settings) for pair in zip(qkv, positions, strict=False))
+            positions = self._positions(
+                qkv[0], qkv[-1], first, mask if memory is not None else None
+            )
+            pairs = zip(qkv, positions, strict=False)
+            qkv[:2] = [part for pair in pairs for part in rotated(*pair, *settings)]
         if decode:
+            qkv = list(unpacked(qkv))
             qkv[1:] = cached(self, qkv[1], qkv[2], fits)
         if decoding:
             mask, bias = decoding_view(first, x.shape[:2], qkv[1].shape[1], window, mask, bias)

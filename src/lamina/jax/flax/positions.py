@@ -11,28 +11,27 @@ from jax import Array
 from lamina.common.errors import check_choice, check_count
 from lamina.jax.flax.axes import Names
 from lamina.jax.flax.parameters import Initializer, parameter
-from lamina.jax.primitives.reference import widen
+from lamina.jax.functional.rotary import rotary
+from lamina.jax.placement import Placement
 
 
-def rotated(x: Array, positions: Array, windows: tuple[int, int], method: str) -> Array:
-    """``x [b, s, h, d]`` turned by its ``positions [b or 1, s]``.
+def rotated(x: Array, positions: Array, windows: tuple[int, int], method: str) -> list[Array]:
+    """Those of q, k and v that ``x`` holds, with q and k turned by ``positions [b or 1, s]``.
 
     ``windows`` are the shortest and the longest time scale. "consecutive" pairs neighbouring
     channels, and "alternate" the two halves.
     """
     check_choice("rotary_pos_emb_group_method", method, ("consecutive", "alternate"))
-    (shortest, longest), size = windows, x.shape[3]
+    (shortest, longest), size = windows, x.shape[-1]
     if not min(windows) > 0:
         raise ValueError(f"rotary_pos_emb_windows is {windows}; both must be positive")
     if size % 2:
         raise ValueError(f"head_dim is {size}; enable_rotary_pos_emb needs an even one")
-    values = widen(x)
     rates = 1 / (shortest * (longest / shortest) ** (np.arange(0, size, 2) / size))
-    angles = positions[:, :, None, None] * jnp.asarray(rates, values.dtype)
-    axis, shape = (-1, (size // 2, 2)) if method == "consecutive" else (-2, (2, size // 2))
-    a, b = jnp.unstack(values.reshape(*x.shape[:3], *shape), axis=axis)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape).astype(x.dtype)
+    rates = rates.repeat(2) if method == "consecutive" else np.tile(rates, 2)
+    angles = positions[:, :, None] * jnp.asarray(rates, jnp.promote_types(x.dtype, jnp.float32))
+    parts: list[Array] = rotary(Placement.around(x), method == "consecutive", angles, x)
+    return parts
 
 
 class RelativePositionBiases(nn.Module):

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from lamina.common.formats import Usage
+from lamina.common.prologue import WIDE
+from lamina.jax.functional.activated import Keeps, Product, activated, activated_backward
 from lamina.jax.functional.linear_plan import GEMM_NAME, Inputs, LinearPlan, Outputs, Stage
 from lamina.jax.functional.overlap import Ring, check_overlap
 from lamina.jax.functional.scaling import GRADIENT, INPUT, measurements
-from lamina.jax.functional.writer import Writer, named
+from lamina.jax.functional.writer import Writer, marked, named
 from lamina.jax.placement import (
     Placement,
     gathered,
@@ -39,8 +40,8 @@ from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
 class _Saved(NamedTuple):
     """What one stage saves for backward."""
 
-    source: Array | None
-    """The activation's input."""
+    source: Any
+    """The activation's input, or its slopes."""
     input: QuantizedStorage
     kernel: QuantizedStorage
     amax: tuple[Any, Any]
@@ -88,7 +89,7 @@ def _forward(plan: LinearPlan, training: bool, inputs: Inputs) -> tuple[Outputs,
     saved = []
     for index, stage in enumerate(inputs.stages):
         # Without gradients the history cannot learn of larger inputs, so it is not used.
-        writer, source = _writer(plan, x, stage.scales if training else None), y
+        writer, source = _writer(plan, x, stage.scales if training else None), None
         override = precision.backward_override if training else None
         both = training and not override  # whether backward reads the other quantized form
         travels = bool(ring and plan.axes(index, "column"))  # the ring writes its transpose
@@ -96,7 +97,9 @@ def _forward(plan: LinearPlan, training: bool, inputs: Inputs) -> tuple[Outputs,
         if override == "high_precision":
             usage = usage._replace(plain=dtype)
         if index > 0:
-            operand = writer.write(INPUT, usage, reference.activate, plan.activation, source)
+            assert plan.activation is not None
+            keeps = _keeps(plan, len(stage.kernel)) if training else ""
+            operand, source = activated(y, plan.activation, writer, usage, keeps)
         elif plan.norm is not None:
             operand, statistics = _normalized(plan, writer, usage, x, inputs)
             normed = operand.plain
@@ -106,16 +109,20 @@ def _forward(plan: LinearPlan, training: bool, inputs: Inputs) -> tuple[Outputs,
         operand, kernel = map(named, (operand, kernel), plan.cast_names)
         amax = operand.amax, kernel.amax
         terms = addend if index == len(inputs.stages) - 1 else None
+        names = GEMM_NAME, *plan.names[index : index + 1]
         if ring:
             gemm = kernel.transposed(), _matrix(stage.kernel, 1).shape[1], x.dtype
             y, operand = ring.multiply(
                 travels, precision.input, operand, *gemm, precision.fast.fprop, stage.bias, terms
             )
+            y = marked(y, *names)
         else:
             sides = operand.operand(), kernel.transposed()
-            y = _project(plan, index, stage, *sides, x, batch, terms)
-        y = checkpoint_name(y, GEMM_NAME)
-        y = checkpoint_name(y, plan.names[index]) if plan.names else y
+            bias = None if stage.bias is None else stage.bias.reshape(-1)
+            shape = len(x), _matrix(stage.kernel, 1).shape[1]
+            y = Product(*sides, shape, dtype, precision.fast.fprop, bias, names)
+            if index == len(inputs.stages) - 1:  # otherwise the activation runs it
+                y = _project(plan, index, y, batch, terms)
         if override:
             operand, kernel = _unquantized(override, operand, kernel, stage, x)
         if training:
@@ -159,23 +166,18 @@ def _only(matrix: QuantizedStorage, form: str) -> QuantizedStorage:
     return QuantizedStorage(**{form: getattr(matrix, form)})
 
 
-def _project(
-    plan: LinearPlan,
-    index: int,
-    stage: Stage,
-    a: Operand,
-    b: Operand,
-    x: Array,
-    batch: int,
-    addend: Any,
-) -> Array:
-    bias = None if stage.bias is None else stage.bias.reshape(-1)
-    shape = len(x), stage.kernel.shape[1] * stage.kernel.shape[2]
-    multiply = partial(matmul, a, b, shape, x.dtype, plan.precision.fast.fprop)
-    if plan.axes(index, "row"):
-        terms = (term.astype(x.dtype) for term in (bias, addend) if term is not None)
-        return sum(terms, _added_up(plan.place, multiply(), batch))
-    return multiply(bias, addend)
+def _keeps(plan: LinearPlan, width: int) -> Keeps:
+    """As in PyTorch, a wide activation whose gradient is cast to FP8 keeps its slopes."""
+    in_fp8 = plan.precision.gradient is not None and plan.precision.fused
+    return "slopes" if in_fp8 and width >= WIDE and width % 128 == 0 else "product"
+
+
+def _project(plan: LinearPlan, index: int, product: Product, batch: int, addend: Any) -> Any:
+    if not plan.axes(index, "row"):
+        return product.run(addend)
+    y = _added_up(plan.place, product._replace(bias=None, names=()).run(), batch)
+    terms = (term.astype(y.dtype) for term in (product.bias, addend) if term is not None)
+    return marked(sum(terms, y), *product.names)
 
 
 def _added_up(place: Placement, product: Array, batch: int) -> Array:
@@ -195,6 +197,7 @@ def _backward(plan: LinearPlan, inputs: Inputs, saved: Any, grads: Outputs) -> I
     ring = Ring.of(plan, inputs.x)
     if not ring and (sequence := plan.sequence(-1, "row")):
         grad = _matrix(gathered(grads.y, sequence), 2)
+    rows = len(grad)
     for index, stage in reversed(list(enumerate(inputs.stages))):
         writer = _writer(plan, x, stage.scales)
         travels = bool(ring and plan.axes(index, "row"))
@@ -204,23 +207,22 @@ def _backward(plan: LinearPlan, inputs: Inputs, saved: Any, grads: Outputs) -> I
         if index == len(stages) - 1:
             incoming = writer.cast(GRADIENT, usage, grad)
         else:
-            arrays: Any = grad, stages[index + 1].source
-            incoming = writer.write(
-                GRADIENT, usage, reference.activate_backward, plan.activation, *arrays
-            )
+            assert plan.activation is not None
+            kept = stages[index + 1].source
+            incoming = activated_backward(grad, kept, plan.activation, writer, usage)
         a, b = incoming.operand(), stages[index].kernel.operand()
-        shape, terms = (len(grad), len(stage.kernel)), None if index else addend
-        multiply = partial(matmul, a, b, shape, x.dtype, plan.precision.fast.dgrad)
+        shape, terms = (rows, len(stage.kernel)), None if index else addend
+        product = Product(a, b, shape, x.dtype.name, plan.precision.fast.dgrad)
         if ring:
             fmt, fast = plan.precision.gradient, plan.precision.fast.dgrad
             grad, incoming = ring.multiply(
                 travels, fmt, incoming, b, len(stage.kernel), x.dtype, fast, None, terms
             )
         elif plan.axes(index, "column"):
-            grad = _added_up(plan.place, multiply(), len(inputs.x))
+            grad = _added_up(plan.place, product.run(), len(inputs.x))
             grad = grad if terms is None else grad + terms
-        else:
-            grad = multiply(None, terms)
+        else:  # the activation's backward runs the second stage's
+            grad = product if index else product.run(terms)
         stage_grads.append(_stage_grads(plan, writer, stage, incoming, stages[index]))
     gamma_grad = beta_grad = None
     if plan.norm is not None:

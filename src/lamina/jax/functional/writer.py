@@ -1,6 +1,6 @@
 """Write a matrix in a format: find its scale, and run its producer or a cast after that."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -35,17 +35,20 @@ class Writer(NamedTuple):
         """Whether that slot's amax goes into a history."""
         return self.scales is not None and Precision._fields[slot] not in self.undelayed
 
+    def delayed_scale(self, slot: int) -> Array | None:
+        """That slot's, if it has one. A weight has none: it can change between any two steps."""
+        if self.scales is None or not self.delays(slot) or slot == KERNEL:
+            return None
+        return self.scales[slot : slot + 1]
+
     def write(
         self, slot: int, usage: Usage, producer: Any, option: Any, *arrays: Any, amax: Any = None
     ) -> QuantizedStorage:
         """Run ``producer``. ``amax`` is its matrix's, if an earlier kernel found it."""
-        scale, fmt = None, usage.format
+        scale, fmt = self.delayed_scale(slot), usage.format
         if fmt is not None and not fmt.emitted:
             first = Quantizer(Usage(self.dtype, sums=usage.sums))
             return self.encoded(usage, compute(producer, (option, first), (None, None), *arrays))
-        # A weight can change between any two steps.
-        if self.scales is not None and self.delays(slot) and slot != KERNEL:
-            scale = self.scales[slot : slot + 1]
         if fmt is not None and not fmt.blocked:
             if amax is None:  # this kernel returns at once if the delayed scale is known
                 first = Quantizer(Usage(seldom=scale is not None), True)
@@ -90,12 +93,17 @@ def named(stored: QuantizedStorage, name: str | None) -> QuantizedStorage:
     """``stored``, whose quantized forms the policies of ``jax.checkpoint`` know by ``name``."""
     if name is None:
         return stored
+    rowwise, columnwise, amax = marked((stored.rowwise, stored.columnwise, stored.amax), name)
+    return stored._replace(rowwise=rowwise, columnwise=columnwise, amax=amax)
+
+
+def marked(arrays: Any, *names: str) -> Any:
+    """A pytree, whose arrays the policies of ``jax.checkpoint`` know by each of ``names``."""
 
     def mark(x: Array) -> Array:
-        if x.dtype.itemsize > 1:
-            return jnp.asarray(checkpoint_name(x, name))
         # JAX rounds each float that it saves to an IEEE format, and E4M3 is not one.
-        return jnp.asarray(checkpoint_name(x.view(jnp.uint8), name)).view(x.dtype)
+        bits = x if x.dtype.itemsize > 1 else x.view(jnp.uint8)
+        bits = jnp.asarray(reduce(checkpoint_name, names, bits))
+        return bits if x.dtype.itemsize > 1 else bits.view(x.dtype)
 
-    rowwise, columnwise, amax = jax.tree.map(mark, (stored.rowwise, stored.columnwise, stored.amax))
-    return stored._replace(rowwise=rowwise, columnwise=columnwise, amax=amax)
+    return jax.tree.map(mark, arrays)

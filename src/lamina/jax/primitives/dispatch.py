@@ -19,6 +19,7 @@ from lamina.jax.primitives.storage import Operand, Quantizer
 Result = TypeVar("Result")
 KERNELS = jax.make_user_context(True)
 """Inside ``KERNELS(False)``, only references run."""
+_ALWAYS_FP8 = reference.multiply, reference.activate_with_slopes, reference.slopes_backward
 
 
 def compute(function: Callable[..., Result], options: tuple[Any, ...], *arrays: Any) -> Result:
@@ -30,7 +31,7 @@ def compute(function: Callable[..., Result], options: tuple[Any, ...], *arrays: 
     from lamina.kernels.norm import WIDEST
 
     in_fp8 = any(isinstance(option, Quantizer) and option.usage.format for option in options)
-    if (in_fp8 or function is reference.multiply) and _no_fp8():
+    if (in_fp8 or function in _ALWAYS_FP8) and _no_fp8():
         return plain(*arrays)
     holds_rows = function in (reference.measure_rows, reference.normalize_backward)
     if holds_rows and arrays[0].shape[1] > WIDEST:

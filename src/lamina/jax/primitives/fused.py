@@ -1,13 +1,16 @@
 """The layers' kernels, as programs for the bridge. Each one's contract is that of its reference."""
 
+from functools import partial
 from typing import Any
 
-from lamina.common.formats import PER_TENSOR, Usage
+from lamina import kernels
+from lamina.common.formats import Usage
 from lamina.common.gemm_problem import SCALINGS, GemmProblem, Side
 from lamina.common.prologue import Activation, Norm
+from lamina.common.rope_problem import RopeProblem
 from lamina.jax.bridge import Recorder, Ref
 from lamina.jax.primitives.blocks import Forms
-from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
+from lamina.jax.primitives.storage import Epilogue, Operand, QuantizedStorage, Quantizer, Slopes
 from lamina.kernels.activation import activation_spec
 from lamina.kernels.norm import norm_backward_spec, norm_rows_spec, norm_tiles_spec
 from lamina.kernels.quantize import mxfp8, nvfp4
@@ -59,6 +62,65 @@ def activate_backward(
         return cast("float32", quantizer, gpu, scale, values)
     spec = activation_spec(rows, width, activation, True, quantizer.usage, 0)
     return _produce(gpu, spec, quantizer, scale, grad, x)
+
+
+def activate_with_slopes(
+    activation: Activation, quantizer: Quantizer, gpu: Recorder, scale: Any, x: Ref
+) -> QuantizedStorage:
+    """See :func:`lamina.jax.primitives.reference.activate_with_slopes`."""
+    rows, width = x.shape[0], x.shape[1] // (1 + activation.gated)
+    slopes = Slopes(*map(gpu.allocate, kernels.slopes.slope_buffers(*x.shape)))
+    spec = kernels.slopes.forward_spec(rows, width, activation, quantizer.usage, 0)
+    return _produce(gpu, spec, quantizer, scale, x, *slopes)._replace(slopes=slopes)
+
+
+def slopes_backward(
+    activation: Activation, quantizer: Quantizer, gpu: Recorder, scale: Any, grad: Ref, kept: Slopes
+) -> QuantizedStorage:
+    """See :func:`lamina.jax.primitives.reference.slopes_backward`."""
+    spec = kernels.slopes.backward_spec(*grad.shape, 1 + activation.gated, quantizer.usage, 0)
+    return _produce(gpu, spec, quantizer, scale, grad, *kept)
+
+
+def multiply_activate(
+    epilogue: Epilogue, quantizer: Quantizer, gpu: Recorder, scale: Any, *arrays: Any
+) -> QuantizedStorage:
+    """See :func:`lamina.jax.primitives.reference.multiply_activate`."""
+    (a, b, bias), usage = arrays, epilogue.usage
+    problem = _problem(epilogue, gpu, b, 1 + epilogue.activation.gated)
+    spec_for = partial(kernels.mlp.specs.forward_spec, problem, usage, epilogue.slopes)
+    (*forms, data, inverses), amax = _ended(gpu, spec_for, quantizer, scale, a, b, bias)
+    slopes = data and Slopes(data, inverses)
+    if usage.format is None:
+        return QuantizedStorage(forms[0], amax=amax, slopes=slopes)
+    return QuantizedStorage(None, *_forms(quantizer.usage, *forms), None, amax, slopes)
+
+
+def multiply_slopes(
+    epilogue: Epilogue, quantizer: Quantizer, gpu: Recorder, scale: Any, *arrays: Any
+) -> QuantizedStorage:
+    """See :func:`lamina.jax.primitives.reference.multiply_slopes`."""
+    (a, b, slopes), usage = arrays, quantizer.usage
+    problem = _problem(epilogue, gpu, b, 1)
+    spec_for = partial(kernels.mlp.specs.backward_spec, problem, epilogue.usage, not epilogue.fast)
+    (*forms, sums), amax = _ended(gpu, spec_for, quantizer, scale, a, b, *slopes)
+    sums = usage.sums and _add_rows(gpu, sums, usage.sums)
+    return QuantizedStorage(None, *_forms(usage, *forms), sums, amax)
+
+
+def rotate(problem: RopeProblem, gpu: Recorder, angles: Ref, x: Ref) -> list[Ref]:
+    """See :func:`lamina.jax.primitives.reference.rotate`."""
+    spec = kernels.rope.rope_spec(problem, x.shape, x.stride(), x.dtype, *[angles.shape] * 2)
+    return [part for part in gpu.launch(spec, angles, None, None, x, None, None, None) if part]
+
+
+def rotate_backward(problem: RopeProblem, gpu: Recorder, angles: Ref, grads: list[Ref]) -> Any:
+    """See :func:`lamina.jax.primitives.reference.rotate_backward`."""
+    outer, inner, _, size = grads[0].shape
+    shape = outer, inner, sum(grad.shape[2] for grad in grads), size
+    spec = kernels.rope.rope_spec(problem, shape, None, grads[0].dtype, *[angles.shape] * 2)
+    parts = (None, None, *grads)[-3:] if problem.kv_heads else (*grads, None, None)
+    return gpu.launch(spec, angles, None, None, None, *parts)[0]
 
 
 def measure_rows(
@@ -118,6 +180,23 @@ def _produce(
     return QuantizedStorage(plain, *_forms(usage, *forms), _add_rows(gpu, sums, usage.sums), amax)
 
 
+def _problem(epilogue: Epilogue, gpu: Recorder, b: Operand, parts: int) -> Any:
+    sizes = epilogue.rows, b.data.shape[0] // parts, b.data.shape[1]
+    options = epilogue.dtype, epilogue.activation, gpu.facts.processors
+    return kernels.mlp.specs.Problem(*sizes, *options)
+
+
+def _ended(
+    gpu: Recorder, spec_for: Any, quantizer: Quantizer, scale: Any, *inputs: Any
+) -> tuple[list[Any], Ref | None]:
+    """The outputs of a GEMM with an epilogue, and their amax."""
+    (a, b, *more), amax, seldom = inputs, _amax(gpu, quantizer), quantizer.usage.seldom
+    spec, measured = spec_for(kernels.mlp.specs.Pass(seldom=seldom)), amax if seldom else scale[1]
+    return gpu.launch(spec, a.data, b.data, a.scale, b.scale, *more, scale[0], measured, amax), amax
+
+
 def _forms(usage: Usage, data: Any, scale: Any, data_t: Any, scale_t: Any) -> Forms:
-    block = usage.format.block if usage.format else PER_TENSOR
+    if usage.format is None:
+        return None, None
+    block = usage.format.block
     return data and Operand(data, scale, block), data_t and Operand(data_t, scale_t, block)

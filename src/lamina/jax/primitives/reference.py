@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from lamina.common.formats import BLOCK, Usage
-from lamina.common.prologue import Activation, Norm
+from lamina.common.prologue import SLOPE_BLOCK, Activation, Norm
+from lamina.common.rope_problem import RopeProblem
 from lamina.jax.primitives import blocks
-from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
+from lamina.jax.primitives.storage import Epilogue, Operand, QuantizedStorage, Quantizer, Slopes
 
 Statistics = tuple[Array | None, Array]
 """Each row's mean (``None`` for RMSNorm) and inverse standard deviation."""
@@ -74,6 +75,82 @@ def activate_backward(
     """Write the gradient of ``x``."""
     (values,) = jax.vjp(partial(activated, activation), widen(x))[1](widen(grad))
     return _emit(values + 0 * _tiled(widen(grad), activation), quantizer, scale)  # keeps a NaN
+
+
+def activate_with_slopes(
+    activation: Activation, quantizer: Quantizer, scale: Any, x: Array
+) -> QuantizedStorage:
+    """Write the activation of ``x``, whose width is a multiple of 128, and its slopes."""
+    values, backward = jax.vjp(partial(activated, activation), widen(x))
+    slopes = backward(jnp.ones_like(values))[0].astype(jnp.float32)
+    slopes = slopes.reshape(len(x), x.shape[1] // SLOPE_BLOCK, SLOPE_BLOCK)
+    exponent = jnp.maximum(abs(slopes).max(2).view(jnp.int32) & 0x7F800000, 8 << 23)
+    inverse = exponent.view(jnp.float32) / 128
+    data = blocks.convert((slopes / inverse[..., None]).reshape(x.shape), "float8_e4m3fn")
+    kept = Slopes(data, inverse.T.astype(jnp.bfloat16))
+    return _emit(values, quantizer, scale)._replace(slopes=kept)
+
+
+def slopes_backward(
+    activation: Activation, quantizer: Quantizer, scale: Any, grad: Array, slopes: Slopes
+) -> QuantizedStorage:
+    """Write the gradient of the activation's input."""
+    return _emit(_tiled(widen(grad), activation) * decoded(slopes), quantizer, scale)
+
+
+def decoded(slopes: Slopes) -> Array:
+    """In float32."""
+    return slopes.data.astype(jnp.float32) * jnp.repeat(slopes.scale.T, SLOPE_BLOCK, 1)
+
+
+def multiply_activate(
+    epilogue: Epilogue, quantizer: Quantizer, scale: Any, a: Operand, b: Operand, bias: Any
+) -> QuantizedStorage:
+    """Write the activation of ``a @ b.T + bias``, and perhaps its slopes.
+
+    Beside a copy in high precision, the amax is that copy's.
+    """
+    x = multiply(epilogue.dtype, epilogue.fast, a, b, bias, None)[: epilogue.rows]
+    producer = activate_with_slopes if epilogue.slopes else activate
+    stored = producer(epilogue.activation, quantizer, scale, x)
+    if stored.plain is None:
+        return stored
+    return stored._replace(amax=abs(stored.plain).max().astype(jnp.float32)[None])
+
+
+def multiply_slopes(
+    epilogue: Epilogue, quantizer: Quantizer, scale: Any, a: Operand, b: Operand, slopes: Slopes
+) -> QuantizedStorage:
+    """Write the gradient of the activation's input, given that of its output as ``a @ b.T``."""
+    grad = multiply(epilogue.dtype, epilogue.fast, a, b, None, None)[: epilogue.rows]
+    return slopes_backward(epilogue.activation, quantizer, scale, grad, slopes)
+
+
+def rotate(problem: RopeProblem, angles: Array, x: Array) -> list[Array]:
+    """Those of q, k and v that ``x [outer, inner, heads, size]`` holds, with q and k turned.
+
+    ``angles [inner, size]`` has each pair's angle in both of its channels.
+    """
+    heads, keys = x.shape[2], problem.kv_heads
+    q, k, v = jnp.split(x, [heads - 2 * keys, heads - keys], 2)
+    parts = _turned(problem, angles, q), _turned(problem, angles, k), v
+    return [part for part in parts if part.shape[2]]
+
+
+def rotate_backward(problem: RopeProblem, angles: Array, grads: list[Array]) -> Array:
+    """The gradient of that ``x``."""
+    count = len(grads) - bool(problem.kv_heads)
+    turned = (_turned(problem, -angles, grad) for grad in grads[:count])
+    return jnp.concatenate([*turned, *grads[count:]], 2)
+
+
+def _turned(problem: RopeProblem, angles: Array, x: Array) -> Array:
+    half = x.shape[3] // 2
+    axis, shape = (-1, (half, 2)) if problem.interleaved else (-2, (2, half))
+    a, b = jnp.unstack(widen(x).reshape(*x.shape[:3], *shape), axis=axis)
+    angles = jnp.unstack(angles.reshape(len(angles), 1, *shape), axis=axis)[0]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis).reshape(x.shape).astype(x.dtype)
 
 
 def measure_rows(
