@@ -33,7 +33,7 @@ def test_a_form_of_ragged_dot_that_fails_is_reported(monkeypatch):
 
 
 def test_the_llama_layer_takes_turns_with_one_of_its_size_in_pytorch(monkeypatch):
-    steps = bench.layer_steps(LLAMA, BF16)
+    steps = bench.layer_steps(bench.layer_of(LLAMA), LLAMA, BF16)
     monkeypatch.setattr(bench, "layer_steps", lambda *_: steps)
     theirs, ours = bench.beside_pytorch(LLAMA, BF16, 1e-3)
     assert theirs["contender"] == "lamina bf16, PyTorch"

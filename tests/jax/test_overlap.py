@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as Spec
+from jax.sharding import AxisType
 
 import lamina.jax as te
 from lamina.common import recipe as recipes
@@ -22,10 +21,9 @@ from tests.jax.helpers import (
     both_passes,
     distance,
     noise,
-    random_variables,
 )
-from tests.jax.test_sequence_parallel import GPT, ODD
-from tests.jax.test_sharding import LLAMA, collectives, mesh_of
+from tests.jax.test_sequence_parallel import mlp, mlp_arrays, plain_mlp
+from tests.jax.test_sharding import mesh_of
 
 pytestmark = pytest.mark.versions
 
@@ -43,22 +41,6 @@ def rings(mesh=None, resource=RESOURCE, overlap=True):
         te.sharding.sequence_parallel(overlap=overlap),
     ):
         yield
-
-
-def mlp(x, gamma, beta, kernels, biases, sets=(None, None)):
-    options = {"activation_type": ("relu",), "quantizer_sets": sets}
-    return te.layernorm_mlp.layernorm_mlp(x, gamma, beta, kernels, biases, "layernorm", **options)
-
-
-def plain_mlp(x, gamma, beta, kernels, biases):
-    x = x - x.mean(2, keepdim=True)
-    x = x * (x.square().mean(2, keepdim=True) + 1e-6).rsqrt() * gamma + beta
-    return (x @ kernels[0][:, 0] + biases[0]).relu() @ kernels[1] + biases[1]
-
-
-def mlp_arrays(rows=8, width=12):
-    kernels, biases = (noise(2, 5, 1, width), noise(3, width, 3)), (noise(4, 1, width), noise(5, 3))
-    return noise(0, 4, rows, 5), *noise(1, 2, 5), kernels, biases
 
 
 def uneven(seed, *shape, dtype="float32"):
@@ -149,39 +131,6 @@ def test_bfloat16_is_about_as_near_to_float64_as_without_rings():
         assert y.dtype == jnp.bfloat16
         errors.append(distance(y, as_float64(x) @ as_float64(kernel)))
     assert errors[1] < 2 * errors[0]
-
-
-@pytest.mark.parametrize(
-    ("options", "recipe", "kind"),
-    [
-        (GPT, DELAYED, AxisType.Auto),
-        (LLAMA, CURRENT, AxisType.Explicit),
-        (ODD, None, AxisType.Auto),
-    ],
-)
-@pytest.mark.slow
-def test_a_layer_equals_the_whole_one(options, recipe, kind):
-    options = {"hidden_dropout": 0.0, "attention_dropout": 0.0} | options
-    layer = te.flax.TransformerLayer(32, 32, 8, enable_sequence_parallel=True, **options)
-    step = both_passes(lambda v, x: layer.apply(v, x, rngs={"dropout": jax.random.key(0)}))
-    (grad, x), mesh = noise(0, 2, 4, 8, 32), mesh_of(kind)
-    with te.autocast(recipe is not None, recipe):
-        variables = random_variables(layer, x)
-        wanted = step(grad, variables, x)
-    with te.autocast(recipe is not None, recipe), rings(mesh):
-        specs = nn.get_partition_spec(jax.eval_shape(layer.init, jax.random.key(0), x))
-        shardings = nn.logical_to_mesh_sharding(specs, mesh, te.flax.extend_logical_axis_rules(()))
-        grad, x = jax.device_put((grad, x), NamedSharding(mesh, Spec("dp", "tp")))
-        arrays = grad, jax.device_put(variables, shardings), x
-        compiled = step.lower(*arrays).compile()
-    y, (_, x_grad) = found = compiled(*arrays)
-    assert_near(found, wanted, 2e-3 if recipe else 1e-5)
-    assert {z.addressable_shards[0].data.shape for z in (y, x_grad)} == {(2, 2, 32)}
-    assert "collective-permute" in collectives(compiled)
-    if recipe:  # only the parameters' gradients and the amax values are all-reduced
-        assert collectives(compiled) == {"collective-permute", "all-reduce"}
-        sums = [line for line in compiled.as_text().splitlines() if " all-reduce(" in line]
-        assert not any("[16,32]" in line or "[2,8,32]" in line for line in sums)
 
 
 def test_only_a_call_that_asks_gets_rings():

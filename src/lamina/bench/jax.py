@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from jax import Array
 import lamina.jax as te
 from lamina.bench import jax_experts, layer_peers, report, te_workloads, timing
 from lamina.bench.layer import RECIPES
-from lamina.common.recipe import Recipe
+from lamina.common.recipe import DelayedScaling, Recipe
 
 Step = Callable[[], Any]
 Turn = Callable[[int], float]
@@ -59,7 +60,7 @@ def _noise(*shapes: tuple[int, ...]) -> list[Array]:
     return [jax.random.normal(jax.random.key(n), s, jnp.bfloat16) for n, s in enumerate(shapes)]
 
 
-def _both_passes(function: Callable[..., Any]) -> Callable[..., Any]:
+def _both_passes(function: Callable[..., Any]) -> Any:
     def step(grad: Array, *arguments: Any) -> Any:
         out, backward = jax.vjp(function, *arguments)
         return out, backward(grad)
@@ -75,10 +76,10 @@ def attention_steps() -> dict[str, Step]:
     return {name: partial(_both_passes(call), *arrays) for name, call in contenders.items()}
 
 
-def layer_steps(shape: layer_peers.Workload, recipes: Mapping[str, Any]) -> dict[str, Step]:
-    """The layer of ``lamina bench layer`` under each recipe."""
-    batch, length, hidden, ffn, heads, kv_heads, gpt = shape
-    layer = te.flax.TransformerLayer(
+def layer_of(shape: layer_peers.Workload) -> nn.Module:
+    """The layer of ``lamina bench layer``."""
+    hidden, ffn, heads, kv_heads, gpt = shape[2:]
+    return te.flax.TransformerLayer(
         hidden,
         ffn,
         heads,
@@ -95,25 +96,35 @@ def layer_steps(shape: layer_peers.Workload, recipes: Mapping[str, Any]) -> dict
         scaled_query_init=False,
         dtype=jnp.bfloat16,
     )
-    arrays = _noise(*[(batch, length, hidden)] * 2)
-    return {name: _settled(layer, recipe, *arrays) for name, recipe in recipes.items()}
 
 
-def _settled(layer: nn.Module, recipe: Recipe | None, grad: Array, x: Array) -> Step:
-    """Under delayed scaling, the steps start from scales that have settled."""
-    with te.autocast(recipe is not None, recipe):
-        variables: Any = jax.jit(layer.init)(jax.random.key(0), x)
-    step = _both_passes(te.autocast(recipe is not None, recipe)(layer.apply))
-    for _ in range(2):
-        gradients, _ = step(grad, variables, x)[1]
-        variables = {**gradients, "params": variables["params"]}
-    return partial(step, grad, variables, x)
+def layer_steps(
+    layer: nn.Module, shape: layer_peers.Workload, recipes: Mapping[str, Any]
+) -> dict[str, Step]:
+    """A step under each recipe. Under delayed scaling, it starts from scales that have settled."""
+    grad, x = _noise(*[shape[:3]] * 2)
+    delayed = [recipe for recipe in recipes.values() if isinstance(recipe, DelayedScaling)]
+    with te.autocast(bool(delayed), *delayed):
+        made: Any = jax.jit(layer.init)(jax.random.key(0), x)
+    starts = {n: made if r in delayed else {"params": made["params"]} for n, r in recipes.items()}
+    with ThreadPoolExecutor() as pool:  # XLA compiles one step while Python traces the next
+        compiling = {}
+        for name, recipe in recipes.items():
+            step = _both_passes(te.autocast(recipe is not None, recipe)(layer.apply))
+            compiling[name] = pool.submit(step.lower(grad, starts[name], x).compile)
+    steps: dict[str, Step] = {}
+    for name, variables in starts.items():
+        compiled = compiling[name].result()
+        for _ in range(2):
+            variables = {**compiled(grad, variables, x)[1][0], "params": made["params"]}
+        steps[name] = partial(compiled, grad, variables, x)
+    return steps
 
 
 def gpt_steps() -> dict[str, Step]:
     """The gpt layer, after the same in plain Flax."""
-    peer = _settled(PlainLayer(), None, *_noise(*[(*GPT[:2], HIDDEN)] * 2))
-    return {"flax bf16": peer, **layer_steps(GPT, RECIPES)}
+    peer = layer_steps(PlainLayer(), GPT, {"flax bf16": None})
+    return peer | layer_steps(layer_of(GPT), GPT, RECIPES)
 
 
 def beside_first(workload: str, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
@@ -127,8 +138,9 @@ def beside_pytorch(
 ) -> list[report.Row]:
     """The Llama layer, whose peer is Lamina's layer in PyTorch under the same recipe."""
     command = [sys.executable, "-m", "lamina.bench.jax_worker", json_format.dumps(shape)]
-    steps, pipe = layer_steps(shape, recipes), subprocess.PIPE
+    pipe = subprocess.PIPE
     with subprocess.Popen(command, 1, stdin=pipe, stdout=pipe, text=True) as worker:
+        steps = layer_steps(layer_of(shape), shape, recipes)
         turns: dict[str, Turn] = {}
         for name, turn in _turns(steps).items():
             turns |= {f"{name}, PyTorch": partial(_ask, worker, name), name: turn}
