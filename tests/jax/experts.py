@@ -11,7 +11,7 @@ import torch
 
 from lamina.common.formats import BLOCK, PER_TENSOR
 from lamina.jax import bridge
-from lamina.jax.functional import grouped, routing
+from lamina.jax.primitives import trial
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 from tests.jax.interpreted import _tensor
 from tests.support import experts
@@ -39,14 +39,8 @@ def interpret_experts(monkeypatch, trials=False):
     monkeypatch.setattr(bridge, "gpu", lambda: facts)
     monkeypatch.setattr(bridge, "_bind_kernel", bind_kernel)
     monkeypatch.setattr(bridge, "_execute", on_garbage)
-    if not trials:
-        skip_trials(monkeypatch)
+    monkeypatch.setattr(trial, "is_tried", lambda: not trials)
     return launched
-
-
-def skip_trials(monkeypatch):
-    for module in (grouped, routing):
-        monkeypatch.setattr(module, "passes", lambda *_: True)
 
 
 def _gemm(spec, refs):

@@ -16,11 +16,11 @@ from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling
 from lamina.jax import bridge
 from lamina.jax.functional.grouped import grouped_linear
 from lamina.jax.permutation import token_combine, token_dispatch
+from lamina.jax.primitives import trial
 from lamina.jax.quantize import SETTINGS
 from lamina.jax.router import fused_topk_with_score_function
 from lamina.pytorch.moe import operator
 from lamina.pytorch.runtime import autocast_state, launch
-from tests.jax.experts import skip_trials
 from tests.support import pretend
 
 TOKENS, EXPERTS, K, N = 70, 4, 144, 272
@@ -65,7 +65,7 @@ def in_jax(monkeypatch, recipe, transposed, master):
     monkeypatch.setattr(
         bridge, "_bind_kernel", lambda spec, refs, _: launches.setdefault((spec, *refs))
     )
-    skip_trials(monkeypatch)
+    monkeypatch.setattr(trial, "is_tried", lambda: True)
 
     def block(x, logits, bias, kernel):
         probs, mask = fused_topk_with_score_function(logits, *OPTIONS)

@@ -16,7 +16,12 @@ from lamina.common.attention_problem import FP8_RECORD, AttentionProblem
 from lamina.common.recipe import Float8CurrentScaling
 from lamina.jax import bridge
 from lamina.jax.attention import SequenceDescriptor
-from lamina.jax.primitives import attention_check, attention_fp8, attention_kernels
+from lamina.jax.primitives import (
+    attention_check,
+    attention_choice,
+    attention_fp8,
+    attention_kernels,
+)
 from lamina.jax.primitives.attention_inputs import AttentionInputs
 from lamina.jax.primitives.sequences import Spans
 from lamina.planning import fp8_attention
@@ -120,6 +125,7 @@ def test_short_sequences_stay_in_high_precision(launches):
 
 
 def test_kernels_that_fail_their_check_step_aside(launches, monkeypatch):
+    monkeypatch.setattr(attention_choice, "is_tried", lambda: False)
     monkeypatch.setattr(attention_check, "self_check", lambda name, _: ["no"] * (name == "fp8"))
     trace_step(DENSE)
     assert kernels(launches) and not any("fp8" in name for name in kernels(launches))

@@ -17,7 +17,7 @@ from lamina.common.formats import Usage
 from lamina.common.precision import precision_of
 from lamina.jax import bridge
 from lamina.jax.dense import grouped_dense
-from lamina.jax.functional import grouped, routing
+from lamina.jax.functional import grouped
 from lamina.jax.primitives import expert_choice, grouped_reference, trial
 from tests.jax.helpers import as_float64, assert_matches, assert_near, both_passes, noise
 
@@ -209,17 +209,17 @@ def test_a_gemm_that_fails_its_trial_steps_aside(place, monkeypatch):
     launched = experts.interpret_experts(monkeypatch, trials=True)
     x, kernel = noise(0, 3, 8, dtype="bfloat16"), noise(1, 1, 8, 8, dtype="bfloat16")
     wanted, sizes = as_float64(x) @ as_float64(kernel[0]), np.int32([3])
-    trial.passes.cache_clear()
+    trial.agrees.cache_clear()
     try:
         assert_near(jax.jit(lambda x: grouped_dense(x, kernel, sizes))(x), wanted, 3e-3)
         assert launched.count("multiply_experts") == 3 + 1
-        trial.passes.cache_clear()
+        trial.agrees.cache_clear()
         monkeypatch.setattr(experts.experts, "_wgrad", lambda *call: call[3].zero_())
         with pytest.warns(UserWarning, match="grouped GEMM failed its self-check"):
             assert_near(jax.jit(lambda x: grouped_dense(x, kernel, sizes))(x), wanted, 3e-3)
         assert launched.count("multiply_experts") == 3 + 1 + 3
     finally:
-        trial.passes.cache_clear()
+        trial.agrees.cache_clear()
 
 
 @pytest.mark.gpu
@@ -230,5 +230,4 @@ def test_the_kernels_pass_their_trials(name):
     precision = precision_of(RECIPES[name] or RECIPES["current"], name != "bf16")
     case = precision, True, 272, 168, *["bfloat16"] * 3
     assert bridge.gpu().capability == (9, 0)
-    assert trial.passes("grouped GEMM", grouped._try, case)
-    assert trial.passes("permutation's kernel", routing._try_moves, (case[-1], 528, 6, "float32"))
+    assert trial.agrees("grouped GEMM", grouped._try, case)

@@ -1,7 +1,5 @@
 """Quantizers give PyTorch's bits, and sets of them give what their recipes give."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +17,6 @@ from lamina.jax import bridge
 from lamina.jax import quantize as q
 from lamina.jax.quantize import QuantizeLayout, QuantizerFactory, QuantizerSet, ScalingMode
 from lamina.jax.quantize.sets import quantization_of
-from lamina.kernels.spec import Buffer
 from tests.jax.helpers import GPU, assert_near, both_passes, distance, noise, random_variables
 
 E4M3, E5M2, BOTH = jnp.float8_e4m3fn, jnp.float8_e5m2, QuantizeLayout.ROWWISE_COLWISE
@@ -70,7 +67,6 @@ def rounded(x, scale=None, dtype=E4M3):
     ],
 )
 @pytest.mark.sampled
-@pytest.mark.filterwarnings("error:.*self-check")
 def test_a_quantizer_gives_pytorchs_bits_and_its_fields_decode_them(place, name):
     ours, theirs = PAIRS[name]
     x = (noise(0, 5, 8, 150) * np.exp(noise(1, 5, 8, 1))).astype("bfloat16")
@@ -108,30 +104,12 @@ def test_a_quantizer_gives_pytorchs_bits_and_its_fields_decode_them(place, name)
 def test_a_quantizer_launches_what_a_layer_launches(place, name, monkeypatch):
     quantizer, x, launches = PAIRS[name][0], noise(0, 7, 24), []
     launch = bridge.Recorder.launch
-    monkeypatch.setattr(q.quantizers, "passes", lambda *_: True)
     monkeypatch.setattr(bridge.Recorder, "launch", lambda *a: launches.append(a[1]) or launch(*a))
     jax.eval_shape(quantizer.replace(q_layout=BOTH).quantize, x)
     own, launches[:] = list(launches), []
     with_set = {"quantizer_set": QuantizerSet(quantizer, quantizer, quantizer)}
     jax.eval_shape(jax.grad(lambda x: te.dense.dense(x, noise(1, 24, 5), **with_set).sum()), x)
     assert own and all(spec in launches for spec in own)
-
-
-@pytest.mark.parametrize("place", ["interpreter"])
-@pytest.mark.slow
-def test_a_faulty_cast_steps_aside(place, monkeypatch):
-    from lamina.jax.primitives import fused
-
-    def faulty(through, quantizer, gpu, scale, x):
-        stored = cast(through, quantizer, gpu, scale, x)
-        blank = gpu.allocate(Buffer((1,), "float32", zeroed=True))
-        return stored._replace(rowwise=stored.rowwise and replace(stored.rowwise, scale=blank))
-
-    cast, x = fused.cast, noise(0, 3, 5, dtype="float16")
-    monkeypatch.setattr(fused, "cast", faulty)
-    with pytest.warns(UserWarning, match="cast failed its self-check.*results differ"):
-        tensor = q.CurrentScaleQuantizer().quantize(x, dq_dtype="float32")
-    assert_near(tensor.dequantize(), rounded(x.astype("f")), 1e-6)
 
 
 @pytest.mark.parametrize("place", ["interpreter"])

@@ -104,7 +104,7 @@ def layer_steps(
     """A step under each recipe. Under delayed scaling, it starts from scales that have settled."""
     grad, x = _noise(*[shape[:3]] * 2)
     delayed = [recipe for recipe in recipes.values() if isinstance(recipe, DelayedScaling)]
-    with te.autocast(bool(delayed), *delayed):
+    with te.autocast(bool(delayed), next(iter(delayed), None)):
         made: Any = jax.jit(layer.init)(jax.random.key(0), x)
     starts = {n: made if r in delayed else {"params": made["params"]} for n, r in recipes.items()}
     with ThreadPoolExecutor() as pool:  # XLA compiles one step while Python traces the next

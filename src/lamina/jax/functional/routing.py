@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import AxisType
 
@@ -18,7 +17,6 @@ from lamina.jax import bridge
 from lamina.jax.placement import mesh_around
 from lamina.jax.primitives import routing_reference as reference
 from lamina.jax.primitives.expert_choice import compute
-from lamina.jax.primitives.trial import like_width, noise, passes
 
 
 def suits_kernels(*arrays: Any) -> bool:
@@ -32,9 +30,7 @@ def suits_kernels(*arrays: Any) -> bool:
 
 def route(problem: RouterProblem, logits: Array, bias: Array | None) -> tuple[Array, Array]:
     """The probabilities of ``logits [..., experts]``, and the mask of the chosen experts."""
-    case = problem, logits.shape[-1], logits.dtype, bias is not None
-    kernels = suits_kernels(logits, bias) and passes("router's kernel", _try_router, case)
-    results: tuple[Array, Array] = _route(kernels, problem, logits, bias)
+    results: tuple[Array, Array] = _route(suits_kernels(logits, bias), problem, logits, bias)
     return results
 
 
@@ -49,7 +45,7 @@ def maps_of(chosen: Array, rows: int, align: int = 1) -> tuple[Array, Array, Arr
 
 def spread(x: Array, places: Array, origins: Array) -> Array:
     """``[rows, width]`` from ``x [tokens, width]``. Flat ``places`` give each token one row."""
-    rows: Array = _spread(_moves(x, places, origins, None), *_alike(x, places, origins))
+    rows: Array = _spread(suits_kernels(x, places, origins), *_alike(x, places, origins))
     return rows
 
 
@@ -61,20 +57,13 @@ def pick(values: Array, places: Array, origins: Array) -> Array:
 def combine(x: Array, places: Array, origins: Array, weights: Array | None) -> Array:
     """``[tokens, width]`` from ``x [rows, width]``, summed in float32 and in a fixed order."""
     arrays = x, places, origins, weights
-    y: Array = _combine(_moves(*arrays), *_alike(*arrays))
+    y: Array = _combine(suits_kernels(*arrays), *_alike(*arrays))
     return y
 
 
 def _alike(*arrays: Any) -> Any:
     """Inside a ``shard_map``, the arrays with the types that their gradients will have."""
     return bridge.varying_like(arrays, arrays)
-
-
-def _moves(x: Array, places: Array, origins: Array, weights: Array | None) -> bool:
-    width, weighted = like_width(x.shape[1], 528), None if weights is None else weights.dtype
-    case = x.dtype, width, _slots(places), weighted
-    suits = suits_kernels(x, places, origins, weights)
-    return suits and passes("permutation's kernel", _try_moves, case)
 
 
 def _slots(places: Array) -> int:
@@ -145,27 +134,3 @@ def _combine_backward(kernels: bool, saved: Any, grad: Array) -> Any:
 
 _spread.defvjp(_spread_forward, _spread_backward)
 _combine.defvjp(_combine_forward, _combine_backward)
-
-
-def _try_router(case: tuple[RouterProblem, int, Any, bool], kernels: bool) -> Any:
-    problem, experts, dtype, biased = case
-    logits, grad, bias = noise(dtype, (9, experts), (9, experts), (experts,))
-    options = {"bias": bias.astype(jnp.float32) if biased else None}
-    probs, backward, mask = jax.vjp(
-        partial(_route, kernels, problem, **options), logits, has_aux=True
-    )
-    # The sum keeps a gradient that cancels from failing on its rounding.
-    return probs, mask, backward(grad.astype(probs.dtype))[0] + probs
-
-
-def _try_moves(case: tuple[Any, int, int, Any], kernels: bool) -> Any:
-    dtype, width, slots, weighted = case
-    chosen = np.random.default_rng(0).random((9, slots)) < min(0.6, 5 / slots)
-    maps = maps_of(jnp.asarray(chosen), int(chosen.sum()) + 2)[:2]
-    x, grad, weights = noise(dtype, (9, width), (9, width), (9, slots))
-
-    def there_and_back(x: Array, weights: Any) -> Any:
-        return _combine(kernels, _spread(kernels, x, *maps), *maps, weights)
-
-    y, backward = jax.vjp(there_and_back, x, None if weighted is None else weights.astype(weighted))
-    return y, backward(grad)

@@ -6,10 +6,10 @@ from typing import Any
 from jax import Array
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.common.hardware import TRIED_TRITONS
 from lamina.jax import bridge
 from lamina.jax.primitives import attention_fp8, attention_reference
 from lamina.jax.primitives.attention_inputs import AttentionInputs
+from lamina.jax.primitives.trial import is_tried
 from lamina.planning import fp8_attention
 from lamina.planning.attention_choice import choose
 
@@ -55,8 +55,6 @@ def _objections(
         return []
     if facts.capability != (9, 0) or facts.platform != "cuda":
         return ["it needs a GPU of compute capability 9.0"]
-    import triton
-
     from lamina.jax.primitives.attention_check import self_check
     from lamina.jax.primitives.attention_kernels import gluon_calls
 
@@ -64,13 +62,13 @@ def _objections(
         calls = gluon_calls(name)
     except (ImportError, AttributeError) as error:  # Gluon is experimental, and moves its names
         return [f"it could not be imported: {error}"]
-    if name == "fp8":  # No release of Triton has been tried with these launches from JAX.
+    if name == "fp8":
+        reasons = fp8_attention.loses(problem, sizes)
         specimen = fp8_attention.specimen(problem, problem.q_format)
-        return fp8_attention.loses(problem, sizes) or self_check(name, specimen)
-    reasons = _unsupported(problem, calls.FEATURES) or calls.declines(problem, sizes)
-    if reasons or triton.__version__ in TRIED_TRITONS:
-        return reasons
-    return self_check(name, calls.specimen(problem))
+    else:
+        reasons = _unsupported(problem, calls.FEATURES) or calls.declines(problem, sizes)
+        specimen = calls.specimen(problem)
+    return reasons if reasons or is_tried() else self_check(name, specimen)
 
 
 def _unsupported(problem: AttentionProblem, features: frozenset[str]) -> list[str]:

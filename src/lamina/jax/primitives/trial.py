@@ -1,4 +1,7 @@
-"""Compare kernels with their references at first use, so that faulty ones can step aside."""
+"""Try Gluon kernels before their first use on a release of Triton that they were not tested on.
+
+They rest on details of Gluon's compiler, which is experimental.
+"""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -9,12 +12,26 @@ from typing import Any
 import jax
 import numpy as np
 
+from lamina.common.hardware import TRIED_TRITONS
+
 Trial = Callable[[Any, bool], Any]
 """The results of a small call that is like a case: on the kernels, or on the references."""
 
 
-@cache
+def is_tried() -> bool:
+    """Whether the kernels have passed their tests on this release of Triton."""
+    import triton
+
+    return triton.__version__ in TRIED_TRITONS
+
+
 def passes(name: str, trial: Trial, case: Hashable) -> bool:
+    """Whether the kernels called ``name`` may run."""
+    return is_tried() or agrees(name, trial, case)
+
+
+@cache
+def agrees(name: str, trial: Trial, case: Hashable) -> bool:
     """Whether the kernels agree with their references. If they do not, this warns, once."""
 
     def compare() -> None:

@@ -12,14 +12,10 @@ from jax.sharding import PartitionSpec as Spec
 
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.common.formats import FP4, FP8_MAX, QuantFormat, Usage
-from lamina.jax.bridge import takes
 from lamina.jax.checks import check_float
 from lamina.jax.functional.scaling import INPUT
 from lamina.jax.functional.writer import Writer, named
-from lamina.jax.primitives.blocks import decode
-from lamina.jax.primitives.dispatch import KERNELS
 from lamina.jax.primitives.storage import QuantizedStorage
-from lamina.jax.primitives.trial import noise, passes
 from lamina.jax.quantize.modes import BLOCKS, QuantizeLayout, ScalingMode
 from lamina.jax.quantize.tensors import ScaledTensor, ScaledTensor1x, ScaledTensor2x, static
 
@@ -202,20 +198,7 @@ def _as_matrix(x: Array, axis: int) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 @partial(jax.jit, static_argnums=0)
 def _cast(usage: Usage, x: Array, scales: Array | None) -> QuantizedStorage:
-    kernels = takes(x) and passes("quantizer's cast", _try, (usage, x.dtype, scales is not None))
-    return _written(kernels, usage, x, scales)
-
-
-def _written(kernels: bool, usage: Usage, x: Array, scales: Array | None) -> QuantizedStorage:
-    with KERNELS(kernels):
-        return Writer(x.dtype.name, scales=scales).cast(INPUT, usage, x)._replace(plain=None)
-
-
-def _try(case: tuple[Usage, Any, bool], kernels: bool) -> Any:
-    usage, dtype, delayed = case
-    scales = jnp.full(1, 32, jnp.float32) if delayed else None
-    stored = _written(kernels, usage, noise(dtype, (40, 150))[0], scales)
-    return [decode(form) for form in (stored.rowwise, stored.columnwise) if form], stored.amax
+    return Writer(x.dtype.name, scales=scales).cast(INPUT, usage, x)._replace(plain=None)
 
 
 @_cast.defjvp
