@@ -158,26 +158,34 @@ def _ask(worker: Any, name: str, calls: int) -> float:
 def beside_ragged_dot(
     workload: str, shape: Any, recipes: Mapping[str, Any], seconds: float
 ) -> tuple[list[report.Row], dict[str, str]]:
-    """An expert block, whose peer is the fastest form of ``ragged_dot``; and why forms failed."""
-    arrays, steps, failures = jax_experts.inputs(shape), dict[str, Step](), {}
-    for name, build in jax_experts.COMPILERS.items():
-        try:
-            peer = build(_both_passes(partial(jax_experts.block, shape.chosen)), *arrays)
-            jax.block_until_ready(peer(*arrays))
-            steps[name] = partial(peer, *arrays)
-        except Exception as error:  # such as one that copies the rows for each expert
-            failures[f"{workload}, {name}"] = f"{type(error).__name__}: {error}".splitlines()[0]
-    peers = list(steps)
+    """An expert block, whose peer is the fastest form of ``ragged_dot``; and how each form did."""
+    arrays, notes, once = jax_experts.inputs(shape), dict[str, str](), dict[str, float]()
 
     def block(recipe: Recipe | None, *arrays: Array) -> Array:
         with te.autocast(recipe is not None, recipe):
             return te.moe.moe(*arrays, num_experts_per_tok=shape.chosen)[0]
 
-    for name, recipe in recipes.items():
-        steps[name] = partial(_both_passes(partial(block, recipe)), *arrays)
+    with ThreadPoolExecutor() as pool:
+        compiling = {}
+        for name, form in jax_experts.FORMS.items():
+            peer = _both_passes(partial(jax_experts.block, shape.chosen))
+            compiling[name] = pool.submit(form.lowered(peer, *arrays).compile, form.options)
+        for name, recipe in recipes.items():
+            compiling[name] = pool.submit(
+                _both_passes(partial(block, recipe)).lower(*arrays).compile
+            )
+    for name in jax_experts.FORMS:
+        try:
+            step = partial(compiling[name].result(), *arrays)
+            once[name] = timing.wall_turn(step, jax.block_until_ready, 1)
+            note = f"{once[name]:.2f} ms in one call"
+        except Exception as error:  # such as one that copies the rows for each expert
+            note = f"{type(error).__name__}: {error}".splitlines()[0]
+        notes[f"{workload}, {name}"] = note
+    best = sorted(once, key=once.__getitem__)[:1]
+    steps = {name: partial(compiling[name].result(), *arrays) for name in (*best, *recipes)}
     times = interleaved(_turns(steps), seconds)
-    best = dict.fromkeys(times, min(times[name] for name in peers)) if peers else {}
-    return _rows(workload, times, best), failures
+    return _rows(workload, times, dict.fromkeys(times, times[best[0]]) if best else {}), notes
 
 
 def _rows(
@@ -199,6 +207,6 @@ def run(seconds: float, json: Path | None) -> None:
     rows += beside_pytorch(layer_peers.WORKLOADS["llama"], RECIPES, seconds)
     stateless = {name: recipe for name, recipe in RECIPES.items() if "delayed" not in name}
     for name in ("experts-qwen3", "experts-mixtral"):
-        found, failures = beside_ragged_dot(name, te_workloads.WORKLOADS[name], stateless, seconds)
-        rows, summary = rows + found, summary | failures
+        found, notes = beside_ragged_dot(name, te_workloads.WORKLOADS[name], stateless, seconds)
+        rows, summary = rows + found, summary | notes
     report.publish("JAX, forward and backward", rows, json, summary)

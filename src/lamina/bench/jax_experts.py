@@ -1,8 +1,6 @@
 """A block of SwiGLU experts on ``jax.lax.ragged_dot``, as a careful trainer writes it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,22 +55,27 @@ _permuted.defvjp(
 )
 
 
-def _by_xla(options: dict[str, Any], step: Any, *arrays: Array) -> Any:
-    return step.lower(*arrays).compile(options)
+class Form(NamedTuple):
+    """A way to compile ``ragged_dot`` for a GPU."""
+
+    options: dict[str, Any]
+    """XLA's."""
+    pallas: bool = False
+
+    def lowered(self, step: Any, *arrays: Array) -> Any:
+        """A jitted ``step``, ready to compile."""
+        if not self.pallas:
+            return step.lower(*arrays)
+        before = getattr(jax.config, _PALLAS)
+        jax.config.update(_PALLAS, True)
+        try:
+            return step.lower(*arrays)
+        finally:
+            jax.config.update(_PALLAS, before)
 
 
-def _by_pallas(step: Any, *arrays: Array) -> Any:
-    before = getattr(jax.config, _PALLAS)
-    jax.config.update(_PALLAS, True)
-    try:
-        return _by_xla({}, step, *arrays)
-    finally:
-        jax.config.update(_PALLAS, before)
-
-
-COMPILERS: dict[str, Callable[..., Any]] = {
-    "ragged_dot": partial(_by_xla, {}),
-    **({"ragged_dot on Pallas": _by_pallas} if hasattr(jax.config, _PALLAS) else {}),
-    "ragged_dot fused": partial(_by_xla, {"xla_gpu_experimental_use_ragged_dot_fusion": True}),
+FORMS = {
+    "ragged_dot": Form({}),
+    **({"ragged_dot on Pallas": Form({}, pallas=True)} if hasattr(jax.config, _PALLAS) else {}),
+    "ragged_dot fused": Form({"xla_gpu_experimental_use_ragged_dot_fusion": True}),
 }
-"""The ways in which this JAX compiles ``ragged_dot`` for a GPU, from a step and its arrays."""
