@@ -171,9 +171,8 @@ def beside_ragged_dot(
             peer = _both_passes(partial(jax_experts.block, shape.chosen))
             compiling[name] = pool.submit(form.lowered(peer, *arrays).compile, form.options)
         for name, recipe in recipes.items():
-            compiling[name] = pool.submit(
-                _both_passes(partial(block, recipe)).lower(*arrays).compile
-            )
+            ours = _both_passes(partial(block, recipe))
+            compiling[name] = pool.submit(ours.lower(*arrays).compile)
     for name in jax_experts.FORMS:
         try:
             step = partial(compiling[name].result(), *arrays)
