@@ -25,7 +25,8 @@ def test_the_block_on_ragged_dot_is_the_same_block():
 
 
 def test_a_form_of_ragged_dot_that_fails_is_reported(monkeypatch):
-    monkeypatch.setitem(jax_experts.FORMS, "ragged_dot", jax_experts.Form({"no_such_option": True}))
+    broken = partial(jax_experts._by_xla, {"no_such_option": True})
+    monkeypatch.setitem(jax_experts.COMPILERS, "ragged_dot", broken)
     (peer, ours), notes = bench.beside_ragged_dot("tiny", EXPERTS, BF16, 1e-3)
     assert "no_such_option" in notes["tiny, ragged_dot"]
     assert "ms in one call" in notes[f"tiny, {peer['contender']}"]

@@ -20,6 +20,7 @@ import lamina.jax as te
 from lamina.bench import jax_experts, layer_peers, report, te_workloads, timing
 from lamina.bench.layer import RECIPES
 from lamina.common.recipe import DelayedScaling, Recipe
+from lamina.jax.primitives.dispatch import KERNELS
 
 Step = Callable[[], Any]
 Turn = Callable[[int], float]
@@ -104,27 +105,26 @@ def layer_steps(
     """A step under each recipe. Under delayed scaling, it starts from scales that have settled."""
     grad, x = _noise(*[shape[:3]] * 2)
     delayed = [recipe for recipe in recipes.values() if isinstance(recipe, DelayedScaling)]
-    with te.autocast(bool(delayed), next(iter(delayed), None)):
+    with te.autocast(bool(delayed), next(iter(delayed), None)), KERNELS(False):  # compiles less
         made: Any = jax.jit(layer.init)(jax.random.key(0), x)
-    starts = {n: made if r in delayed else {"params": made["params"]} for n, r in recipes.items()}
-    with ThreadPoolExecutor() as pool:  # XLA compiles one step while Python traces the next
-        compiling = {}
-        for name, recipe in recipes.items():
-            step = _both_passes(te.autocast(recipe is not None, recipe)(layer.apply))
-            compiling[name] = pool.submit(step.lower(grad, starts[name], x).compile)
-    steps: dict[str, Step] = {}
-    for name, variables in starts.items():
-        compiled = compiling[name].result()
+
+    def settled(recipe: Recipe | None) -> Step:
+        step = _both_passes(te.autocast(recipe is not None, recipe)(layer.apply))
+        variables = made if recipe in delayed else {"params": made["params"]}
         for _ in range(2):
-            variables = {**compiled(grad, variables, x)[1][0], "params": made["params"]}
-        steps[name] = partial(compiled, grad, variables, x)
-    return steps
+            variables = {**step(grad, variables, x)[1][0], "params": made["params"]}
+        return partial(step, grad, variables, x)
+
+    with ThreadPoolExecutor() as pool:  # XLA compiles them side by side
+        return dict(zip(recipes, pool.map(settled, recipes.values()), strict=True))
 
 
 def gpt_steps() -> dict[str, Step]:
     """The gpt layer, after the same in plain Flax."""
-    peer = layer_steps(PlainLayer(), GPT, {"flax bf16": None})
-    return peer | layer_steps(layer_of(GPT), GPT, RECIPES)
+    with ThreadPoolExecutor(1) as pool:
+        peer = pool.submit(layer_steps, PlainLayer(), GPT, {"flax bf16": None})
+        ours = layer_steps(layer_of(GPT), GPT, RECIPES)
+    return peer.result() | ours
 
 
 def beside_first(workload: str, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
@@ -165,24 +165,26 @@ def beside_ragged_dot(
         with te.autocast(recipe is not None, recipe):
             return te.moe.moe(*arrays, num_experts_per_tok=shape.chosen)[0]
 
-    with ThreadPoolExecutor() as pool:
-        compiling = {}
-        for name, form in jax_experts.FORMS.items():
-            peer = _both_passes(partial(jax_experts.block, shape.chosen))
-            compiling[name] = pool.submit(form.lowered(peer, *arrays).compile, form.options)
-        for name, recipe in recipes.items():
-            ours = _both_passes(partial(block, recipe))
-            compiling[name] = pool.submit(ours.lower(*arrays).compile)
-    for name in jax_experts.FORMS:
+    with ThreadPoolExecutor(1) as pool:  # one form at a time, since one of them sets a flag
+        peers = {
+            name: pool.submit(
+                build, _both_passes(partial(jax_experts.block, shape.chosen)), *arrays
+            )
+            for name, build in jax_experts.COMPILERS.items()
+        }
+        ours = {
+            n: _both_passes(partial(block, r)).lower(*arrays).compile() for n, r in recipes.items()
+        }
+    for name, peer in peers.items():
         try:
-            step = partial(compiling[name].result(), *arrays)
-            once[name] = timing.wall_turn(step, jax.block_until_ready, 1)
+            once[name] = timing.wall_turn(partial(peer.result(), *arrays), jax.block_until_ready, 1)
             note = f"{once[name]:.2f} ms in one call"
         except Exception as error:  # such as one that copies the rows for each expert
             note = f"{type(error).__name__}: {error}".splitlines()[0]
         notes[f"{workload}, {name}"] = note
     best = sorted(once, key=once.__getitem__)[:1]
-    steps = {name: partial(compiling[name].result(), *arrays) for name in (*best, *recipes)}
+    programs = {name: peers[name].result() for name in best} | ours
+    steps: dict[str, Step] = {name: partial(program, *arrays) for name, program in programs.items()}
     times = interleaved(_turns(steps), seconds)
     return _rows(workload, times, dict.fromkeys(times, times[best[0]]) if best else {}), notes
 

@@ -1,6 +1,8 @@
 """A block of SwiGLU experts on ``jax.lax.ragged_dot``, as a careful trainer writes it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from jax import Array
 from lamina.bench.te_workloads import Experts
 
 _PALLAS = "jax_ragged_dot_use_gpu_pallas_triton_lowering"
+# XLA's own form multiplies every row by every expert, and tuning such GEMMs takes minutes.
+_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def inputs(shape: Experts) -> list[Array]:
@@ -55,27 +59,28 @@ _permuted.defvjp(
 )
 
 
-class Form(NamedTuple):
-    """A way to compile ``ragged_dot`` for a GPU."""
-
-    options: dict[str, Any]
-    """XLA's."""
-    pallas: bool = False
-
-    def lowered(self, step: Any, *arrays: Array) -> Any:
-        """A jitted ``step``, ready to compile."""
-        if not self.pallas:
-            return step.lower(*arrays)
-        before = getattr(jax.config, _PALLAS)
-        jax.config.update(_PALLAS, True)
-        try:
-            return step.lower(*arrays)
-        finally:
-            jax.config.update(_PALLAS, before)
+def _by_xla(options: dict[str, Any], step: Any, *arrays: Array) -> Any:
+    compiled = step.lower(*arrays).compile(options)
+    needed, memory = compiled.memory_analysis().temp_size_in_bytes, arrays[0].device.memory_stats()
+    if memory and needed > memory["bytes_limit"]:
+        raise MemoryError(f"it needs {needed / 2**30:.0f} GiB")
+    return compiled
 
 
-FORMS = {
-    "ragged_dot": Form({}),
-    **({"ragged_dot on Pallas": Form({}, pallas=True)} if hasattr(jax.config, _PALLAS) else {}),
-    "ragged_dot fused": Form({"xla_gpu_experimental_use_ragged_dot_fusion": True}),
+def _by_pallas(step: Any, *arrays: Array) -> Any:
+    before = getattr(jax.config, _PALLAS)
+    jax.config.update(_PALLAS, True)
+    try:
+        return _by_xla({}, step, *arrays)
+    finally:
+        jax.config.update(_PALLAS, before)
+
+
+COMPILERS: dict[str, Callable[..., Any]] = {
+    "ragged_dot": partial(_by_xla, _CUBLAS),
+    **({"ragged_dot on Pallas": _by_pallas} if hasattr(jax.config, _PALLAS) else {}),
+    "ragged_dot fused": partial(
+        _by_xla, _CUBLAS | {"xla_gpu_experimental_use_ragged_dot_fusion": True}
+    ),
 }
+"""The ways in which this JAX compiles ``ragged_dot`` for a GPU, from a step and its arrays."""
