@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lamina.common.dropout import Rate
 from lamina.common.errors import check_choice
+from lamina.common.prologue import WIDE
 from lamina.pytorch.linear.operator import linear_operator
 from lamina.pytorch.linear.plan import (
     HEAD,
@@ -36,9 +37,6 @@ from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import decoded, is_traced
 from lamina.pytorch.runtime.plans import remember
 from lamina.pytorch.runtime.rng import draw_seed
-
-WIDE = 4096
-"""The narrowest activation that saves memory in FP8 by keeping its slopes."""
 
 
 class LinearState:

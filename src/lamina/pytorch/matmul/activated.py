@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lamina.common.formats import PER_TENSOR
-from lamina.common.prologue import Activation
+from lamina.common.prologue import FEWEST_WAVES, SHALLOWEST, Activation
 from lamina.kernels.spec import ceil_div
 from lamina.pytorch.fused.activation import activate, activate_backward, overwrite_with_gradient
 from lamina.pytorch.fused.slopes import Slopes, activate_with_slopes, slopes_backward
@@ -26,8 +26,6 @@ from lamina.pytorch.runtime.self_check import require_near, self_check
 
 Keeps = Literal["", "product", "slopes"]
 """What forward leaves for the activation's backward."""
-FEWEST_WAVES, SHALLOWEST = 8, 1024
-"""Below so many tiles for each multiprocessor, or terms in each sum, two kernels are faster."""
 _TOLERANCE = 0.05
 """Current scaling rounds twice, which moves some results to the next FP8 number."""
 
