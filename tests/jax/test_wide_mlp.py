@@ -78,7 +78,7 @@ def test_it_agrees_with_pytorch_and_float64(place, recipe, activation, monkeypat
     params = in_pytorch_layout(variables["params"])
     for name, value in params.items():
         theirs.get_parameter(name).data.copy_(torch.tensor(value))
-    for seed in range(1 + (recipe == "delayed")):
+    for seed in range(2, 3 + (recipe == "delayed")):  # the weights have seed 1
         grad, x = noise(seed, 2, 1, rows, hidden, dtype=dtype)
         y, (grads, x_grad) = step(grad, variables, x)
         variables = {**grads, "params": variables["params"]}

@@ -61,7 +61,7 @@ _permuted.defvjp(
 
 def _by_xla(options: dict[str, Any], step: Any, *arrays: Array) -> Any:
     compiled = step.lower(*arrays).compile(options)
-    needed, memory = compiled.memory_analysis().temp_size_in_bytes, arrays[0].device.memory_stats()
+    needed, memory = compiled.memory_analysis().temp_size_in_bytes, jax.devices()[0].memory_stats()
     if memory and needed > memory["bytes_limit"]:
         raise MemoryError(f"it needs {needed / 2**30:.0f} GiB")
     return compiled
