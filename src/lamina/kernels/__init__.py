@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lamina.kernels import norm as norm
     from lamina.kernels import optimizers as optimizers
     from lamina.kernels import pack as pack
+    from lamina.kernels import pack_heads as pack_heads
     from lamina.kernels import qk_norm as qk_norm
     from lamina.kernels import quantize as quantize
     from lamina.kernels import rope as rope

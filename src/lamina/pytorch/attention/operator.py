@@ -81,7 +81,7 @@ def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
 def backward(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
-    """The operator's backward body."""
+    """The operator's backward body. If ``local`` is true, dQ may come as ``Sums``."""
     inputs, (out, lse, correction, *records) = readable(saved[:_TENSORS]), saved[_TENSORS:]
     if not _has_work(inputs):
         return blank_grads(problem, saved, grads, needs, local)
@@ -99,7 +99,8 @@ def backward(
         dsinks = sink_grad(out, dout, lse, inputs.sinks, problem) if needs[_SINKS] else None
         problem, inputs = problem._replace(sinks=False), inputs._replace(sinks=None)
     kept = [t.contiguous() for t in records if backend is fp8]
-    results = (*backend.backward(problem, inputs, out, lse, dout, *kept), dsinks)
+    more = {"sums": True} if local and hasattr(backend, "GIVES_SUMS") else {}
+    results = (*backend.backward(problem, inputs, out, lse, dout, *kept, **more), dsinks)
     return [*results, *[None] * (_TENSORS - len(results))]
 
 

@@ -24,8 +24,8 @@ from lamina.pytorch.fused import heads
 from lamina.pytorch.fused.activation import activate, activate_backward
 from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize, normalize_backward
-from lamina.pytorch.fused.pack import pack
-from lamina.pytorch.fused.rope import rope_pack, rope_split
+from lamina.pytorch.fused.pack import WHOLE_HEADS, Packing, Parts, pack
+from lamina.pytorch.fused.rope import rope_pack, rope_split, turns_back
 from lamina.pytorch.fused.slopes import activate_with_slopes, slopes_backward
 from lamina.pytorch.quantization.cast import cast, cast_stacked
 from lamina.pytorch.quantization.delayed.update import KernelUpdate, ReferenceUpdate, Slots
@@ -125,10 +125,18 @@ def _rope(interleaved: bool, rotates: bool, pick: Pick, random: Random) -> Resul
 
 
 def _pack(size: int, pick: Pick, random: Random) -> Results:
-    q, k, v = (random(_ROWS, heads * size) for heads in (6, 2, 2))
+    q, k, v = (random(2, _ROWS // 2, heads, size) for heads in (6, 2, 2))
+    parts, rope = Parts(q, k, v), RopeProblem(2, 1, False, False)
+    if size in WHOLE_HEADS:
+        turns = pick(turns_back)(k, random(_ROWS, size).float() * 1000, None, rope)
+        shares = k.new_zeros(4, 10 * size, dtype=torch.float32)
+        norms = random(_ROWS, 10 * size), random(size), random(size), shares
+        parts = Parts(q.float(), k, v, None, turns, *norms)
     usage = Usage(None, QuantFormat("float8_e5m2"), True, True, "float32")
-    result = pick(pack)(q, k, v, 2, quantizer_for(usage))
-    return [dequantize(result.rowwise), dequantize(result.columnwise), result.sums]
+    packing = Packing(2, 0.3, Norm(False, 1e-5, 1.0))
+    result = pick(pack)(parts.q, parts[1:], packing, quantizer_for(usage))
+    gammas = None if parts.shares is None else parts.shares.sum(0)
+    return [dequantize(result.rowwise), dequantize(result.columnwise), result.sums, gammas]
 
 
 def _qk_norm(pick: Pick, random: Random) -> Results:
@@ -190,6 +198,7 @@ CHECKS = [
     _check("RoPE, interleaved", 1e-3, _rope, True, True),
     _check("QK norm and RoPE", 6e-3, _qk_norm),
     _check("QKV gradients' cast", 1e-6, _pack, 72),
+    _check("QKV gradients' cast, through RoPE and QK norm", 5e-3, _pack, 128),
     _check("QKV split", 0.0, _rope, False, False),
     _check("delayed scales", 0.0, _scales),
 ]

@@ -8,12 +8,22 @@ from torch import Tensor
 
 from lamina.common.prologue import Norm
 from lamina.common.rope_problem import RopeProblem
+from lamina.kernels.spec import Buffer, ceil_div
 from lamina.pytorch.fused.norm import apply_norm, normalize, normalize_backward
+from lamina.pytorch.fused.pack import SHARE_ROWS, WHOLE_HEADS, Parts
 from lamina.pytorch.fused.qk_norm import LARGEST_HEAD, Given, Kept, norm_rope_pack, norm_rope_split
-from lamina.pytorch.fused.rope import Tables, as_three, head_views, rope_pack, rope_split
+from lamina.pytorch.fused.rope import (
+    Tables,
+    as_three,
+    head_views,
+    rope_pack,
+    rope_split,
+    turns_back,
+)
 from lamina.pytorch.quantization.cast import cast_vector
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.runtime.device import runs_kernels
+from lamina.pytorch.runtime.launch import new_buffer
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
 _NO_NORM = Norm(False, 0.0, 0.0)
@@ -121,23 +131,55 @@ def _alone(split: Split) -> RopeProblem:
 def gives_views(split: Split, inputs: Tensors) -> bool:
     """Whether q, k and v are only views of the first of the operator's ``inputs``."""
     ungrouped = split.rope.groups == 1 or split.heads <= split.rope.groups
-    return ungrouped and only_splits(inputs)
+    return ungrouped and _given(*inputs[1:]).bare
 
 
-def only_splits(inputs: Tensors) -> bool:
-    """Whether the operator's ``inputs`` ask for neither RoPE nor a norm."""
-    return _given(*inputs[1:]).bare
+def _rotates_halves(split: Split, given: Given) -> bool:
+    """Whether one table rotates whole heads of q and k, half against half."""
+    if given.q_table is None or given.k_table is not None or split.rope.interleaved:
+        return False
+    return given.q_table.shape[-1] == split.size and bool(split.heads and split.rope.kv_heads)
+
+
+def _norms_alike(split: Split, given: Given) -> bool:
+    """Whether q and k have the same kind of RMSNorm, before RoPE."""
+    alike = split.norm_first and split.q_norm == split.k_norm and not split.q_norm.centered
+    return alike and given.q_gamma is not None and given.k_gamma is not None
 
 
 def _takes_one_kernel(split: Split, like: Tensor, given: Given) -> bool:
-    table, k_table, _, q_gamma, k_gamma = given
-    if table is None or k_table is not None or q_gamma is None or k_gamma is None:
+    if not (_norms_alike(split, given) and _rotates_halves(split, given)) or is_traced(like):
         return False
-    alike = split.norm_first and split.q_norm == split.k_norm and not split.q_norm.centered
-    whole = table.shape[-1] == split.size <= LARGEST_HEAD and not split.rope.interleaved
-    if is_traced(like) or not (alike and whole and split.heads and split.rope.kv_heads):
-        return False
-    return like.numel() > 0 and runs_kernels(like)
+    return split.size <= LARGEST_HEAD and like.numel() > 0 and runs_kernels(like)
+
+
+def has_parts(split: Split, inputs: Tensors) -> bool:
+    """Whether ``Parts`` can stand for the gradient of the first of the operator's ``inputs``."""
+    given = _given(*inputs[1:])
+    has_no_norm = given.q_gamma is None and given.k_gamma is None
+    usual = _rotates_halves(split, given) and (has_no_norm or _norms_alike(split, given))
+    return inputs[0].numel() > 0 and (given.bare or (usual and split.size in WHOLE_HEADS))
+
+
+def parts_of(split: Split, saved: Tensors, grads: Tensors, gains: Tensor | None) -> Parts:
+    """``saved`` is what forward keeps without a gradient and then, with norms, the projection."""
+    q, k, v = [t.unsqueeze(1) if t.dim() == 3 else t for t in grads]
+    given, parts = Given(*saved[:_GIVEN]), Parts(q, k.contiguous(), v.contiguous(), gains)
+    if given.q_table is not None:
+        parts = parts._replace(turns=turns_back(k, given.q_table, given.positions, split.rope))
+    if given.q_gamma is None:
+        return parts
+    (rows, width), wide = parts.shape, "float64" if k.dtype is torch.float64 else "float32"
+    shares = new_buffer(Buffer((ceil_div(rows, SHARE_ROWS), width), wide, zeroed=True), k.device)
+    q_gamma, k_gamma = [cast_vector([t], k.dtype).contiguous() for t in given[3:]]
+    source = saved[_GIVEN].contiguous()
+    return parts._replace(source=source, q_gamma=q_gamma, k_gamma=k_gamma, shares=shares)
+
+
+def values_of(projected: Tensor, split: Split) -> Tensor:
+    """v, in place."""
+    grouped = _by_head(projected, split).unflatten(-2, (split.rope.groups, -1))
+    return grouped[..., -split.rope.kv_heads :, :].flatten(-3, -2)
 
 
 def forward(

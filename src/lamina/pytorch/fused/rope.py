@@ -47,21 +47,44 @@ def _rotate_parts(
     q_table, k_table, positions = tables
     if q_table is None:
         return [t.clone(memory_format=torch.contiguous_format) for t in parts]
-    outer, inner = parts[0].shape[:2]
-    if positions is not None and problem.offsets:
+    rotated, sides = [], (q_table, q_table if k_table is None else k_table)
+    for part, table in zip(parts, sides[len(parts) == 2 :], strict=False):
+        angles = _angles(part, table, positions, problem)
+        rotated.append(_rotate(part, angles, problem.interleaved, inverse))
+    return rotated + [t.clone(memory_format=torch.contiguous_format) for t in parts[len(rotated) :]]
+
+
+def _angles(like: Tensor, table: Tensor, positions: Tensor | None, problem: RopeProblem) -> Tensor:
+    """Each token's row of ``table``, to be broadcast over the heads of ``like``."""
+    (outer, inner), table = like.shape[:2], table.flatten(1)
+    if positions is None:
+        return table[:outer, None, None] if problem.sequence_first else table[:inner, None]
+    if problem.offsets:
         tokens = torch.arange(outer, device=positions.device)
         after = torch.searchsorted(positions[1:].contiguous(), tokens, right=True)
         positions = torch.where(tokens < positions[-1], tokens - positions[after], 0)
-    rotated, sides = [], (q_table.flatten(1), (q_table if k_table is None else k_table).flatten(1))
-    for part, table in zip(parts, sides[len(parts) == 2 :], strict=False):
-        if positions is not None:
-            known = ((positions >= 0) & (positions < table.shape[0]))[:, None]
-            angles = torch.where(known, table[positions.clamp(0, table.shape[0] - 1)], torch.nan)
-            angles = angles.view(outer, inner, 1, table.shape[1])
-        else:
-            angles = table[:outer, None, None] if problem.sequence_first else table[:inner, None]
-        rotated.append(_rotate(part, angles, problem.interleaved, inverse))
-    return rotated + [t.clone(memory_format=torch.contiguous_format) for t in parts[len(rotated) :]]
+    known = ((positions >= 0) & (positions < table.shape[0]))[:, None]
+    angles = torch.where(known, table[positions.clamp(0, table.shape[0] - 1)], torch.nan)
+    return angles.view(outer, inner, 1, table.shape[1])
+
+
+def _turns_type(like: Tensor) -> torch.dtype:
+    return (
+        torch.float16
+        if like.dtype is torch.bfloat16
+        else torch.promote_types(like.dtype, torch.float32)
+    )
+
+
+def _turns_back(like: Tensor, table: Tensor, positions: Any, problem: RopeProblem) -> Tensor:
+    """``[tokens, 4, size / 2]``: the matrices that undo RoPE on the two halves of ``like``'s heads.
+
+    Every head reads them again, so their type is the narrowest that is finer than ``like``'s.
+    """
+    angles = _angles(like, table, positions, problem).to(widen(like[:0]).dtype)
+    first, second = angles.expand(*like.shape[:2], 1, -1).flatten(0, 1).chunk(2, 2)
+    matrices = torch.cat([first.cos(), second.sin(), -first.sin(), second.cos()], 1)
+    return matrices.to(_turns_type(like))
 
 
 def _rotate(
@@ -97,6 +120,13 @@ def rope_pack(
     pointers, sizes = _read(tables, problem, first)
     spec = kernels.rope.rope_spec(problem, shape, None, DTYPE_NAMES[first.dtype], *sizes)
     return launch(spec, *pointers, None, *as_three(parts))[0]
+
+
+@kernel_for(_turns_back)
+def turns_back(like: Tensor, table: Tensor, positions: Any, problem: RopeProblem) -> Tensor:
+    (angles, _, positions), (sizes, _, entries) = _read((table, None, positions), problem, like)
+    layout = tuple(like.shape[:2]), sizes, entries, DTYPE_NAMES[_turns_type(like)]
+    return launch(kernels.pack_heads.turns_spec(problem, *layout), angles, positions)[0]
 
 
 def as_three(parts: Sequence[Any]) -> list[Any]:

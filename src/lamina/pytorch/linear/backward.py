@@ -58,12 +58,12 @@ def backward(
     """The gradient of each of the operator's inputs.
 
     ``tensors`` is the gradients' delayed scales and their amax, the ``Parts`` if the plan has
-    ``groups``, each ``main_grad`` if it has ``overwrite``, and then what forward saved. With
+    ``packing``, each ``main_grad`` if it has ``overwrite``, and then what forward saved. With
     ``Parts``, only the leading sizes of the output's gradient count.
     """
     count, (scales, amax, *rest) = len(plan.in_features), tensors
     parts = None
-    if plan.groups:
+    if plan.packing.groups:
         parts, rest = Parts(*rest[:_PARTS]), rest[_PARTS:]
     main_grads, saved = rest[: len(plan.overwrite)], rest[len(plan.overwrite) :]
     output_grad, normed_grad, input_grad = grads
@@ -145,7 +145,7 @@ def _incoming(
     """The gradient of a GEMM's product, and its width."""
     plan, seed = step.plan, step.own.seed
     if isinstance(grad, Parts):
-        return pack(*grad, plan.groups, quantizer), grad.shape[1]
+        return pack(grad.q, grad[1:], plan.packing, quantizer), grad.shape[1]
     if index == len(step.gemms) - 1:
         if seed is None:
             return cast(grad, plan.dtype, quantizer), grad.shape[1]

@@ -43,8 +43,8 @@ class _LinearOperator(Operator):
         if type(grad := grads[0]) is Unpacked and grad.whole is not None:
             grads = grad.whole, *grads[1:]
         elif type(grad) is Unpacked:
-            options, leading = options._replace(groups=grad.groups), (*leading, *grad.parts)
-            grads = grad.parts.q.unflatten(0, grad.shape[:-1]), *grads[1:]
+            options, leading = options._replace(packing=grad.packing), (*leading, *grad.parts)
+            grads, grad.taken = (grad.parts.k.view(*grad.shape[:-1], -1), *grads[1:]), True
         if not isinstance(local, MainGrads):
             return super().backward(options, (*leading, *saved), grads, needs, local)
         wants = wanted(1, len(options.in_features), needs)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lamina.common.dropout import Rate
 from lamina.common.prologue import Activation, Norm
+from lamina.pytorch.fused.pack import Packing
 from lamina.pytorch.runtime.inputs import check_input, check_parameter
 
 NO_NORM, NO_ACTIVATION = Norm(False, 0.0, 0.0), Activation("", False, 0.0, 0.0, 0.0)
@@ -81,8 +82,8 @@ class LinearPlan(NamedTuple):
     """In backward, whether each GEMM overwrites its ``main_grad``."""
     in_place: bool = False
     """In backward, whether the activation's saved input and output may be overwritten."""
-    groups: int = 0
-    """In backward, if the output's gradient comes as those of q, k and v, their groups of heads."""
+    packing: Packing = Packing()
+    """In backward, it has groups if the output's gradient comes as those of q, k and v."""
 
 
 class Inputs(NamedTuple):

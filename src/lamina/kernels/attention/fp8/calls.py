@@ -6,7 +6,13 @@ Backward casts q, k and v again, to the same bytes, so that no copy is kept in b
 from typing import Any
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.kernels.attention.fp8.casts import dq_spec, gradient_spec, keys_spec, queries_spec
+from lamina.kernels.attention.fp8.casts import (
+    dq_spec,
+    gains_spec,
+    gradient_spec,
+    keys_spec,
+    queries_spec,
+)
 from lamina.kernels.attention.fp8.specs import backward_specs, forward_specs, tokens_of
 from lamina.kernels.attention.fp8.units import DOUT, K, Q, V, copy_spec, raise_spec, survey_spec
 from lamina.kernels.attention.hopper.calls import Launch
@@ -81,15 +87,23 @@ def backward(
     inputs: Any,
     results: tuple[Any, Any, Any],
     dout: Any,
+    gives_sums: bool = False,
 ) -> tuple[Any, Any, Any]:
-    """The gradients of q, k and v, given forward's results."""
+    """The gradients of q, k and v, given forward's results.
+
+    With ``gives_sums``, which needs a problem without padding, the first is a pair: sums that are
+    laid out like a copy, and the factor that they lack in each sequence's key head.
+    """
     sums, records, dk, dv = _differentiate(
         launch, problem, sizes, processors, inputs, results, dout
     )
-    like_q = Buffer(tuple(dout.shape), problem.dtype), dout.stride()
     offsets = inputs.cu_q, inputs.starts_q
-    spec = dq_spec(tokens_of(problem, sizes)[0], *like_q, problem.scale)
-    (dq,) = launch(spec, sums, records, *offsets)
+    if gives_sums:
+        dq: Any = sums, *launch(gains_spec(records.shape[0], problem.scale), records)
+    else:
+        like_q = Buffer(tuple(dout.shape), problem.dtype), dout.stride()
+        spec = dq_spec(tokens_of(problem, sizes)[0], *like_q, problem.scale)
+        (dq,) = launch(spec, sums, records, *offsets)
     if dk.shape[-2] > problem.kv_heads:
         dk, dv = launch(add_shares_spec(inputs.k.shape, problem.dtype, dk.shape[-2]), dk, dv)
     if problem.padded:

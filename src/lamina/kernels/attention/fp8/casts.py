@@ -254,6 +254,25 @@ def gradient_spec(queries: Tokens, strides: tuple[int, ...]) -> KernelSpec:
     )
 
 
+@triton.jit
+def _dq_gain(record: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    gain = scale / (DS_GAIN * DQ_GAIN) * tl.load(record + K) * tl.load(record + V)
+    return gain * tl.load(record + DOUT)
+
+
+@triton.jit
+def _dq_gains(records: tl.tensor, gains: tl.tensor, scale: tl.tensor) -> None:
+    owner = tl.program_id(0).to(tl.int64)
+    tl.store(gains + owner, _dq_gain(records + owner * RECORD, scale))
+
+
+@cached_spec
+def gains_spec(owners: int, scale: float) -> KernelSpec:
+    """Takes the records, and gives for each the factor that turns the sums into dQ."""
+    outputs = (Buffer((owners,), "float32"),)
+    return KernelSpec(_dq_gains, (owners, 1, 1), outputs, {"scale": scale}, {"num_warps": 1})
+
+
 @triton.jit(do_not_specialize=VARYING)
 def _decode_dq(
     sums: tl.tensor,
@@ -272,8 +291,8 @@ def _decode_dq(
 ) -> None:
     part = find_part(_reversed(), cu, starts, sequences, rows, blocks, heads, group)
     if part.live:
-        gain = scale / (DS_GAIN * DQ_GAIN) * _unit(records, part, K) * _unit(records, part, V)
-        x = tl.load(sums + _at(part, SIZE)).to(tl.float32) * (gain * _unit(records, part, DOUT))
+        gain = _dq_gain(records + part.owner * RECORD, scale)
+        x = tl.load(sums + _at(part, SIZE)).to(tl.float32) * gain
         i = tl.arange(0, ROWS)[:, None]
         dq += part.batch * strides[0] + part.head * SIZE
         at = (part.row + i).to(tl.int64) * strides[1] + tl.arange(0, SIZE)[None, :]

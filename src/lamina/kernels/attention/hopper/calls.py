@@ -93,8 +93,12 @@ def backward(
     lse: Any,
     dout: Any,
     bias_type: str = "",
+    gives_sums: bool = False,
 ) -> tuple[Any, Any, Any, Any]:
-    """The gradients of q, k, v and the bias. The last may be float32, and have more keys."""
+    """The gradients of q, k, v and the bias. The last may be float32, and have more keys.
+
+    With ``gives_sums``, the first may be the float32 sums that ``after_spec`` takes.
+    """
     q, k, v = inputs.q, inputs.k, inputs.v
     parts = backward_specs(problem, sizes, _layouts(inputs, bias_type), processors)
     keys, queries = (inputs.cu_kv, inputs.starts_kv), (inputs.cu_q, inputs.starts_q)
@@ -103,7 +107,7 @@ def backward(
     plan = launch(parts[-1].plan, *keys, *queries)[0] if problem.padded else None
     dk, dv, dbias = launch(parts[-1].main, q, k, v, dout, *common, plan, counters, sums)
     if len(parts) == 1:
-        (dq,) = launch(after_spec(problem, sizes, q.shape), sums)
+        dq = sums if gives_sums else launch(after_spec(problem, sizes, q.shape), sums)[0]
     else:
         dk = launch(parts[1].main, q, k, v, dout, *common, plan, counters, None)[0]
         plan = launch(parts[0].plan, *queries, *keys)[0] if problem.padded else None

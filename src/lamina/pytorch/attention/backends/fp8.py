@@ -9,12 +9,19 @@ from lamina.pytorch.attention import backends
 from lamina.pytorch.attention.backends import reference
 from lamina.pytorch.attention.backends.comparison import compare
 from lamina.pytorch.attention.backends.fp8_batch import Fp8Batch
-from lamina.pytorch.attention.backends.protocol import Attended, AttentionInputs, Gradients
+from lamina.pytorch.attention.backends.protocol import (
+    Attended,
+    AttentionInputs,
+    Gradients,
+    Sums,
+    like_q,
+    like_rows,
+)
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.runtime.launch import launch
 from lamina.pytorch.runtime.self_check import require_near, self_check
 
-FEATURES = fp8_attention.FEATURES
+FEATURES, GIVES_SUMS = fp8_attention.FEATURES, True
 
 
 def _emulates(device: torch.device) -> bool:
@@ -61,6 +68,7 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     records: Tensor | None = None,
+    sums: bool = False,
 ) -> Gradients:
     """The gradients of q, k and v. ``out`` and ``lse`` must cover these keys and no others.
 
@@ -72,4 +80,10 @@ def backward(
 
     sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
     results = out, lse, forward(problem, inputs).records if records is None else records
-    return Gradients(*calls.backward(launch, problem, sizes, processors, inputs, results, dout))
+    sums = sums and not problem.padded
+    dq, dk, dv = calls.backward(launch, problem, sizes, processors, inputs, results, dout, sums)
+    if sums:
+        values = dq[0].view(problem.heads, sizes.batch, -1, problem.qk_size).transpose(0, 1)
+        gains = dq[1].view(sizes.batch, -1, 1).expand(-1, -1, sizes.q_rows)
+        dq = Sums(like_q(problem, values[:, :, : sizes.q_rows]), like_rows(problem, gains)[..., 0])
+    return Gradients(dq, dk, dv)

@@ -8,12 +8,18 @@ from lamina.common.attention_problem import AttentionProblem, Sizes, row_strides
 from lamina.kernels.attention.hopper import calls
 from lamina.kernels.spec import round_up
 from lamina.pytorch.attention.backends.comparison import compare
-from lamina.pytorch.attention.backends.protocol import Attended, AttentionInputs, Gradients
+from lamina.pytorch.attention.backends.protocol import (
+    Attended,
+    AttentionInputs,
+    Gradients,
+    Sums,
+    like_q,
+)
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 from lamina.pytorch.runtime.launch import launch
 from lamina.pytorch.runtime.self_check import self_check
 
-FEATURES = calls.FEATURES
+FEATURES, GIVES_SUMS = calls.FEATURES, True
 
 
 def unavailable(device: torch.device) -> str:
@@ -42,14 +48,21 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
 
 
 def backward(
-    problem: AttentionProblem, inputs: AttentionInputs, out: Tensor, lse: Tensor, dout: Tensor
+    problem: AttentionProblem,
+    inputs: AttentionInputs,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    sums: bool = False,
 ) -> Gradients:
     """The gradients of q, k, v and the bias."""
     sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
     readable, bias_type = _readable(problem, inputs)
     dq, dk, dv, dbias = calls.backward(
-        launch, problem, sizes, processors, readable, out, lse, dout, bias_type
+        launch, problem, sizes, processors, readable, out, lse, dout, bias_type, sums
     )
+    if dq.dtype is not dk.dtype:
+        dq = Sums(like_q(problem, dq))
     bias = inputs.bias
     if (
         bias is not None

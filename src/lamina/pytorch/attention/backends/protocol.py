@@ -14,7 +14,7 @@ in their slot: a mask with left padding or holes is compacted before it gets her
 **A row with no visible key** (or only scores of -inf) has zero output and gives zero gradients.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -100,14 +100,30 @@ class Attended(NamedTuple):
 
 def like_rows(problem: AttentionProblem, lse: Tensor) -> Tensor:
     """A view of ``lse`` in q's format, with a head size of 1."""
-    order = {"bshd": (0, 2, 1), "sbhd": (2, 0, 1), "thd": (1, 0)}[problem.q_format]
-    return lse.permute(order).unsqueeze(-1)
+    return like_q(problem, lse.unsqueeze(-1))
+
+
+def like_q(problem: AttentionProblem, x: Tensor) -> Tensor:
+    """A view in q's format of ``[b, h, s, d]``, or with "thd" of ``[h, t, d]``."""
+    x = x.transpose(-3, -2)
+    return x.transpose(0, 1) if problem.q_format == "sbhd" else x
+
+
+class Sums(NamedTuple):
+    """dQ as a kernel has added it up, for a reader that spares it the last pass."""
+
+    values: Tensor
+    """Shaped like q, with any strides but the last."""
+    gains: Tensor | None = None
+    """Float32 ``[b, s, g]`` or ``[s, b, g]``: the factors that they lack. Without these, they are
+    float32, lack the scale and dropout's gain, and have each 8 channels as 0 2 4 6 1 3 5 7."""
 
 
 class Gradients(NamedTuple):
     """Backward's results: new contiguous tensors with the shapes and types of the inputs."""
 
-    dq: Tensor
+    dq: Any
+    """``Sums`` if that was allowed, and the back end has them."""
     dk: Tensor
     dv: Tensor
     dbias: Tensor | None = None
@@ -115,7 +131,10 @@ class Gradients(NamedTuple):
 
 
 class Backend(Protocol):
-    """One way to compute attention."""
+    """One way to compute attention.
+
+    One that sets ``GIVES_SUMS`` takes ``sums=True`` in backward, which allows it to give ``Sums``.
+    """
 
     FEATURES: frozenset[str]
     """The names of ``AttentionProblem.features`` that it has; any other is declined for it.
