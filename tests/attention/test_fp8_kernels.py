@@ -9,8 +9,9 @@ import torch
 pytest.importorskip("triton")
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
-from lamina.kernels.attention.fp8 import calls
+from lamina.kernels.attention.fp8 import calls, specs, units
 from lamina.planning.fp8_attention import loses
+from lamina.pytorch.attention import centring
 from lamina.pytorch.attention.backends import fp8, reference
 from lamina.pytorch.attention.backends.fp8_batch import Fp8Batch
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
@@ -50,9 +51,16 @@ def assert_matches_the_emulation(problem, inputs):
     return results
 
 
-@pytest.mark.parametrize("size", [128, 64])
+@pytest.mark.parametrize(
+    ("size", "keeps"),
+    [
+        (128, True),
+        (64, False),
+        *[pytest.param(*case, marks=pytest.mark.gpu) for case in ((128, False), (64, True))],
+    ],
+)
 @pytest.mark.slow
-def test_every_copy_holds_the_emulated_values(kernel_device, size):
+def test_every_copy_holds_the_emulated_values(kernel_device, size, keeps):
     """ptxas has corrupted transposed FP8 stores before."""
     problem, inputs = (
         PACKED._replace(qk_size=size, v_size=size),
@@ -68,7 +76,7 @@ def test_every_copy_holds_the_emulated_values(kernel_device, size):
             torch.zeros(b.shape, dtype=torch.bfloat16, device=kernel_device) for b in spec.outputs
         ]
 
-    results = calls.forward(spy, problem, inputs.sizes(problem), 2, inputs)
+    results = calls.forward(spy, problem, inputs.sizes(problem), 2, inputs, keeps)
     calls.backward(spy, problem, inputs.sizes(problem), 2, inputs, results, inputs.q)
     forward, backward = given.values()
     q, k, v = (t.float().transpose(0, 1)[None] for t in inputs[:3])
@@ -100,6 +108,17 @@ def test_every_copy_holds_the_emulated_values(kernel_device, size):
     dout = rows(backward["dout"], units[3])
     assert torch.equal(rows(backward["dout_transposed"], units[3], 8192 // size), dout)
     assert error(dout, batch.plain_q) < 1e-4
+
+
+def test_centring_leaves_each_row_its_probabilities(kernel_device):
+    inputs = packed((0, 70, 9), kernel_device)
+    sizes = inputs.sizes(PACKED)
+    spec = units.survey_spec(*specs.tokens_of(PACKED, sizes), *[t.stride() for t in inputs[:2]])
+    records, _ = launch(spec, *inputs[:2], *[inputs.cu_q] * 4)
+    lse = reference.forward(PACKED, inputs).lse
+    centred, shifted = centring.centred(PACKED, inputs, lse, records)
+    assert centred.k[..., 7].abs().max() < 5 < inputs.k[..., 7].min() + 1
+    assert (shifted - reference.forward(PACKED, centred).lse).abs().max() < 0.02
 
 
 @pytest.mark.hopper

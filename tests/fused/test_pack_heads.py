@@ -120,6 +120,7 @@ def attention_step(device, layout, normed, recipe=None, backend=None, **options)
         ("thd", True, None, {"input_layernorm": True}),
         ("sbhd", False, Float8CurrentScaling(fp8_dpa=True), {"fuse_qkv_params": True}),
         ("sbhd", True, DelayedScaling(), {"fuse_qkv_params": True}),
+        ("thd", True, Float8CurrentScaling(fp8_mha=True, fp8_dpa=True), {}),
     ],
 )
 def test_a_layer_packs_once_and_as_before(device, monkeypatch, layout, normed, recipe, options):

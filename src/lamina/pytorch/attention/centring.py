@@ -7,16 +7,35 @@ import torch
 from torch import Tensor
 
 from lamina.common.attention_problem import AttentionProblem
+from lamina.kernels.spec import Buffer
+from lamina.pytorch.attention.backends import fp8
 from lamina.pytorch.attention.backends.fp8_batch import SAMPLED, centre_of
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 from lamina.pytorch.attention.plain import by_heads, tokens_of
 from lamina.pytorch.runtime.device import widen
+from lamina.pytorch.runtime.launch import launch
 
 
 def centred(
-    problem: AttentionProblem, inputs: AttentionInputs, lse: Tensor
+    problem: AttentionProblem, inputs: AttentionInputs, lse: Tensor, records: Tensor
 ) -> tuple[AttentionInputs, Tensor]:
     """The same call, with each sequence's centre taken from its keys and from its ``lse``."""
+    if fp8.emulates(lse.device):
+        return _emulated(problem, inputs, lse)
+    from lamina.kernels.attention.fp8 import centring, specs
+
+    (queries, keys), (q, k) = specs.tokens_of(problem, inputs.sizes(problem)), inputs[:2]
+    spec = centring.centre_spec(keys, k.stride(), Buffer(tuple(k.shape), problem.dtype), 0.0)
+    (k,) = launch(spec, k, None, records, inputs.cu_kv, inputs.starts_kv)
+    spec = centring.centre_spec(
+        queries, q.stride(), queries.lse._replace(zeroed=problem.padded), problem.scale
+    )
+    return inputs._replace(k=k), launch(spec, q, lse, records, inputs.cu_q, inputs.starts_q)[0]
+
+
+def _emulated(
+    problem: AttentionProblem, inputs: AttentionInputs, lse: Tensor
+) -> tuple[AttentionInputs, Tensor]:
     shifted = inputs.k.clone(memory_format=torch.contiguous_format)
     q, k = by_heads(problem, inputs.q), by_heads(problem, shifted)
     centres = _centres(k, inputs.cu_kv, inputs.starts_kv)

@@ -33,11 +33,15 @@ def attention(problem: AttentionProblem, inputs: AttentionInputs) -> Tensors:
 def forward(
     problem: AttentionProblem, tensors: Tensors, needs: Sequence[bool], local: Any
 ) -> tuple[Tensors, Tensors]:
-    """The operator's forward body."""
+    """The operator's forward body.
+
+    ``local`` may be true in self-attention that no tracer sees. FP8 copies are then saved after the
+    other tensors, and q, k and v are not, if the back end has them.
+    """
     inputs = readable(tensors)
     if problem.padded:
         inputs = checked_offsets(problem, inputs)
-    found = (_attend if _has_work(inputs) else _blank)(problem, inputs)
+    found = _attend(problem, inputs, local) if _has_work(inputs) else _blank(problem, inputs)
     if problem.fp8 and problem.needs_grad and found.records is None:  # any back end saves alike
         unused = Buffer(_records_shape(problem, inputs), "float32")
         found = found._replace(records=new_buffer(unused, inputs.q.device))
@@ -50,12 +54,13 @@ def _records_shape(problem: AttentionProblem, inputs: AttentionInputs) -> tuple[
 
 def _results(problem: AttentionProblem, tensors: Tensors, found: Attended) -> tuple[Any, Any]:
     out = found.out.flatten(-2)
-    saved = (*tensors, out, found.lse, found.correction, found.records)[: saved_count(problem)]
+    saved = (*tensors, out, found.lse, found.correction, found.records)[: _saved_count(problem)]
+    if found.copies:
+        saved = None, None, None, *saved[3:], *found.copies
     return (out, found.max_logit), saved if problem.needs_grad else ()
 
 
-def saved_count(problem: AttentionProblem) -> int:
-    """How many tensors forward saves for backward."""
+def _saved_count(problem: AttentionProblem) -> int:
     return _TENSORS + 3 + bool(problem.fp8)
 
 
@@ -66,8 +71,10 @@ def _has_work(inputs: AttentionInputs) -> bool:
     return has_sequences and has_device and min(inputs.q.numel(), inputs.k.numel()) > 0
 
 
-def _attend(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
+def _attend(problem: AttentionProblem, inputs: AttentionInputs, keeps: bool) -> Attended:
     backend = select(problem, inputs.sizes(problem), inputs.q.device)
+    if keeps and backend is fp8 and problem.fp8 == "both" and problem.needs_grad:
+        return fp8.forward(problem, inputs, keeps)
     seen = as_seen_by(backend, problem)
     if inputs.sinks is None or seen.sinks:
         return backend.forward(problem, inputs)
@@ -82,7 +89,11 @@ def backward(
     problem: AttentionProblem, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: Any
 ) -> Tensors:
     """The operator's backward body. If ``local`` is true, dQ may come as ``Sums``."""
-    inputs, (out, lse, correction, *records) = readable(saved[:_TENSORS]), saved[_TENSORS:]
+    tensors, (out, lse, correction, *records) = saved[:_TENSORS], saved[_TENSORS:]
+    if tensors[0] is None:  # beside the copies, only their shapes count
+        q = out.unflatten(-1, (problem.heads, problem.qk_size))
+        tensors = q, *[q[..., : problem.kv_heads, :]] * 2, *tensors[3:]
+    inputs = readable(tensors)
     if not _has_work(inputs):
         return blank_grads(problem, saved, grads, needs, local)
     if problem.padded:
@@ -91,7 +102,7 @@ def backward(
     (out, dout), lse = by_head(problem, out, grads[0], correction), lse.contiguous()
     if problem.fp8 == "forward":
         if select(problem, inputs.sizes(problem), out.device) is fp8:
-            inputs, lse = centred(problem, inputs, lse)
+            inputs, lse = centred(problem, inputs, lse, records[0].contiguous())
         problem = problem._replace(fp8="", forced="" if problem.forced == "fp8" else problem.forced)
     backend = select(problem, inputs.sizes(problem), out.device)
     dsinks = None

@@ -37,29 +37,31 @@ def _forward(
 ) -> tuple[Tensors, Tensors]:
     own, (split, problem, packs) = tensors[:_OWN], options
     qkv, kept = heads.forward(split, own, needs if packs else (), None)
-    outputs, saved = attend(problem, (*qkv, *tensors[_OWN:]), (*_QKV, *needs[_OWN:]), None)
-    if saved and heads.gives_views(split, own):  # which backward takes again
-        saved = own[0], None, None, *saved[3:]
-    elif saved and not packs and own[_WEIGHTS] is not None:  # it holds the norms' inputs and v
+    outputs, saved = attend(problem, (*qkv, *tensors[_OWN:]), (*_QKV, *needs[_OWN:]), not packs)
+    if not saved:
+        return outputs, ()
+    if not packs and own[_WEIGHTS] is not None:  # it holds the norms' inputs and v
         saved, kept = (*saved[:2], None, *saved[3:]), (*kept, own[0])
-    return outputs, (*saved, *kept) if saved else ()
+    elif saved[0] is not None and heads.gives_views(split, own):  # which backward takes again
+        saved = own[0], None, None, *saved[3:]
+    return outputs, (*kept, *[None] * (heads.MOST_SAVED - len(kept)), *saved)
 
 
 def _backward(
     attend: Any, options: Options, saved: Tensors, grads: Tensors, needs: Sequence[bool], _: None
 ) -> Tensors:
-    (split, problem, packs), count = options, attention.saved_count(options.problem)
-    q, k, v, *rest = saved[:count]
-    if k is None:
+    split, problem, packs = options
+    kept, (q, k, v, *rest) = saved[: heads.MOST_SAVED], saved[heads.MOST_SAVED :]
+    if q is not None and k is None:
         q, k, v = heads.forward(split, (q, *_BARE), needs, None)[0]
-    elif v is None:
-        v = heads.values_of(saved[-1], split)
+    elif q is not None and v is None:
+        v = heads.values_of(kept, split)
     takes_sums = not packs and split.size in WHOLE_HEADS
     found = attend(problem, (q, k, v, *rest), grads, (*_QKV, *needs[_OWN:]), takes_sums)
     if packs:
-        return *heads.backward(split, saved[count:], found[:3], needs, None), *found[3:]
+        return *heads.backward(split, kept, found[:3], needs, None), *found[3:]
     dq, gains = found[0] if isinstance(found[0], Sums) else (found[0].contiguous(), None)
-    return *heads.parts_of(split, saved[count:], (dq, *found[1:3]), gains), *found[3:]
+    return *heads.parts_of(split, kept, (dq, *found[1:3]), gains), *found[3:]
 
 
 def _after(node: Any, weight: Tensor | None) -> Tensor | None:
@@ -98,7 +100,7 @@ class _Projected(Operator):
         packing, parts = Packing(split.rope.groups, scale, split.q_norm), Parts(*found[:_PARTS])
         grad, weights = Unpacked(grads[0].shape[:-1], parts, packing), heads.NO_WEIGHTS
         if parts.source is not None:
-            given = heads.Given(*saved[attention.saved_count(problem) : -1])
+            given = heads.Given(*saved[: len(heads.Given._fields)])
             gammas = grad.gamma_grad(0, given.q_gamma), grad.gamma_grad(1, given.k_gamma)
             weights = heads.Weights(q_gamma=gammas[0], k_gamma=gammas[1])
         return grad, *heads.NO_TABLES, *weights, *found[_PARTS:]

@@ -28,6 +28,7 @@ from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
 _NO_NORM = Norm(False, 0.0, 0.0)
 _GIVEN = len(Given._fields)
+MOST_SAVED = _GIVEN + len(Kept._fields)
 
 
 class Split(NamedTuple):
@@ -176,9 +177,9 @@ def parts_of(split: Split, saved: Tensors, grads: Tensors, gains: Tensor | None)
     return parts._replace(source=source, q_gamma=q_gamma, k_gamma=k_gamma, shares=shares)
 
 
-def values_of(projected: Tensor, split: Split) -> Tensor:
-    """v, in place."""
-    grouped = _by_head(projected, split).unflatten(-2, (split.rope.groups, -1))
+def values_of(saved: Tensors, split: Split) -> Tensor:
+    """v, as a view of the projection among what :func:`parts_of` takes."""
+    grouped = _by_head(saved[_GIVEN], split).unflatten(-2, (split.rope.groups, -1))
     return grouped[..., -split.rope.kv_heads :, :].flatten(-3, -2)
 
 

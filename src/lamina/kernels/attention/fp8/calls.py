@@ -1,6 +1,7 @@
 """The launches that make up forward and backward, with the conventions of ``hopper.calls``.
 
-Backward casts q, k and v again, to the same bytes, so that no copy is kept in between.
+Forward may give the copies that backward reads, to be kept in place of q, k and v. Otherwise
+backward casts those again, to the same bytes.
 """
 
 from typing import Any
@@ -22,36 +23,48 @@ from lamina.kernels.spec import Buffer
 
 
 def _cast(
-    launch: Launch, problem: AttentionProblem, sizes: Sizes, inputs: Any, records: Any, lse: Any
+    launch: Launch,
+    problem: AttentionProblem,
+    sizes: Sizes,
+    inputs: Any,
+    records: Any,
+    *wanted: bool,
 ) -> tuple[Any, Any]:
-    """What the passes give of q, and of k and v. Forward, which has no ``lse``, measures first."""
-    (queries, keys), (q, k, v), back = tokens_of(problem, sizes), inputs[:3], lse is not None
+    """The factors of forward with its first ``lse``, and the copies for backward, as ``wanted``."""
+    (queries, keys), (q, k, v), measures = tokens_of(problem, sizes), inputs[:3], wanted[0]
     q_offsets, kv_offsets = (inputs.cu_q, inputs.starts_q), (inputs.cu_kv, inputs.starts_kv)
-    if not back:
+    if measures:
         launch(raise_spec(keys, k.stride(), K.value), k, records, *kv_offsets)
         launch(raise_spec(keys, v.stride(), V.value), v, records, *kv_offsets)
-    of_keys = launch(keys_spec(keys, k.stride(), v.stride(), back), k, v, records, *kv_offsets)
-    if not back:
+    spec = keys_spec(keys, k.stride(), v.stride(), *wanted)
+    k, v_transposed, v, k_transposed = launch(spec, k, v, records, *kv_offsets)
+    if measures:
         launch(raise_spec(queries, q.stride(), Q.value), q, records, *q_offsets)
-    spec = queries_spec(queries, q.stride(), problem.scale, back)
-    return launch(spec, q, lse, records, *q_offsets), of_keys
+    spec = queries_spec(queries, q.stride(), problem.scale, *wanted)
+    q, lse, q_transposed, shifts = launch(spec, q, records, *q_offsets)
+    return (q, k, v_transposed, lse), (q, q_transposed, shifts, k, v, k_transposed)
 
 
 def forward(
-    launch: Launch, problem: AttentionProblem, sizes: Sizes, processors: int, inputs: Any
-) -> tuple[Any, Any, Any]:
-    """``out``, ``lse``, and the records that backward needs."""
+    launch: Launch,
+    problem: AttentionProblem,
+    sizes: Sizes,
+    processors: int,
+    inputs: Any,
+    keeps: bool = False,
+) -> tuple[Any, ...]:
+    """``out``, ``lse``, the records that backward needs and, if it ``keeps``, the copies."""
     planner, main = forward_specs(problem, sizes, processors)
     spec = survey_spec(*tokens_of(problem, sizes), inputs.q.stride(), inputs.k.stride())
     offsets = inputs.cu_q, inputs.starts_q, inputs.cu_kv, inputs.starts_kv
     records, counter = launch(spec, inputs.q, inputs.k, *offsets)
-    (q, lse, _, _), (k, v, _) = _cast(launch, problem, sizes, inputs, records, None)
+    (q, k, v, lse), copies = _cast(launch, problem, sizes, inputs, records, True, keeps)
     plan = launch(planner, inputs.cu_q, None, inputs.cu_kv, None)[0] if planner else None
     (out,) = launch(main, q, k, v, records, inputs.starts_q, inputs.starts_kv, plan, counter, lse)
     if planner:
         shape = (sizes.batch, sizes.q_rows, problem.heads, problem.v_size)
         launch(clear_spec(problem.q_format, *shape), out, None, lse, inputs.cu_q, inputs.starts_q)
-    return out, lse, records
+    return out, lse, records, *(copies if keeps else ())
 
 
 def _differentiate(
@@ -60,22 +73,26 @@ def _differentiate(
     sizes: Sizes,
     processors: int,
     inputs: Any,
-    results: tuple[Any, Any, Any],
+    results: tuple[Any, ...],
     dout: Any,
 ) -> tuple[Any, Any, Any, Any]:
-    """The sums for dQ, the records, and the lanes of dK and dV. The copies are freed on return."""
-    (out, lse, kept), queries = results, tokens_of(problem, sizes)[0]
+    """The sums for dQ, the records, and the lanes of dK and dV. New copies are freed on return."""
+    (out, lse, kept, *copies), queries = results, tokens_of(problem, sizes)[0]
     planner, main = backward_specs(problem, sizes, processors)
     records, counter = launch(copy_spec(kept.shape[0]), kept)
+    q, q_transposed, shifts, *of_keys = (
+        copies or _cast(launch, problem, sizes, inputs, records, False, True)[1]
+    )
     offsets = inputs.cu_q, inputs.starts_q
     launch(raise_spec(queries, dout.stride(), DOUT.value), dout, records, *offsets)
     spec = gradient_spec(queries, dout.stride())
-    dout, dout_transposed, delta = launch(spec, dout, out, records, *offsets)
-    (q, lse, q_transposed, sums), of_keys = _cast(launch, problem, sizes, inputs, records, lse)
+    dout, dout_transposed, delta, lse, sums = launch(
+        spec, dout, out, lse, shifts, records, *offsets
+    )
     plan = launch(planner, inputs.cu_kv, None, inputs.cu_q, None)[0] if planner else None
-    copies = q, dout, q_transposed, dout_transposed, lse, delta, *of_keys
+    factors = q, dout, q_transposed, dout_transposed, lse, delta, *of_keys
     starts = inputs.starts_q, inputs.starts_kv
-    dk, dv, _ = launch(main, *copies, records, *starts, plan, counter, sums)
+    dk, dv, _ = launch(main, *factors, records, *starts, plan, counter, sums)
     return sums, records, dk, dv
 
 
@@ -85,7 +102,7 @@ def backward(
     sizes: Sizes,
     processors: int,
     inputs: Any,
-    results: tuple[Any, Any, Any],
+    results: tuple[Any, ...],
     dout: Any,
     gives_sums: bool = False,
 ) -> tuple[Any, Any, Any]:

@@ -2,7 +2,8 @@
 
 FP8 products want both factors contiguous along the sum, so some copies are transposed: in chunks of
 tokens, each ``[size, chunk]``. Within each 16, tokens are in the order in which a warpgroup's
-registers hold the other factor.
+registers hold the other factor. ptxas corrupts a transposed copy that shares its conversion with
+another (see ``quantize.emit``), so a factor ``one`` keeps them apart.
 """
 
 import math
@@ -29,6 +30,7 @@ from lamina.kernels.attention.fp8.units import (
     by_channel,
     centred,
     find_part,
+    in_lse,
     load_part,
 )
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
@@ -92,14 +94,13 @@ def _reversed() -> tl.tensor:
 @triton.jit(do_not_specialize=VARYING)
 def _cast_queries(
     q: tl.tensor,
-    lse: tl.tensor,
     records: tl.tensor,
     cu: tl.tensor,
     starts: tl.tensor,
     rotated: tl.tensor,
-    by_row: tl.tensor,
+    lse: tl.tensor,
     transposed: tl.tensor,
-    sums: tl.tensor,
+    shifts: tl.tensor,
     strides: tl.tuple,
     scale: tl.tensor,
     mantissa: tl.tensor,
@@ -113,20 +114,13 @@ def _cast_queries(
     part = find_part(_reversed(), cu, starts, sequences, rows, blocks, heads, group)
     if part.live:
         i = tl.arange(0, ROWS)
-        in_lse = (part.batch * heads + part.head) * rows + part.row + i
         x = load_part(q, strides, part, SIZE)
-        if lse is not None:
-            total = tl.load(lse + in_lse, i < part.count, -float("inf"))
-            tl.store(sums + _at(part, SIZE), 0.0)
         gain, balance = 1 / _unit(records, part, Q), by_channel(records, part, Q_BALANCE, SIZE)
         shift = tl.sum(x * by_channel(records, part, CENTRE, SIZE), 1) * scale
-        if lse is None:
-            tl.store(by_row + in_lse, shift, i < part.count)
-        else:
-            # The rounding of a huge one could overflow the probabilities, so it errs high.
-            error = (tl.abs(total) + tl.abs(shift)) / 2**21
-            less = (total - shift + tl.where(error > 1, error, 0.0)) * _LOG2_E - _LOG2_TOP
-            tl.store(by_row + part.place + i, tl.where(total == -float("inf"), float("inf"), less))
+        if lse is not None:
+            tl.store(lse + in_lse(part, heads, rows), shift, i < part.count)
+        if transposed is not None:
+            tl.store(shifts + part.place + i, shift)
             _store_transposed(transposed, x * gain, part, STEP_ELEMENTS // SIZE)
         mixed = _rotated(x * (gain * balance)) * mantissa
         tl.store(rotated + _at(part, SIZE), mixed.to(rotated.dtype.element_ty))
@@ -140,21 +134,16 @@ def split_scale(scale: float) -> tuple[float, float]:
 
 @cached_spec
 def queries_spec(
-    queries: Tokens, strides: tuple[int, ...], scale: float, backward: bool
+    queries: Tokens, strides: tuple[int, ...], scale: float, forward: bool, backward: bool
 ) -> KernelSpec:
-    """Takes q, in backward ``lse``, then the records and the offsets.
+    """Takes q, the records and the offsets, and gives the rotated copy.
 
-    It gives the rotated copy and, in forward, what centring the keys takes from ``lse``. Backward
-    gets what to take from the scores to leave ``log2(TOP * P)``, a transposed copy, and zeros to
-    add dQ to.
+    What centring the keys takes from each row's scores follows for ``forward``, laid out like
+    ``lse``. For ``backward``, a transposed copy follows, and the same numbers laid out like a copy.
     """
     copy = Buffer((queries.places, queries.size), _E4M3)
-    outputs: tuple[Buffer | None, ...]
-    if backward:
-        outputs = copy, Buffer(copy.shape[:1], "float32"), copy, Buffer(copy.shape, "float16")
-    else:
-        lse = (queries.sequences, queries.heads, queries.rows)[queries.layout == "thd" :]
-        outputs = copy, Buffer(lse, "float32"), None, None
+    later = (copy, Buffer(copy.shape[:1], "float32")) if backward else (None, None)
+    outputs = copy, queries.lse if forward else None, *later
     steps = row_strides(queries.layout, strides)
     return queries.launch(
         _cast_queries, outputs, strides=steps, scale=scale, mantissa=split_scale(scale)[0]
@@ -169,10 +158,12 @@ def _cast_keys(
     cu: tl.tensor,
     starts: tl.tensor,
     rotated: tl.tensor,
+    v_transposed: tl.tensor,
     values: tl.tensor,
     transposed: tl.tensor,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
+    one: tl.tensor,
     sequences: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
@@ -185,9 +176,9 @@ def _cast_keys(
         x, y = load_part(k, k_strides, part, SIZE), load_part(v, v_strides, part, SIZE)
         x = centred(x, records, part) * (1 / _unit(records, part, K))
         y *= 1 / _unit(records, part, V)
-        if transposed is None:
-            _store_transposed(values, y, part, BLOCK)
-        else:
+        if v_transposed is not None:
+            _store_transposed(v_transposed, y * one, part, BLOCK)
+        if transposed is not None:
             tl.store(values + _at(part, SIZE), y.to(values.dtype.element_ty))
             _store_transposed(transposed, x, part, 64, True)
         mixed = _rotated(x * by_channel(records, part, K_BALANCE, SIZE))
@@ -196,17 +187,22 @@ def _cast_keys(
 
 @cached_spec
 def keys_spec(
-    keys: Tokens, k_strides: tuple[int, ...], v_strides: tuple[int, ...], backward: bool
+    keys: Tokens,
+    k_strides: tuple[int, ...],
+    v_strides: tuple[int, ...],
+    forward: bool,
+    backward: bool,
 ) -> KernelSpec:
     """Takes k, v, the records and the offsets.
 
-    It gives rotated keys and transposed values; or in backward rotated keys, values, and transposed
-    keys.
+    It gives rotated keys; for ``forward``, transposed values; and for ``backward``, values and
+    transposed keys.
     """
     copy = Buffer((keys.places, keys.size), _E4M3)
     return keys.launch(
         _cast_keys,
-        (copy, copy, copy if backward else None),
+        tuple(copy if wanted else None for wanted in (True, forward, backward, backward)),
+        one=1.0,
         k_strides=row_strides(keys.layout, k_strides),
         v_strides=row_strides(keys.layout, v_strides),
     )
@@ -216,12 +212,16 @@ def keys_spec(
 def _cast_gradient(
     dout: tl.tensor,
     out: tl.tensor,
+    lse: tl.tensor,
+    shifts: tl.tensor,
     records: tl.tensor,
     cu: tl.tensor,
     starts: tl.tensor,
     plain: tl.tensor,
     transposed: tl.tensor,
     delta: tl.tensor,
+    subtrahends: tl.tensor,
+    sums: tl.tensor,
     strides: tl.tuple,
     one: tl.tensor,
     sequences: tl.tensor,
@@ -234,21 +234,34 @@ def _cast_gradient(
     part = find_part(_reversed(), cu, starts, sequences, rows, blocks, heads, group)
     if part.live:
         x, y = load_part(dout, strides, part, SIZE), load_part(out, strides, part, SIZE)
-        gain = 1 / _unit(records, part, DOUT)
+        i = tl.arange(0, ROWS)
+        logs = tl.load(lse + in_lse(part, heads, rows), i < part.count, -float("inf"))
+        shift, gain = tl.load(shifts + part.place + i), 1 / _unit(records, part, DOUT)
+        tl.store(sums + _at(part, SIZE), 0.0)
+        # The rounding of a huge one could overflow the probabilities, so it errs high.
+        error = (tl.abs(logs) + tl.abs(shift)) / 2**21
+        less = (logs - shift + tl.where(error > 1, error, 0.0)) * _LOG2_E - _LOG2_TOP
+        tl.store(subtrahends + part.place + i, tl.where(logs == -float("inf"), float("inf"), less))
         encoded = (x * gain).to(plain.dtype.element_ty)
         tl.store(plain + _at(part, SIZE), encoded)
         # From the rounded gradient, so that it cancels dP where one key has all the weight.
         total = tl.sum(encoded.to(tl.float32) * y, 1) * (DS_GAIN / TOP) / _unit(records, part, V)
-        tl.store(delta + part.place + tl.arange(0, ROWS), total)
-        # ptxas corrupts a transposed copy that shares its conversion; see quantize/emit.py.
+        tl.store(delta + part.place + i, total)
         _store_transposed(transposed, x * (gain * one), part, STEP_ELEMENTS // SIZE)
 
 
 @cached_spec
 def gradient_spec(queries: Tokens, strides: tuple[int, ...]) -> KernelSpec:
-    """Takes ``dout``, ``out``, the records and the offsets; gives both copies and the row sums."""
-    copy = Buffer((queries.places, queries.size), _E4M3)
-    outputs = copy, copy, Buffer(copy.shape[:1], "float32")
+    """Takes ``dout``, ``out``, ``lse``, the queries' shifts, the records and the offsets.
+
+    It gives both copies, the row sums, what to take from the scores to leave ``log2(TOP * P)``, and
+    zeros to add dQ to.
+    """
+    copy, by_row = (
+        Buffer((queries.places, queries.size), _E4M3),
+        Buffer((queries.places,), "float32"),
+    )
+    outputs = copy, copy, by_row, by_row, Buffer(copy.shape, "float16")
     return queries.launch(
         _cast_gradient, outputs, strides=row_strides(queries.layout, strides), one=1.0
     )

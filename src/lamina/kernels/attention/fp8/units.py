@@ -44,6 +44,11 @@ class Tokens(NamedTuple):
         """The rows of a copy, over all heads."""
         return self.heads * self.blocks * BLOCK.value
 
+    @property
+    def lse(self) -> Buffer:
+        """A number for each row of each head."""
+        return Buffer((self.sequences, self.heads, self.rows)[self.layout == "thd" :], "float32")
+
     def launch(self, kernel: Any, outputs: tuple[Buffer | None, ...], **more: Any) -> KernelSpec:
         """A pass with a program for every ``ROWS`` rows of a copy."""
         scalars = {"sequences": self.sequences, "rows": self.rows, "blocks": self.blocks}
@@ -122,6 +127,12 @@ def load_part(x: tl.tensor, strides: tl.tuple, part: Part, SIZE: tl.constexpr) -
     x += part.batch * batch_stride + part.head.to(tl.int64) * head_stride
     at = (part.row + i).to(tl.int64) * row_stride + tl.arange(0, SIZE)[None, :]
     return tl.load(x + at, i < part.count, 0.0).to(tl.float32)
+
+
+@triton.jit
+def in_lse(part: Part, heads: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The places of the part's rows in ``lse``."""
+    return (part.batch * heads + part.head) * rows + part.row + tl.arange(0, ROWS)
 
 
 @triton.jit

@@ -24,21 +24,22 @@ from lamina.pytorch.runtime.self_check import require_near, self_check
 FEATURES, GIVES_SUMS = fp8_attention.FEATURES, True
 
 
-def _emulates(device: torch.device) -> bool:
+def emulates(device: torch.device) -> bool:
+    """Whether plain PyTorch stands in for the kernels."""
     return device.type == "cpu" and capabilities(device).capability != (9, 0)
 
 
 def unavailable(device: torch.device) -> str:
     """A GPU needs what ``hopper`` needs."""
-    return "" if _emulates(device) else backends.unavailable("hopper", device)
+    return "" if emulates(device) else backends.unavailable("hopper", device)
 
 
 def declines(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> list[str]:
     """What the kernels lack, and on a GPU the calls for which they are slower, unless forced."""
     if not problem.fp8:
         return ["it needs an autocast region whose recipe has fp8_dpa or fp8_mha"]
-    reasons = fp8_attention.lacks(problem, sizes, _emulates(device))
-    if reasons or _emulates(device):
+    reasons = fp8_attention.lacks(problem, sizes, emulates(device))
+    if reasons or emulates(device):
         return reasons
     if not problem.forced and (reasons := fp8_attention.loses(problem, sizes)):
         return reasons
@@ -50,15 +51,15 @@ def _try(problem: AttentionProblem, device: torch.device) -> None:
     require_near(*compare("fp8", problem, device), fp8_attention.TOLERANCE)
 
 
-def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
-    """Attend."""
-    if _emulates(inputs.q.device):
+def forward(problem: AttentionProblem, inputs: AttentionInputs, keeps: bool = False) -> Attended:
+    """Attend. If it ``keeps``, the kernels also give the copies that their backward reads."""
+    if emulates(inputs.q.device):
         return reference.forward(problem, inputs, Fp8Batch)
     from lamina.kernels.attention.fp8 import calls
 
     sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
-    out, lse, records = calls.forward(launch, problem, sizes, processors, inputs)
-    return Attended(out, lse, records=records)
+    out, lse, records, *copies = calls.forward(launch, problem, sizes, processors, inputs, keeps)
+    return Attended(out, lse, records=records, copies=tuple(copies))
 
 
 def backward(
@@ -68,18 +69,21 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     records: Tensor | None = None,
+    *copies: Tensor,
     sums: bool = False,
 ) -> Gradients:
     """The gradients of q, k and v. ``out`` and ``lse`` must cover these keys and no others.
 
-    Without forward's ``records``, forward runs again.
+    Without forward's ``records``, forward runs again. With its ``copies``, only the shapes of q, k
+    and v count.
     """
-    if _emulates(inputs.q.device):
+    if emulates(inputs.q.device):
         return reference.backward(problem, inputs, out, lse, dout, Fp8Batch)
     from lamina.kernels.attention.fp8 import calls
 
     sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
-    results = out, lse, forward(problem, inputs).records if records is None else records
+    records = forward(problem, inputs).records if records is None else records
+    results = out, lse, records, *copies
     sums = sums and not problem.padded
     dq, dk, dv = calls.backward(launch, problem, sizes, processors, inputs, results, dout, sums)
     if sums:
