@@ -12,7 +12,7 @@ import triton.language as tl
 from lamina.common.formats import Usage
 from lamina.common.prologue import Norm
 from lamina.common.rope_problem import RopeProblem
-from lamina.kernels.quantize.emit import VARYING, _column_sums, emit, is_needless, producer_spec
+from lamina.kernels.quantize.emit import VARYING, column_sums, emit, is_needless, producer_spec
 from lamina.kernels.rope import pair_turns, position_of
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
@@ -91,7 +91,7 @@ def _through_norm(
     inverse = tl.where(real, inverse, 0.0)
     x, y = x * inverse, y * inverse
     for which in tl.static_range(HALF // 64):
-        share = _column_sums(_tile(dx * x, dy * y, which))
+        share = column_sums(_tile(dx * x, dy * y, which))
         tl.store(shares + which * 128 + tl.arange(0, 128)[None, :], share, is_tile)
     gamma += tl.arange(0, HALF)[None, :]
     dx *= tl.load(gamma).to(tl.float32) + gamma_offset

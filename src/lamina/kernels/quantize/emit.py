@@ -93,7 +93,7 @@ def _column_scales(
 
 
 @triton.jit
-def _column_sums(values: tl.tensor) -> tl.tensor:
+def column_sums(values: tl.tensor) -> tl.tensor:
     """A row of sums. ``tl.sum`` across warps would spend longer on bank conflicts than on loads."""
     values = tl.sum(values.reshape(values.shape[0] // 32, 32, 128), 0)
     values = values.T.reshape(128, 2, 2, 2, 2, 2)
@@ -165,7 +165,7 @@ def emit(
     if plain is not None:
         tl.store(plain + rows * total_width + at, values.to(plain.dtype.element_ty), real)
     if sums is not None:
-        tl.store(sums + tile_row * total_width + at, _column_sums(values), columns < width)
+        tl.store(sums + tile_row * total_width + at, column_sums(values), columns < width)
     if rowwise is None and columnwise is None:
         if measured is not None:
             record_amax(measured, values)

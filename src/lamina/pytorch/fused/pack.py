@@ -112,7 +112,7 @@ class Unpacked(_Later):
 
 def _sides(packed: Tensor, parts: Parts, packing: Packing) -> tuple[Tensor, ...]:
     """The columns of q, k and v, each as ``[rows, groups, heads, size]``."""
-    counts = [part.shape[2] // packing.groups for part in parts[:3]]  # type: ignore[union-attr]
+    counts = [part.shape[2] // packing.groups for part in parts[:3]]
     return packed.view(-1, packing.groups, sum(counts), parts.q.shape[3]).split(counts, 2)
 
 

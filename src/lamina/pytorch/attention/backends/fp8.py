@@ -59,7 +59,7 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs, keeps: bool = Fa
 
     sizes, processors = inputs.sizes(problem), capabilities(inputs.q.device).processors
     out, lse, records, *copies = calls.forward(launch, problem, sizes, processors, inputs, keeps)
-    return Attended(out, lse, records=records, copies=tuple(copies))
+    return Attended(out, lse, records=records, copies=copies or None)
 
 
 def backward(

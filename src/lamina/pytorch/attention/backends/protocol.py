@@ -96,7 +96,7 @@ class Attended(NamedTuple):
     near -1e9. The caller multiplies ``dout`` by it."""
     records: Tensor | None = None
     """Float32 ``[b * g, FP8_RECORD]``: scales that the FP8 kernels' backward is to be given."""
-    copies: tuple[Tensor, ...] = ()
+    copies: Any = None
     """If they were asked for: FP8 forms of q, k and v, which that backward reads in their place."""
 
 
