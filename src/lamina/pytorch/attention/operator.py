@@ -16,7 +16,7 @@ from lamina.pytorch.attention.offsets import checked_offsets, cut_offsets
 from lamina.pytorch.attention.rows import scale_rows, sink_grad
 from lamina.pytorch.runtime.device import runs_kernels
 from lamina.pytorch.runtime.launch import new_buffer
-from lamina.pytorch.runtime.operator import Operator, Tensors
+from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
 _TENSORS = len(AttentionInputs._fields)
 _SINKS = AttentionInputs._fields.index("sinks")
@@ -27,7 +27,9 @@ def attention(problem: AttentionProblem, inputs: AttentionInputs) -> Tensors:
 
     q, k and v may have any strides, and offsets may be sized for a larger batch.
     """
-    return attention_operator(problem, *inputs)
+    q, k = inputs[:2]
+    keeps = problem.fp8 == "both" and not is_traced(q) and q.shape[:-2] == k.shape[:-2]
+    return (_keeping_copies if keeps else attention_operator)(problem, *inputs)
 
 
 def forward(
@@ -35,8 +37,8 @@ def forward(
 ) -> tuple[Tensors, Tensors]:
     """The operator's forward body.
 
-    ``local`` may be true in self-attention that no tracer sees. FP8 copies are then saved after the
-    other tensors, and q, k and v are not, if the back end has them.
+    ``local`` may be true if q and k have as many rows, and no tracer is watching. If the back end
+    has FP8 copies, those are then saved after the other tensors, and q, k and v are not.
     """
     inputs = readable(tensors)
     if problem.padded:
@@ -177,4 +179,11 @@ def blank_grads(
 
 attention_operator = Operator(
     "attention", AttentionProblem, forward, backward, 2, fakes=(blank_forward, blank_grads)
+)
+_keeping_copies = Operator(
+    "fp8_attention",
+    AttentionProblem,
+    lambda *given: forward(given[0], given[1], given[2], True),
+    backward,
+    2,
 )
