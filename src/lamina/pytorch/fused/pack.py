@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from lamina import kernels
 from lamina.common.prologue import Norm
@@ -77,8 +76,14 @@ class _Later(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(_Later, _Later._values, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        return func(*_read(args), **{name: _read(x) for name, x in (kwargs or {}).items()})
+
+
+def _read(x: Any) -> Any:
+    """An operator's argument with values for each ``_Later``. A tree map would be far slower."""
+    if isinstance(x, list | tuple):
+        return [*map(_read, x)]
+    return x._values() if isinstance(x, _Later) else x
 
 
 class Unpacked(_Later):
