@@ -28,6 +28,8 @@ from lamina.bench.megatron import LENGTH, MICROBATCHES, RECIPES, VOCABULARY, WOR
 from lamina.bench.workers import serve
 
 Step = Callable[[], torch.Tensor]
+_SETTLING = 2.0
+"""The seconds of untimed steps, in which Lamina records and captures the calls that repeat."""
 _LLAMA = {
     "normalization": "RMSNorm",
     "activation_func": torch.nn.functional.silu,
@@ -110,7 +112,7 @@ class Contender:
     workload = ""
 
     def build(self, workload: str, recipe: str) -> dict[str, float]:
-        """Replace the model, and give the peak memory and the loss of its third step."""
+        """Replace the model, and give the loss of its third step and the peak memory from then on."""
         vars(self).pop("step", None)
         if workload != self.workload:  # else its compiled functions would become general and slower
             torch.compiler.reset()
@@ -120,6 +122,7 @@ class Contender:
         for _ in range(3):
             torch.cuda.reset_peak_memory_stats()
             loss = self.step().item()
+        self.time(_SETTLING)
         return {"peak GiB": torch.cuda.max_memory_allocated() / 2**30, "loss": loss}
 
     def time(self, seconds: float) -> dict[str, float]:
