@@ -100,7 +100,8 @@ def run(
         raise ValueError(
             "this needs compat/: install it, or install Lamina from a checkout with -e"
         )
-    paths = {"": [COMPAT] if COMPAT.is_dir() else []} | ({"TE ": []} if nvidias else {})
+    paths: dict[str, list[Path]] = {"": [COMPAT] if COMPAT.is_dir() else []}
+    paths |= {"TE ": []} if nvidias else {}
     rows = []
     with ExitStack() as stack:
         workers = {
