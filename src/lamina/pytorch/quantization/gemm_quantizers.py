@@ -96,7 +96,9 @@ class GemmQuantizers(NamedTuple):
         if self.precision.gradient is not None:
             if data.dim() == 3:
                 return transpose(operand._replace(data=data[0]), fmt)
-            return operand._replace(data=padded(data, shape[::-1], fmt))
+            if data.stride(1) != 1:  # MXFP8 in a trainer's buffer
+                return operand._replace(data=padded(data, data.shape, fmt))
+            return operand
         return Operand(dequantize(operand)[: shape[0], : shape[1]].to(self.dtype).t())
 
     def _backward(self, usage: Usage, stage: int, slot: int) -> Quantizer:
