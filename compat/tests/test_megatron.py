@@ -255,6 +255,18 @@ def test_a_recomputed_mlp_may_return_its_bias(device, recipe):
     torch.testing.assert_close(*found)
 
 
+def test_a_weight_that_the_layer_would_have_to_gather_is_refused():
+    class Sharded(te.Linear):
+        __module__ = extensions.__name__
+
+        def __init__(self):
+            super().__init__(16, 16)
+            self.weight.is_distributed_weight = True
+
+    with pytest.raises(NotImplementedError, match="distributed_weight"):
+        Sharded()
+
+
 def test_its_inference_layer_gives_the_training_layers_output(device):
     layers = pytest.importorskip("megatron.core.tensor_parallel.inference_layers")
     config = gpt(device).config

@@ -1,9 +1,11 @@
 """What Megatron-Core's subclasses of the layers count on."""
 
+from functools import wraps
 from typing import Any
 
 import torch
 
+from lamina.common.errors import refuse_unbuilt
 from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.quantization.delayed import extra_state
 from lamina.pytorch.quantization.delayed.state import FORWARD_SLOTS, SLOTS
@@ -16,8 +18,21 @@ def _adapt(cls: Any) -> None:
     # It sums the marked gradients itself, and lends these parameters to code that would not.
     cls._trainer_sums = True
     cls.disable_parameter_transpose_cache = property(_casts_always, _set_casts_always)
+    cls.__init__ = _with_whole_weights(cls.__init__)
     if hasattr(cls, "_split_extra_state"):  # its own versions unpickle
         cls._split_extra_state, cls._load_from_state_dict = _split_experts, _load_experts
+
+
+def _with_whole_weights(init: Any) -> Any:
+    """Under GTP, its constructors leave shards that a layer would have to gather."""
+
+    @wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        sharded = any(getattr(p, "is_distributed_weight", False) for p in self.parameters())
+        refuse_unbuilt(**{"distributed_weight, which GTP weight sharding needs": sharded})
+
+    return checked
 
 
 def _casts_always(self: Any) -> bool:
