@@ -112,7 +112,7 @@ class Contender:
     workload = ""
 
     def build(self, workload: str, recipe: str) -> dict[str, float]:
-        """Replace the model, and give the loss of its third step and the peak memory from then on."""
+        """Replace the model, and give the loss of its third step and the peak from then on."""
         vars(self).pop("step", None)
         if workload != self.workload:  # else its compiled functions would become general and slower
             torch.compiler.reset()
