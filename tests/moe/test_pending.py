@@ -79,12 +79,16 @@ def test_any_other_reader_gets_an_ordinary_tensor(permute):
         lambda rows: rows if rows.data_ptr() else None,
         lambda rows: te.ops.ReLU()(rows) - te.ops.ReLU()(-rows),
     ):
-        assert type(rows := run(x)) is not torch.Tensor
+        rows = run(x)
+        assert type(rows) is not torch.Tensor
         y = read(rows)
         assert type(rows) is torch.Tensor and rows.is_contiguous() and torch.equal(y, x)
         x.grad = None
         y.backward(x.detach())
         assert torch.equal(x.grad, x)
+    rows = run(x)
+    with torch.inference_mode():
+        assert torch.equal(rows, run(x)) and not rows.is_inference()
 
 
 def test_rows_do_not_wait_for_a_program_that_changes_their_source(permute):

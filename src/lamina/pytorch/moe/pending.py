@@ -43,9 +43,10 @@ class _Pending(Tensor):
 
 @torch.compiler.disable
 def _fill(tensor: Any) -> None:
-    if type(tensor) is _Pending:  # it may be among the arguments twice
-        with torch.no_grad():
-            values = materialize(rows_for_cast(tensor), tensor.dtype)
+    if type(tensor) is Tensor:  # it is among the arguments twice
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        values = materialize(rows_for_cast(tensor), tensor.dtype)
         tensor.__class__ = Tensor
         del tensor.rows, tensor.stamps
         tensor.data = values
@@ -65,7 +66,7 @@ def produce(rows: Rows, run: Callable[[bool], Tensor]) -> Tensor:
     if is_traced(x) or type(x) is not Tensor or not uses_fp8(current_region().key):
         return run(False)
     sources, kind = _sources(rows), (x.shape[1], x.dtype, x.device, rows.slots, rows.activation)
-    if any(map(Tensor.is_inference, sources)):
+    if torch.is_inference_mode_enabled() or any(map(Tensor.is_inference, sources)):
         return run(False)
     y: Any = run(waits := kind in _CAST)
     if waits:
