@@ -63,6 +63,7 @@ def test_only_launches_and_views_are_recorded(then, recorded):
 def test_a_call_that_allocates_much_is_not_recorded(monkeypatch):
     monkeypatch.setattr(replay, "MOST_BYTES", 47)
     assert runs_of(lambda x: [added(x, x)], lambda x: [2 * x]) == 6
+    assert runs_of(lambda x: [replay.allow(2) or added(x, x)], lambda x: [2 * x]) == 3
 
 
 def test_a_tensor_given_twice_may_later_be_two():

@@ -11,7 +11,7 @@ from lamina.pytorch.fused.dropout import dropout_add
 from lamina.pytorch.fused.norm import normalize, normalize_backward
 from lamina.pytorch.fused.pack import Parts, pack
 from lamina.pytorch.fused.slopes import Slopes
-from lamina.pytorch.linear.forward import run
+from lamina.pytorch.linear.forward import FP8_ALLOWANCE, run
 from lamina.pytorch.linear.plan import (
     Extras,
     GemmSaved,
@@ -30,6 +30,7 @@ from lamina.pytorch.quantization.cast import cast, cast_stacked
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
+from lamina.pytorch.runtime import replay
 from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.operator import Tensors
 
@@ -74,6 +75,8 @@ def backward(
     grad, found = as_matrix(normed_grad), [(None, None)] * count
     if output_grad is not None:
         q = GemmQuantizers.of(plan.recipe_key, plan.dtype, scales, amax, plan.first_gemm)
+        if q.precision.gradient is not None:
+            replay.allow(FP8_ALLOWANCE)
         step = _Pass(plan, q, gemms, saved[end:], main_grads, delayed, own)
         wants = wanted(len(plan.rows), count, needs)
         grad, found = _through_gemms(step, wants, parts or as_matrix(output_grad), grad)

@@ -34,10 +34,13 @@ from lamina.pytorch.quantization.cast import cast, cast_stacked, cast_vector
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers, warn_if_emulated
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
+from lamina.pytorch.runtime import replay
 from lamina.pytorch.runtime.inputs import as_matrix
 from lamina.pytorch.runtime.operator import Tensors
 
 _NOTHING: tuple[Any, Any] = None, None
+FP8_ALLOWANCE = 3
+"""An FP8 call has about so many times the launches of a 16-bit one, for the same memory."""
 
 
 def forward(
@@ -59,6 +62,7 @@ def run(
     q = GemmQuantizers.of(plan.recipe_key, dtype, head.scales, amax, plan.first_gemm)
     if q.precision.input is not None:
         warn_if_emulated(head.x)
+        replay.allow(FP8_ALLOWANCE)
     x: Any = as_matrix(head.x)
     rows, normed, normed_rows, gamma, beta, mean, rstd = x, *[None] * 6
     saved: list[Any] = []

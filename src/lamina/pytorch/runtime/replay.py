@@ -92,7 +92,7 @@ class _Recorder(TorchFunctionMode):
         self.used: dict[int, tuple[int, int]] = {}
         """The first and the last launch that use each tensor."""
         self.zeroed: set[int] = set()
-        self.spoiled, self.bytes = False, 0
+        self.spoiled, self.bytes, self.allowance = False, 0, 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__
@@ -110,7 +110,7 @@ class _Recorder(TorchFunctionMode):
 
     def allocated(self, tensor: Tensor) -> None:
         self.bytes += tensor.nbytes
-        self.spoiled |= self.bytes > MOST_BYTES
+        self.spoiled |= self.bytes > MOST_BYTES * self.allowance
         if self.spoiled:
             self.numbers, self.tensors = {}, []
         else:
@@ -244,6 +244,13 @@ def cancel() -> None:
         raise RuntimeError("a dry run must have no effects")
     if _thread.recorder is not None:
         _thread.recorder.spoiled = True
+
+
+def allow(factor: int) -> None:
+    """Say that the running function has so many launches that it may allocate ``factor`` times
+    as much as others, and still be bound by the host."""
+    if _thread.recorder is not None:
+        _thread.recorder.allowance = factor
 
 
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
