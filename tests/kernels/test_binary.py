@@ -1,6 +1,8 @@
 """Triton's C launcher gets from a bound spec exactly what Triton's own Python would give it."""
 
 import itertools
+import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -111,3 +113,27 @@ def test_descriptors_follow_address_shape_and_tile(gpu, monkeypatch, direct):
     calls += [(moving(60, 3), 512), (moving(50, 3, tile=32), 512)]
     encoded = [check(gpu, spec, Pointer(at), Pointer(32), Pointer(4096)) for spec, at in calls]
     assert encoded == ([2, 0, 1, 1, 2] if direct else [2] * 5)
+
+
+def test_kernels_named_ahead_compile_once_in_other_threads(gpu, monkeypatch, tmp_path):
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    from lamina.kernels import compile_queue
+
+    both, threads, lower = threading.Barrier(3, timeout=60), [], CUDABackend.make_ttir
+
+    def side_by_side(*arguments):
+        threads.append(threading.current_thread())
+        both.wait()  # so a turn has ended with the IR, and not with the binary
+        return lower(*arguments)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CUDABackend, "make_ttir", staticmethod(side_by_side))
+    specs, pointers = [filling(17, block) for block in (16, 32)], (Pointer(256), None, (1, 2))
+    for spec in specs * 2:
+        gpu.binary.compile_ahead(spec, pointers, "alike", nullcontext)
+    compile_queue.claim("another")
+    both.wait()
+    for spec in specs:
+        check(gpu, spec, *pointers)
+    assert len(threads) == 2 and threading.current_thread() not in threads

@@ -5,9 +5,7 @@ Specs that differ only in sizes share a binary, so a new token count costs a dic
 
 import copy
 import inspect
-import os
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from itertools import compress
@@ -19,14 +17,12 @@ from triton.backends.compiler import BaseBackend
 from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.runtime import driver
 
+from lamina.kernels import compile_queue
 from lamina.kernels.spec import KernelSpec, TensorMap
 
 _TYPE_ONLY = False, False, False
 _ANY_NUMBER = 2**40 + 1
 """Triton types this as 64 bits, and assumes nothing else of it."""
-# Most of a compilation runs without the GIL.
-_COMPILERS = [ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "lamina-compile") for _ in range(2)]
-"""Kernels with descriptors take ten times as long as the others, and never queue behind those."""
 _UNUSED = (None,) * (make_tensordesc_arg.__code__.co_argcount - 2)  # later releases take more
 
 
@@ -110,7 +106,6 @@ def _tile(name: str, view: TensorMap) -> Hashable:
 
 
 _binaries: dict[Hashable, _Binary] = {}
-_compiling: dict[Hashable, Future[None]] = {}
 
 
 def _identify(spec: KernelSpec, pointers: int, kinds: Hashable) -> tuple[Hashable, tuple[Any, ...]]:
@@ -140,17 +135,17 @@ def compile_ahead(
 
     def work() -> None:
         with on_device():
+            compile_queue.end_turn_after_ir(spec.kernel, driver.active.get_current_device())
             compiled = compile_spec(spec, tensors)
+            compile_queue.end_turn()
             launcher(compiled.src, compiled.metadata)  # Triton 3.6 builds this with a C compiler
 
-    if key not in _binaries and key not in _compiling:
-        _compiling[key] = _COMPILERS[bool(spec.maps)].submit(work)
+    if key not in _binaries:  # kernels with descriptors take ten times as long as the others
+        compile_queue.add(key, bool(spec.maps), work)
 
 
 def _load(key: Hashable, spec: KernelSpec, tensors: Sequence[Any]) -> _Binary:
-    started = _compiling.pop(key, None)
-    if started is not None and not started.cancel():
-        wait([started])  # if it fails, so does the next line
+    compile_queue.claim(key)
     return _binaries.setdefault(key, _Binary(spec, tensors))
 
 
