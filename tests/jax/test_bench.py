@@ -33,10 +33,10 @@ def test_a_form_of_ragged_dot_that_fails_is_reported(monkeypatch):
     assert ours["speedup"] == peer["ms"] / ours["ms"]
 
 
-def test_the_llama_layer_takes_turns_with_one_of_its_size_in_pytorch(monkeypatch):
+def test_the_llama_layer_takes_turns_with_one_of_its_size_in_pytorch():
     steps = bench.layer_steps(bench.layer_of(LLAMA), LLAMA, BF16)
-    monkeypatch.setattr(bench, "layer_steps", lambda *_: steps)
-    theirs, ours = bench.beside_pytorch(LLAMA, BF16, 1e-3)
+    with bench.pytorch_worker(LLAMA) as worker:
+        theirs, ours = bench.beside_pytorch(worker, steps, 1e-3)
     assert theirs["contender"] == "lamina bf16, PyTorch"
     assert ours["speedup"] == theirs["ms"] / ours["ms"]
     parameters = layer.Contender("lamina bf16", LLAMA, None, None).layer.parameters()

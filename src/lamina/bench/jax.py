@@ -25,7 +25,7 @@ from lamina.jax.primitives.dispatch import KERNELS
 Step = Callable[[], Any]
 Turn = Callable[[int], float]
 """Runs so many calls, and gives the milliseconds of one."""
-GPT = layer_peers.WORKLOADS["gpt"]
+GPT, LLAMA = layer_peers.WORKLOADS["gpt"], layer_peers.WORKLOADS["llama"]
 HIDDEN, FFN, HEADS = GPT[2:5]
 _cudnn = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
 
@@ -119,32 +119,24 @@ def layer_steps(
         return dict(zip(recipes, pool.map(settled, recipes.values()), strict=True))
 
 
-def gpt_steps() -> dict[str, Step]:
-    """The gpt layer, after the same in plain Flax."""
-    with ThreadPoolExecutor(1) as pool:
-        peer = pool.submit(layer_steps, PlainLayer(), GPT, {"flax bf16": None})
-        ours = layer_steps(layer_of(GPT), GPT, RECIPES)
-    return peer.result() | ours
-
-
 def beside_first(workload: str, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
     """The rows of a workload whose first contender is the peer."""
     times = interleaved(_turns(steps), seconds)
     return _rows(workload, times, dict.fromkeys(times, next(iter(times.values()))))
 
 
-def beside_pytorch(
-    shape: layer_peers.Workload, recipes: Mapping[str, Any], seconds: float
-) -> list[report.Row]:
-    """The Llama layer, whose peer is Lamina's layer in PyTorch under the same recipe."""
+def pytorch_worker(shape: layer_peers.Workload) -> subprocess.Popen[str]:
+    """The process that runs Lamina's layer in PyTorch. It ends with its ``with`` block."""
     command = [sys.executable, "-m", "lamina.bench.jax_worker", json_format.dumps(shape)]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, 1, stdin=pipe, stdout=pipe, text=True) as worker:
-        steps = layer_steps(layer_of(shape), shape, recipes)
-        turns: dict[str, Turn] = {}
-        for name, turn in _turns(steps).items():
-            turns |= {f"{name}, PyTorch": partial(_ask, worker, name), name: turn}
-        times = interleaved(turns, seconds)
+    return subprocess.Popen(command, 1, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def beside_pytorch(worker: Any, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
+    """The Llama layer, whose peer is Lamina's layer in PyTorch under the same recipe."""
+    turns: dict[str, Turn] = {}
+    for name, turn in _turns(steps).items():
+        turns |= {f"{name}, PyTorch": partial(_ask, worker, name), name: turn}
+    times = interleaved(turns, seconds)
     return _rows("llama layer", times, {name: times[f"{name}, PyTorch"] for name in steps})
 
 
@@ -203,9 +195,13 @@ def _rows(
 def run(seconds: float, json: Path | None) -> None:
     """Time the workloads, one at a time. "speedup" is the peer's time over this row's."""
     summary: report.Row = {"jax": jax.__version__, "flax": flax.__version__}
-    rows = beside_first("attention 4x4096", attention_steps(), seconds)
-    rows += beside_first("gpt layer", gpt_steps(), seconds)
-    rows += beside_pytorch(layer_peers.WORKLOADS["llama"], RECIPES, seconds)
+    with pytorch_worker(LLAMA) as worker:
+        with ThreadPoolExecutor() as pool:  # all compile before any is timed
+            plain = pool.submit(layer_steps, PlainLayer(), GPT, {"flax bf16": None})
+            gpt, llama = [pool.submit(layer_steps, layer_of(s), s, RECIPES) for s in (GPT, LLAMA)]
+        rows = beside_first("attention 4x4096", attention_steps(), seconds)
+        rows += beside_first("gpt layer", plain.result() | gpt.result(), seconds)
+        rows += beside_pytorch(worker, llama.result(), seconds)
     stateless = {name: recipe for name, recipe in RECIPES.items() if "delayed" not in name}
     for name in ("experts-qwen3", "experts-mixtral"):
         found, notes = beside_ragged_dot(name, te_workloads.WORKLOADS[name], stateless, seconds)
