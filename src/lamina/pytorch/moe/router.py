@@ -97,7 +97,9 @@ def fused_moe_aux_loss(
     if not isinstance(total_num_tokens, Tensor):
         check_count("total_num_tokens", total_num_tokens)
     factor = coeff * num_experts / topk / total_num_tokens / total_num_tokens
-    return (probs * (tokens_per_expert.float() * factor)).sum(dtype=torch.float32)
+    if tokens_per_expert.is_floating_point() or torch.get_default_dtype() is not torch.float32:
+        tokens_per_expert = tokens_per_expert.float()  # else the product converts, without a launch
+    return (probs * (tokens_per_expert * factor)).sum(dtype=torch.float32)
 
 
 def _check_logits(logits: Tensor) -> None:
