@@ -38,8 +38,11 @@ def cast_tiles(
         return
     pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
     numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
+    first = tl.program_id(0)
+    if rowwise is None and columnwise is None:  # a cast then starts on what is in cache
+        first = tl.num_programs(0) - 1 - first
     for step in range(TILES):
-        program = tl.program_id(0) * TILES + step
+        program = first * TILES + step
         rows, columns = locate(program, width, ROWS)
         real = (rows < num_rows) & (columns < width)
         values = tl.load(x + rows * stride + columns, real).to(THROUGH).to(tl.float32)
