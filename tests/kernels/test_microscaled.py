@@ -32,7 +32,7 @@ def _fused_multiply_add(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
 
     def fma(self, x, y, z):
-        exact = x.data.astype("float64") * y.data + z.data
+        exact = x.data.astype("longdouble") * y.data + z.data
         return interpreter.TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_fma", fma)
@@ -99,6 +99,15 @@ def test_every_bfloat16_value(kernel_device, monkeypatch, name, native):
 @pytest.mark.sampled
 def test_any_layout(kernel_device, name):
     assert_same_bits(spread(37, 70, dtype=torch.float32).to(kernel_device)[:, 1:], FORMATS[name])
+
+
+def test_nvfp4_under_scales_of_every_size(kernel_device):
+    """Each row has a scale of its own, which the kernel divides by those of its blocks."""
+    rows = 4096 if kernel_device.type == "cuda" else 128
+    sizes = torch.linspace(-145, 125, rows).exp2()[:, None]
+    blocks = (-20 * torch.rand(rows, 8)).exp2().repeat_interleave(16, 1)
+    x = torch.randint(-24, 25, (rows, 128)) / 24 * blocks * sizes  # with many near ties
+    assert_same_bits(x.to(kernel_device), FORMATS["row-scaled"])
 
 
 def decoded(operand, like):

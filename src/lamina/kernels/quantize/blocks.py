@@ -11,14 +11,59 @@ from lamina.common.formats import BLOCK, QuantFormat
 from lamina.kernels.quantize.emit import magnitude_bits
 from lamina.kernels.spec import Buffer, ceil_div
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""The interpreter runs no inline assembly."""
+
 
 @triton.jit
 def corner(
     tile: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     """A tile's first row and column. Tiles cover the padding too."""
-    across = tl.cdiv(width, 128) * (128 // COLUMNS)
-    return tile // across * ROWS, tile % across * COLUMNS
+    tile, across = tile.to(tl.uint32), (tl.cdiv(width, 128) * (128 // COLUMNS)).to(tl.uint32)
+    return (tile // across).to(tl.int32) * ROWS, (tile % across).to(tl.int32) * COLUMNS
+
+
+@triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    """float32. Triton takes three instructions for a pair of bfloat16, and this takes two."""
+    if values.dtype == tl.bfloat16 and not INTERPRETED:
+        code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+        wide = tl.inline_asm_elementwise(code, "=f,=f,r", [values], tl.float32, True, 2)
+    else:
+        wide = values.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def magnitude(values: tl.tensor) -> tl.tensor:
+    """An operand's modifier. ``tl.abs`` of what :func:`widened` gives would be an instruction."""
+    if INTERPRETED:
+        sizes = tl.abs(values)
+    else:
+        sizes = tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+    return sizes
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """The larger magnitude, with either sign, or NaN. ``NATIVE`` takes bfloat16 in pairs."""
+    if first.dtype == tl.bfloat16 and NATIVE and not INTERPRETED:
+        code: tl.constexpr = "max.NaN.xorsign.abs.bf16x2 $0, $1, $2;"
+        larger = tl.inline_asm_elementwise(code, "=r,r,r", [first, second], tl.bfloat16, True, 2)
+    else:
+        sizes = magnitude(widened(first)), magnitude(widened(second))
+        larger = tl.maximum(sizes[0], sizes[1], propagate_nan=tl.PropagateNan.ALL)
+    return larger
+
+
+@triton.jit
+def block_amax(values: tl.tuple, SIZE: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Each block's largest magnitude, or NaN."""
+    amax = values[0]
+    for n in tl.static_range(1, SIZE):
+        amax = _larger(amax, values[n], NATIVE)
+    return magnitude(widened(amax))
 
 
 @triton.jit
@@ -29,35 +74,52 @@ def column_blocks(
     bounds: tl.tuple,
     SIZE: tl.constexpr,
     THROUGH: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tuple:
-    """The blocks that run down ``columns``, from each of ``rows`` on."""
+    """The blocks that run down ``columns``, from each of ``rows`` on, and the amax of each."""
     num_rows, width, stride = bounds
     x += rows.to(tl.int64) * stride + columns
     left = tl.where(columns < width, num_rows - rows, 0)
+    loaded: tl.tuple = ()
     values: tl.tuple = ()
     for n in tl.static_range(SIZE):
-        values += (tl.load(x, left > n, 0.0).to(THROUGH).to(tl.float32),)
+        loaded += (tl.load(x, left > n, 0.0).to(THROUGH),)
+        values += (widened(loaded[n]),)
         x += stride
-    return values
+    return values, block_amax(loaded, SIZE, NATIVE)
 
 
 @triton.jit
 def row_blocks(
-    x: tl.tensor, rows: tl.tensor, columns: tl.tensor, bounds: tl.tuple, THROUGH: tl.constexpr
+    x: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    bounds: tl.tuple,
+    THROUGH: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tuple:
-    """The blocks of 16 that begin at the vectors ``rows`` and ``columns``; 16 bytes to a load."""
+    """The blocks of 16 that begin at the vectors ``rows`` and ``columns``, and the amax of each."""
     num_rows, width, stride = bounds
-    LEVELS: tl.constexpr = 3 if x.dtype.element_ty.primitive_bitwidth == 16 else 2
+    LEVELS: tl.constexpr = 3 if x.dtype.element_ty.primitive_bitwidth == 16 else 2  # 16-byte loads
     values: tl.tuple = ()
+    loaded: tl.tuple = ()
     for first in tl.static_range(0, 16, 1 << LEVELS):
         at = columns[:, None] + first + tl.arange(0, 1 << LEVELS)[None, :]
         real = (rows < num_rows)[:, None] & (at < width)
-        parts = (tl.load(x + rows[:, None].to(tl.int64) * stride + at, real, 0.0),)
+        loaded += (tl.load(x + rows[:, None].to(tl.int64) * stride + at, real, 0.0).to(THROUGH),)
+        parts = (widened(loaded[first >> LEVELS]),)
         for level in tl.static_range(LEVELS):
             parts = _halved(parts, 1 << level)
         for n in tl.static_range(1 << LEVELS):
-            values += (parts[n].reshape(rows.shape).to(THROUGH).to(tl.float32),)
-    return values
+            values += (parts[n].reshape(rows.shape),)
+    amax = loaded[0]
+    for n in tl.static_range(1, 16 >> LEVELS):
+        amax = _larger(amax, loaded[n], NATIVE)
+    for _ in tl.static_range(LEVELS):  # by halves, so that neighbours stay in pairs
+        amax = widened(amax) if amax.shape[1] == 2 else amax
+        left, right = amax.reshape(rows.shape[0], 2, amax.shape[1] // 2).permute(0, 2, 1).split()
+        amax = _larger(left, right, NATIVE)
+    return values, amax.reshape(rows.shape)
 
 
 @triton.jit
@@ -70,15 +132,6 @@ def _halved(parts: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
         evens += (even,)
         odds += (odd,)
     return evens + odds
-
-
-@triton.jit
-def block_amax(values: tl.tuple, SIZE: tl.constexpr) -> tl.tensor:
-    """Each block's largest magnitude, or NaN."""
-    amax = tl.abs(values[0])
-    for n in tl.static_range(1, SIZE):
-        amax = tl.maximum(amax, tl.abs(values[n]), propagate_nan=tl.PropagateNan.ALL)
-    return amax
 
 
 @triton.jit

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from lamina.common.formats import Usage
 from lamina.kernels.quantize.blocks import (
-    block_amax,
     column_blocks,
     corner,
     form,
@@ -13,11 +12,12 @@ from lamina.kernels.quantize.blocks import (
     squared,
     tile_grid,
     to_fp8,
+    widened,
 )
 from lamina.kernels.quantize.emit import magnitude_bits
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
-TILE, WARPS = (64, 128), 4
+TILE, WARPS = (128, 128), 8
 
 
 @triton.jit
@@ -61,11 +61,11 @@ def cast_mxfp8(
     COLUMNS: tl.constexpr,
 ) -> None:
     first_row, first_column = corner(tl.program_id(0), width, ROWS, COLUMNS)
+    bounds = num_rows, width, stride
     if columnwise is not None:
         rows = first_row + tl.arange(0, ROWS // 32)[:, None] * 32
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
-        blocks = column_blocks(x, rows, columns, (num_rows, width, stride), 32, THROUGH)
-        amax = block_amax(blocks, 32)
+        blocks, amax = column_blocks(x, rows, columns, bounds, 32, THROUGH, NATIVE)
         exponent = _exponent(squared(amax, 32, 1) if SQUARE else amax, E5M2)
         for level in tl.static_range(5):
             blocks = _joined(blocks, 16 >> level)
@@ -80,7 +80,7 @@ def cast_mxfp8(
         down = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         across = first_column + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x + down * stride + across, (down < num_rows) & (across < width), 0.0)
-        values = values.to(THROUGH).to(tl.float32).reshape(ROWS, COLUMNS // 32, 32)
+        values = widened(values.to(THROUGH)).reshape(ROWS, COLUMNS // 32, 32)
         largest = tl.max(magnitude_bits(values), 2).to(tl.float32, bitcast=True)
         power = _exponent(squared(largest, 32, COLUMNS // 32) if SQUARE else largest, E5M2)
         data = to_fp8(values * _power(254 - power)[:, :, None], E5M2, NATIVE)

@@ -10,11 +10,13 @@ import triton.language as tl
 
 from lamina.common.formats import HADAMARD_NEGATED, NVFP4_TAIL, ROUNDING_ROUNDS, Usage
 from lamina.kernels.quantize.blocks import (
+    INTERPRETED,
     block_amax,
     column_blocks,
     corner,
     form,
     from_fp8,
+    magnitude,
     row_blocks,
     squared,
     tile_grid,
@@ -29,8 +31,8 @@ _TAIL, _ROUNDS = tl.constexpr(NVFP4_TAIL), tl.constexpr(ROUNDING_ROUNDS)
 
 
 @triton.jit
-def _rotated(values: tl.tuple) -> tl.tuple:
-    """Each block times ``diag(signs) @ H / 4``, in four rounds of sums and differences."""
+def _mixed(values: tl.tuple) -> tl.tuple:
+    """Three of the four rounds of sums and differences that multiply by ``diag(signs) @ H / 4``."""
     mixed: tl.tuple = ()
     for n in tl.static_range(0, 16, 2):
         first = values[n] * (0.25 - 0.5 * (_NEGATED >> n & 1))
@@ -38,7 +40,7 @@ def _rotated(values: tl.tuple) -> tl.tuple:
             tl.fma(values[n + 1], 0.25 - 0.5 * (_NEGATED >> n & 2) / 2, first),
             tl.fma(values[n + 1], 0.5 * (_NEGATED >> n & 2) / 2 - 0.25, first),
         )
-    return _butterflies(_butterflies(_butterflies(mixed, 2), 4), 8)
+    return _butterflies(_butterflies(mixed, 2), 4)
 
 
 @triton.jit
@@ -53,10 +55,34 @@ def _butterflies(values: tl.tuple, APART: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _rotated_amax(mixed: tl.tuple) -> tl.tensor:
+    """The amax after the last round: the larger of a sum and a difference adds the magnitudes.
+
+    Where that round would give NaN, this may be infinity.
+    """
+    bits = tl.zeros(mixed[0].shape, tl.uint32)
+    for n in tl.static_range(8):
+        size = tl.abs(mixed[n]) + tl.abs(mixed[n + 8])
+        bits = tl.maximum(bits, size.to(tl.uint32, bitcast=True))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _saturated(codes: tl.tensor, signs: tl.tensor) -> tl.tensor:
     """Eight magnitudes of four bits cut down to three, each under the top bit of a sign."""
     over = codes & 0x88888888
     return ((codes | (over - (over >> 3))) & 0x77777777) | (signs & 0x88888888)
+
+
+@triton.jit
+def _least(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Kept together, the two become one instruction on Hopper."""
+    if INTERPRETED:
+        least = tl.minimum(tl.minimum(a, b), c)
+    else:
+        code: tl.constexpr = "{ .reg .u32 t; min.u32 t, $1, $2; min.u32 $0, t, $3; }"
+        least = tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+    return least
 
 
 @triton.jit
@@ -70,17 +96,47 @@ def _nearest(values: tl.tuple, factor: tl.tensor, HALF: tl.constexpr) -> tl.tens
     signs = codes
     for n in tl.static_range(8):
         value = values[8 * HALF + 7 - n]
-        low = tl.fma(tl.abs(value), factor * 2, 8388608.0).to(tl.uint32, bitcast=True)
-        middle = tl.fma(tl.abs(value), factor, 8388610.0).to(tl.uint32, bitcast=True)
-        high = tl.fma(tl.abs(value), factor * 0.5, 8388612.0).to(tl.uint32, bitcast=True)
-        codes = codes * 16 + tl.minimum(tl.minimum(low, middle), high)
+        size = magnitude(value)
+        large = 8388608.0 + (0x50 if n == 2 else 0)  # the exponents then add up to nothing
+        low = tl.fma(size, factor * 2, large).to(tl.uint32, bitcast=True)
+        middle = tl.fma(size, factor, large + 2).to(tl.uint32, bitcast=True)
+        high = tl.fma(size, factor * 0.5, large + 4).to(tl.uint32, bitcast=True)
+        codes = codes * 16 + _least(low, middle, high)
         signs = (signs << 4) | (value.to(tl.uint32, bitcast=True) >> 28)
-    return _saturated(codes + 0x05000000, signs)  # which cancels what is left of the exponents
+    return _saturated(codes, signs)
 
 
 @triton.jit
-def _float16_bits(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+def _float16_pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        pair = high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        pair |= low.to(tl.float16).to(tl.uint16, bitcast=True)
+    else:
+        code: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+        pair = tl.inline_asm_elementwise(code, "=r,f,f", [low, high], tl.uint32, True, 1)
+    return pair
+
+
+@triton.jit
+def _high_bytes(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Those of two pairs, in turn."""
+    if INTERPRETED:
+        word = ((first >> 8) & 0x00FF00FF) | (second & 0xFF00FF00)
+    else:
+        code: tl.constexpr = "prmt.b32 $0, $1, $2, 0x7351;"
+        word = tl.inline_asm_elementwise(code, "=r,r,r", [first, second], tl.uint32, True, 1)
+    return word
+
+
+@triton.jit
+def _nibbles(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Bytes whose halves come from ``low`` and ``high``."""
+    if INTERPRETED:
+        word = (low & 0x0F0F0F0F) | (high & 0xF0F0F0F0)
+    else:
+        code: tl.constexpr = "lop3.b32 $0, $1, $2, 0x0F0F0F0F, 0xE4;"
+        word = tl.inline_asm_elementwise(code, "=r,r,r", [low, high], tl.uint32, True, 1)
+    return word
 
 
 @triton.jit
@@ -95,13 +151,10 @@ def _stochastic(
     factor *= 1 / 16384
     pairs: tl.tuple = ()
     for n in tl.static_range(4):
-        pair = _float16_bits(values[8 * HALF + n] * factor)
-        pair |= _float16_bits(values[8 * HALF + n + 4] * factor) << 16
+        pair = _float16_pair(values[8 * HALF + n] * factor, values[8 * HALF + n + 4] * factor)
         pairs += (pair + ((draws[2 * HALF + n // 2] >> (n % 2 * 7)) & 0x01FF01FF),)
-    even = ((pairs[0] >> 8) & 0x00FF00FF) | (pairs[2] & 0xFF00FF00)
-    odd = ((pairs[1] >> 8) & 0x00FF00FF) | (pairs[3] & 0xFF00FF00)
-    codes = ((even >> 1) & 0x0F0F0F0F) | ((odd << 3) & 0xF0F0F0F0)
-    return _saturated(codes, ((even >> 4) & 0x0F0F0F0F) | (odd & 0xF0F0F0F0))
+    even, odd = _high_bytes(pairs[0], pairs[2]), _high_bytes(pairs[1], pairs[3])
+    return _saturated(_nibbles(even >> 1, odd << 3), _nibbles(even >> 4, odd))
 
 
 @triton.jit
@@ -117,27 +170,35 @@ def _philox(seed: tl.tensor, c0: tl.tensor, c1: tl.tensor, c2: tl.tensor) -> tl.
 
 
 @triton.jit
+def _quotient(scale: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """``scale / own``, rounded to nearest and capped, without the branch of ``div_rn``.
+
+    ``own`` has four bits, so no quotient lies near a tie, and one correction is exact.
+    """
+    inverse = tl.rsqrt(own * own)
+    guess = tl.minimum(scale * inverse, LARGEST)
+    return tl.minimum(tl.fma(tl.fma(-guess, own, scale), inverse, guess), LARGEST / 2)
+
+
+@triton.jit
 def _write(
     values: tl.tuple,
     amax: tl.tensor,
-    whole: tl.tensor,
+    scale: tl.tensor,
     outputs: tl.tuple,
     place: tl.tuple,
     seed: tl.tensor,
-    top: tl.tensor,
     NATIVE: tl.constexpr,
 ) -> None:
-    """Write blocks whose own amax is ``amax``, of a matrix or of rows whose amax is ``whole``."""
+    """Write blocks whose own amax is ``amax``, under the matrix's or each row's ``scale``."""
     data, scales = outputs
     rows, blocks, across, stream = place
-    scale = scale_for(whole, top, False)
     byte = to_fp8(amax * (scale * (1 / 6)), False, NATIVE)
     if NATIVE:
         own = byte.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         own = from_fp8(byte, False)
-    factor = tl.div_rn(scale + tl.zeros_like(own), tl.where(own > 0, own, 1.0))
-    factor = tl.minimum(factor, LARGEST / 2)
+    factor = _quotient(scale + tl.zeros_like(own), tl.maximum(own, 1 / 512))
     fits = amax * factor <= 16  # always, unless the matrix has a NaN or an infinity
     if seed is None:
         low, high = _nearest(values, factor, 0), _nearest(values, factor, 1)
@@ -178,10 +239,10 @@ def measure_nvfp4(
     first_row, first_column = corner(tile, width, ROWS, COLUMNS)
     rows = first_row + tl.arange(0, ROWS // 16)[:, None] * 16
     columns = first_column + tl.arange(0, COLUMNS)[None, :]
-    values = column_blocks(x, rows, columns, (num_rows, width, stride), 16, THROUGH)
-    record_amax(amax, block_amax(values, 16))
+    values, own = column_blocks(x, rows, columns, (num_rows, width, stride), 16, THROUGH, False)
+    record_amax(amax, own)
     if ROTATED:
-        record_amax(amax + 1, block_amax(_rotated(values), 16))
+        record_amax(amax + 1, block_amax(_butterflies(_mixed(values), 8), 16, False))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -210,25 +271,27 @@ def cast_nvfp4(
     if columnwise is not None:
         blocks = first_row // 16 + tl.arange(0, ROWS // 16)[:, None]
         columns = first_column + tl.arange(0, COLUMNS)[None, :]
-        values = column_blocks(x, blocks * 16, columns, bounds, 16, THROUGH)
+        whole = tl.load(amax + ROTATED)
+        scale = scale_for(whole, top, False)  # it has a branch, which would keep values waiting
+        values, own = column_blocks(x, blocks * 16, columns, bounds, 16, THROUGH, NATIVE)
         if ROTATED:
-            values = _rotated(values)
-        own, whole = block_amax(values, 16), tl.load(amax + ROTATED)
+            values = _mixed(values)
+            values, own = _butterflies(values, 8), _rotated_amax(values)
         own = squared(own, 16, 1) if SQUARE else own
         down = tl.cdiv(num_rows, 128) * 8
         place = columns, blocks, down, 1
-        _write(values, own, whole, (columnwise, column_scale), place, seed, top, NATIVE)
+        _write(values, own, scale, (columnwise, column_scale), place, seed, NATIVE)
         if first_row == 0:
             _write_tails(column_scale, first_column + tl.arange(0, COLUMNS), down, whole, top)
     if rowwise is not None:
         numbers = tl.arange(0, ROWS * COLUMNS // 16)
         rows, blocks = first_row + numbers // EACH, first_column // 16 + numbers % EACH
-        values = row_blocks(x, rows, blocks * 16, bounds, THROUGH)
-        own, across = block_amax(values, 16), tl.cdiv(width, 128) * 8
+        scale = scale_for(_amax_of(rows, amax, row_amax, num_rows), top, False)
+        values, own = row_blocks(x, rows, blocks * 16, bounds, THROUGH, NATIVE)
+        across = tl.cdiv(width, 128) * 8
         own = squared(own, 16, COLUMNS // 16) if SQUARE else own
-        whole = _amax_of(rows, amax, row_amax, num_rows)
         place = rows, blocks, across, 0
-        _write(values, own, whole, (rowwise, row_scale), place, seed, top, NATIVE)
+        _write(values, own, scale, (rowwise, row_scale), place, seed, NATIVE)
         if first_column == 0:
             each = first_row + tl.arange(0, ROWS)
             _write_tails(row_scale, each, across, _amax_of(each, amax, row_amax, num_rows), top)
@@ -276,6 +339,10 @@ def cast_spec(
     scalars = _scalars(num_rows, width, stride, through, usage)
     scalars |= {"top": fmt.top, "SQUARE": fmt.block[0] > 1, "NATIVE": native}
     options = {"num_warps": WARPS, "enable_fp_fusion": False}
+    if (
+        fmt.stochastic and through == "bfloat16"
+    ):  # a few registers less make room for a fifth program
+        options["maxnreg"] = 96
     return KernelSpec(cast_nvfp4, tile_grid(num_rows, width, TILE), outputs, scalars, options)
 
 
