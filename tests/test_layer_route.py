@@ -120,6 +120,28 @@ def test_packed_batches_of_nearby_lengths_run_as_one_shape(
         assert ours.shape == exact.shape and error(ours, exact.double().cpu()) < 0.01
 
 
+def test_a_qk_norm_without_eps_gets_no_rows_of_zeros(device, monkeypatch):
+    monkeypatch.setattr(offsets, "may_inspect", lambda tensor: False)  # as on a GPU
+    options = PADDED | {"attn_input_format": "thd", "device": device, "qk_norm_eps": 0.0}
+    x, cu = torch.randn(11, 64, device=device), torch.tensor([0, 5, 11], device=device).int()
+    for kind in (None, "RMSNorm"):  # the two must not share a plan
+        layer = te.TransformerLayer(64, 64, 2, qk_norm_type=kind, **options)
+        layer(x, cu_seqlens_q=cu).sum().backward()
+        assert all(p.grad.isfinite().all() for p in layer.parameters())
+
+
+def test_a_subclass_of_attention_needs_no_proj():
+    class Bare(te.MultiheadAttention):
+        def forward(self, x, **_):
+            seen.append(x)
+            return x, None
+
+    layer, seen = te.TransformerLayer(32, 32, 2, device="cpu"), []
+    layer.self_attention = Bare(32, 2, input_layernorm=True, device="cpu")
+    del layer.self_attention.proj
+    assert layer(torch.randn(4, 2, 32)).shape == (4, 2, 32) and len(seen) == 1
+
+
 @pytest.mark.parametrize("child", ["", "proj", "core_attention", "layernorm_qkv"])
 def test_a_hook_costs_one_node(child):
     (layer, call), seen = build("defaults", torch.device("cpu")), []

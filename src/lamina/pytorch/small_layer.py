@@ -7,7 +7,7 @@ layer keeps its four nodes, each of which frees what it saved and hands its grad
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
@@ -77,11 +77,12 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
     if is_traced(x) or checked is None or type(x) not in (Tensor, torch.nn.Parameter):
         return None
     attention, mlp = layer._modules["self_attention"], layer._modules["layernorm_mlp"]
+    if not can_fuse(attention, MultiheadAttention):
+        return None
     children = attention._modules
     qkv, core, proj = children[attention._first], children["core_attention"], children["proj"]
     if not (
-        can_fuse(attention, MultiheadAttention)
-        and can_fuse(qkv, LayerNormLinear)
+        can_fuse(qkv, LayerNormLinear)
         and can_fuse(core, DotProductAttention)
         and can_fuse(proj, Linear)
         and can_fuse(mlp, LayerNormMLP)
@@ -111,8 +112,9 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
     layouts = [
         p if p is None else (p.shape, p.dtype, p.device, type(p)) for p in chain(*parameters)
     ]
-    key = (*settings, x.dtype, x.device, *layouts)
-    known = _PLANS.get(key) or remember(_PLANS, key, _plan(x, parameters, *settings))
+    normed = weights[0] is not None, weights[2] is not None  # by the gammas of q and k
+    key = (*settings, normed, x.dtype, x.device, *layouts)
+    known = _PLANS.get(key) or remember(_PLANS, key, _plan(x, parameters, normed, *settings))
     if known.plan is None:
         return None
     rest = core._inputs(checked.plan, call.core, x, x, x, draw=True)[1][3:]
@@ -137,6 +139,7 @@ def _most_elements(options: tuple[LinearOptions, ...], room: int) -> int:
 def _plan(
     x: Tensor,
     parameters: Sequence[Any],
+    normed: tuple[bool, bool],
     options: Sequence[Any],
     recipes: Sequence[str],
     attends: projected.Options,
@@ -164,7 +167,7 @@ def _plan(
     # In FP8 a row that a bias has filled could change a scale.
     shifts = [p for own in parameters for p in own[1:] if p is not None and p.dim() == 1]
     stays_zero = not split.q_norm.centered and not any(map(len, shifts))
-    norms = [qkv.plan.norm, parts[2].plan.norm, *(n for n in split[3:5] if any(n))]
+    norms = [qkv.plan.norm, parts[2].plan.norm, *compress((split.q_norm, split.k_norm), normed)]
     pads = problem.q_format == "thd" and min(norm.eps for norm in norms) >= _LEAST_EPS
     pads = pads and (stays_zero or not any(recipes))
     plan = LayerPlan(qkv.plan, proj.plan, parts[2].plan, attends, tuple(starts), pads)
