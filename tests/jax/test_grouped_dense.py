@@ -121,7 +121,8 @@ def test_the_casts_have_the_bits_of_their_references(place, name, launched):
         rows, weights = (Usage(None, fmt, True, True) for fmt in precision[:2])
         tiles = run(grouped_reference.cast_rows, (groups, rows), table, x)
         used = jax.tree.map(lambda stack: stack[:4], tiles)  # the others are never written
-        _, *forms, _, _ = run(grouped_reference.cast_weights, (groups, weights), kernel)
+        stored = run(grouped_reference.cast_weights, (groups, weights), kernel)
+        forms = stored.rowwise, stored.columnwise
         return table, used, [(form.data, form.scale[..., 0]) for form in forms]  # nor is padding
 
     found = casts(True, np.int32(SIZES), x, kernel)
