@@ -80,9 +80,8 @@ def cast_expert_rows(
     SLOTS: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
-    FORWARD: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = 1 if FORWARD else 1 + GATED
+    PARTS: tl.constexpr = 1 + GATED
     matrix, total = tl.program_id(1), PARTS * width
     expert, first_row, count, first_tile = record(table, matrix)
     if count == 0:
@@ -114,19 +113,12 @@ def cast_expert_rows(
             rows = depth * ROWS + tl.arange(0, ROWS)[:, None]
             columns, live = block * 128 + tl.arange(0, 128)[None, :], rows < count
             rows = first_row.to(tl.int64) + rows
-            origin = rows
             if origins is not None:
                 origin = tl.load(origins + rows, live, -1)
                 live = origin >= 0
                 rows = (origin // SLOTS).to(tl.int64)
             real = live & (columns < width)
-            at = x + rows * (width * (1 + GATED) if FORWARD else width) + columns
-            values = tl.load(at, real, 0.0).to(tl.float32)
-            if FORWARD:
-                values = curve(values, limit, alpha, FUNCTION)[0]
-                if GATED:
-                    second = tl.load(at + width, real, 0.0).to(tl.float32)
-                    values *= gate_factor(second, limit, offset, FUNCTION)[0]
+            values = tl.load(x + rows * width + columns, real, 0.0).to(tl.float32)
             if weights is not None:
                 values *= tl.load(weights + origin, live, 0.0).to(tl.float32)
             if source is not None:
@@ -152,22 +144,18 @@ def rows_spec(
     usage: Usage,
     slot: int,
     step: int,
-    forward: bool = False,
 ) -> KernelSpec:
     """The forms of ``x``, rounded to ``through`` first. ``step`` separates the experts' slots.
 
     With ``slots``, rows come from tokens, as in ``gather_tokens``. With ``activation``, ``x`` is
-    the gradient of its output, and the matrix that of its input ``source``; or going ``forward``,
-    they are its input and its output. There is no plain copy.
+    the gradient of its output, and the matrix that of its input ``source``. There is no plain copy.
     """
     activation = activation or Activation("", False, 0.0, 0.0, 0.0)
     parts = 1 + activation.gated
-    width, parts = (width // parts, 1) if forward else (width, parts)
     repeats = 16 if usage.seldom else 1 if usage.format or usage.sums else 4
     scalars = {
         "slot_step": step,
         "SLOTS": slots,
-        "FORWARD": forward,
         "TILES": repeats,
         "THROUGH": getattr(tl, through),
         **activation_scalars(activation),

@@ -9,12 +9,11 @@ from transformers.integrations import moe
 
 from lamina.common.prologue import activation_of
 from lamina.pytorch.hf.override import is_sharded
-from lamina.pytorch.moe.activation import apply_gate
 from lamina.pytorch.moe.combine import combine
-from lamina.pytorch.moe.gate import Gate
+from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.moe.maps import origins_of, places_of_ids, traceable
 from lamina.pytorch.moe.operator import Inputs, Options, grouped_linear, suits_kernels
-from lamina.pytorch.moe.spread import pick
+from lamina.pytorch.moe.routing import pick
 from lamina.pytorch.runtime.autocast_state import current_region, uses_fp8
 from lamina.pytorch.runtime.checkpoints import watch_checkpoints
 from lamina.pytorch.runtime.inputs import FLOATS, autocast_dtype
@@ -65,9 +64,8 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
         """Each tensor is scaled by its own amax, so there is no state under any recipe."""
         features = weight.shape[2 - flipped], weight.shape[1 + flipped]
         types = dtype, head.x.dtype, weight.dtype
-        keeps = head.origins is not None  # tokens are smaller than their copies in FP8
         options = Options(key, *types, experts, *features, not grouped, True, flipped, recast)
-        options = options._replace(keeps_input=keeps, fills=gate is None, traced=traced)
+        options = options._replace(keeps_input=True, fills=gate is None, traced=traced)
         return grouped_linear(options, head, [weight])
 
     # A choice outside the experts belongs to another rank. Its row is never computed, and is
@@ -80,7 +78,7 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
     bias = getattr(module, f"{_first(module)}_bias").to(dtype) if module.has_bias else None
     rows = project(Inputs(x, counts, places, origins, bias), up)
     if gate:
-        rows = apply_gate(gate, rows, by_row)
+        (rows,) = gate_operator(gate, rows, by_row)
     else:
         activation = module._apply_gate if module.has_gate else module.act_fn
         rows = (activation(rows) * by_row[:, None]).to(dtype)

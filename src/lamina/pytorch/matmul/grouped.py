@@ -23,9 +23,6 @@ from lamina.pytorch.runtime.launch import launch
 Matrices = Tensor | Sequence[Tensor]
 """One for each expert: a stack, or tensors of their own."""
 
-COPIES = 2
-"""With more copies of each token, it pays to measure only a copy of its largest value."""
-
 
 class Rows(NamedTuple):
     """A matrix that a cast computes as it goes: ``x`` itself, unless more fields are set."""
@@ -38,7 +35,6 @@ class Rows(NamedTuple):
     source: Tensor | None = None
     """With this, the matrix is its gradient, and ``x`` that of its ``activation``."""
     activation: Activation | None = None
-    """With this alone, the matrix is the activation of ``x``, times any ``weights``."""
 
 
 class Grouped:
@@ -67,29 +63,27 @@ class Grouped:
 
         A plain copy is ``rows.x`` itself.
         """
-        x: Any
         x, origins, slots, weights, source, activation = rows
         usage, scales, measured = quantizer.usage._replace(plain=None), quantizer.scales, None
         if usage.format is None and usage.sums is None:
             return QuantizedStorage(x)
-        x, *others = [t if t is None else t.contiguous() for t in (x, origins, weights, source)]
-        forward, through = activation is not None and source is None, DTYPE_NAMES[self.q.dtype]
+        inputs = [
+            t if t is None else t.contiguous() for t in (x, self.table, origins, weights, source)
+        ]
+        problem = self.tiles, x.shape[1], DTYPE_NAMES[self.q.dtype], slots, activation
 
-        def run(x: Tensor, usage: Usage, amax: Tensor | None) -> list[Any]:
-            problem = self.tiles, x.shape[1], through, slots, activation
-            spec = kernels.experts.cast.rows_spec(*problem, usage, quantizer.slot, step, forward)
-            return launch(spec, x, self.table, *others, scales, measured, amax)
+        def run(usage: Usage, amax: Tensor | None) -> list[Any]:
+            spec = kernels.experts.cast.rows_spec(*problem, usage, quantizer.slot, step)
+            return launch(spec, *inputs, scales, measured, amax)
 
         if quantizer.measures:
-            measured, largest = new_amax(x, self.experts), x
-            if scales is None and origins is not None and len(origins) > COPIES * len(x):
-                largest = torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True)
-            run(largest, Usage(seldom=scales is not None), None)
-        _, *forms, sums = run(x, usage, quantizer.amax)
+            measured = new_amax(x, self.experts)
+            run(Usage(seldom=scales is not None), None)
+        _, *forms, sums = run(usage, quantizer.amax)
         if sums is not None:
             spec = kernels.experts.cast.sums_spec(*sums.shape, self.experts, usage.sums)
             (sums,) = launch(spec, sums, self.table)
-        return _storage((rows.x if quantizer.usage.plain else None, *forms, sums), usage)
+        return _storage((x if quantizer.usage.plain else None, *forms, sums), usage)
 
     def cast_weights(self, weights: Matrices, quantizer: Quantizer) -> QuantizedStorage:
         """A stack of each form, in FP8 of ``[outputs, inputs]``. A plain one may be ``weights``."""

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lamina.pytorch.fused.activation import activate, activate_backward
+from lamina.pytorch.fused.activation import activate_backward
 from lamina.pytorch.matmul.grouped import Rows
-from lamina.pytorch.moe.gate import Gate, weighted_gate
 from lamina.pytorch.moe.routing import gather
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.runtime.autocast_state import in_backward
@@ -25,13 +24,9 @@ def materialize(rows: Rows, dtype: torch.dtype) -> Tensor:
     """The matrix that ``rows`` describes."""
     if rows.origins is not None:
         return gather(rows.x, rows.origins, rows.slots, rows.weights, dtype)
-    if rows.activation is None:
-        return rows.x
-    if rows.source is not None:
+    if rows.source is not None and rows.activation is not None:
         return activate_backward(rows.x, rows.source, rows.activation, plain(dtype)).plain
-    if rows.weights is not None:
-        return weighted_gate(rows.x, rows.weights, None, Gate(rows.activation, 0))[0]
-    return activate(rows.x, rows.activation, plain(dtype)).plain
+    return rows.x
 
 
 class _Promise:
@@ -74,16 +69,15 @@ class _Deferred(Tensor):
 def offer_cast(y: Tensor, unit: int) -> None:
     """Say that the gradient of ``y`` goes to a cast, which pads its width to a multiple."""
     if not is_traced(y) and y.grad_fn is not None:
-        y.grad_fn.cast_units = {stream_of(y): unit}  # type: ignore[attr-defined]
+        y.grad_fn.cast_units = {_stream(y): unit}  # type: ignore[attr-defined]
 
 
 def cast_unit(x: Tensor) -> int:
     """What was offered for ``x``, or 0. Autograd could not carry a promise to another stream."""
-    return 0 if is_traced(x) else getattr(x.grad_fn, "cast_units", {}).get(stream_of(x), 0)
+    return 0 if is_traced(x) else getattr(x.grad_fn, "cast_units", {}).get(_stream(x), 0)
 
 
-def stream_of(x: Tensor) -> int:
-    """The current stream on the device of ``x``."""
+def _stream(x: Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
 
 

@@ -3,6 +3,7 @@
 Weighting here, and not after the second GEMM, spares backward that GEMM's output.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.runtime.device import DTYPE_NAMES
 from lamina.pytorch.runtime.dispatch import kernel_for
 from lamina.pytorch.runtime.launch import launch
-from lamina.pytorch.runtime.operator import Tensors
+from lamina.pytorch.runtime.operator import Operator, Tensors
 
 
 class Gate(NamedTuple):
@@ -44,3 +45,19 @@ def weighted_gate(x: Tensor, weights: Tensor, grad: Tensor | None, gate: Gate) -
     sizes = len(x), x.shape[1] // (1 + gate.activation.gated), DTYPE_NAMES[x.dtype]
     spec = kernels.experts.gate.gate_spec(*sizes, *gate, grad is not None)
     return launch(spec, *(t if t is None else t.contiguous() for t in (x, weights, grad)))
+
+
+def _forward(
+    gate: Gate, inputs: Tensors, needs: Sequence[bool], local: None
+) -> tuple[Tensors, Tensors]:
+    return weighted_gate(inputs[0], inputs[1], None, gate)[:1], inputs
+
+
+def _backward(
+    gate: Gate, saved: Tensors, grads: Tensors, needs: Sequence[bool], local: None
+) -> Tensors:
+    return weighted_gate(saved[0], saved[1], grads[0], gate)
+
+
+gate_operator = Operator("moe_gate", Gate, _forward, _backward, replays=False)
+"""``(gate, x [rows, features], float32 weights [rows]) -> (y,)``."""

@@ -161,8 +161,7 @@ class GroupedLinear(GemmModule):
         check_input("inp", inp, (self.in_features,))
         check_choice("is_first_microbatch", is_first_microbatch, (None, True, False))
         forced, key = autocast_dtype(inp), active_key(self._linear_state.scales)
-        x = inp if inp.dim() == 2 else inp.reshape(-1, self.in_features)
-        x = x.to(forced) if forced and forced is not x.dtype else x
+        x = (inp if inp.dim() == 2 else inp.reshape(-1, self.in_features)).to(forced or inp.dtype)
         (x,) = (x,) if is_traced(x) else decoded((x,))
         splits = self._checked(m_splits, x)
         if out is not None:

@@ -13,7 +13,6 @@ from lamina.pytorch.matmul.grouped import Grouped, Matrices, Rows
 from lamina.pytorch.matmul.grouped_reference import Looped, Shapes
 from lamina.pytorch.moe.comparison import compare
 from lamina.pytorch.moe.deferred import materialize, offer_cast, rows_of
-from lamina.pytorch.moe.pending import rows_for_cast
 from lamina.pytorch.moe.routing import sum_copies
 from lamina.pytorch.moe.weight_grad import weight_grads
 from lamina.pytorch.quantization.delayed.state import (
@@ -178,10 +177,9 @@ def _forward(
     table = head.counts if options.looped else kind.plan(head.counts, count)
     experts = _experts(options, x, table, count, q)
     keeps_rows = wgrad and not options.keeps_input
-    source = _input(x, head.places, head.origins)
-    if head.origins is None and kind is Grouped and fmt is not None and keeps_rows == wgrad:
-        source = rows_for_cast(x)
-    rows = _cast(experts, source, q.input(0, keeps_rows), FORWARD_SLOTS)
+    rows = _cast(
+        experts, _input(x, head.places, head.origins), q.input(0, keeps_rows), FORWARD_SLOTS
+    )
     keeps_weight = dgrad and not options.recast
     if head.scale is None or fmt is None:
         weight = experts.cast_weights(weights, q.weight(0, keeps_weight))

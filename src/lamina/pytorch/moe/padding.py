@@ -6,7 +6,7 @@ import torch
 
 from lamina.common.errors import check_count
 from lamina.pytorch.moe.maps import chunk_maps, on_device, traceable
-from lamina.pytorch.moe.spread import reorder
+from lamina.pytorch.moe.routing import reorder
 from lamina.pytorch.runtime.autocast_state import SETTINGS, current_region
 
 Splits = Sequence[int] | torch.Tensor

@@ -16,7 +16,7 @@ from lamina.pytorch.moe import maps
 from lamina.pytorch.moe.combine import combine
 from lamina.pytorch.moe.maps import traceable
 from lamina.pytorch.moe.padding import Splits, read_splits
-from lamina.pytorch.moe.spread import pick, reorder, spread
+from lamina.pytorch.moe.routing import pick, reorder, spread
 from lamina.pytorch.runtime.inputs import check_tensor
 from lamina.pytorch.runtime.operator import is_traced
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from lamina.common.errors import check_range
 from lamina.common.prologue import activation_of
 from lamina.pytorch.moe import grouped_linear
-from lamina.pytorch.moe.activation import apply_gate
-from lamina.pytorch.moe.gate import Gate
+from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.ops.activation import ActivationOperation
 from lamina.pytorch.ops.operation import BasicOperation
 from lamina.pytorch.runtime.device import DeviceLike, widen
@@ -90,7 +89,7 @@ class _ScaledActivation(ActivationOperation):
         _check_scales(x, scales)
         x, gate = self._checked(x), Gate(self._activation, self.glu_interleave_size or 0)
         weights = scales.reshape(-1).to(torch.promote_types(x.dtype, torch.float32))
-        y = apply_gate(gate, as_matrix(x), weights)
+        (y,) = gate_operator(gate, as_matrix(x), weights)
         return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
 
 
