@@ -1,4 +1,4 @@
-"""The checks of ``lamina doctor --check`` pass, and between them they compile every kernel."""
+"""The checks of ``lamina doctor --check`` pass, and every kernel compiles."""
 
 import ast
 from pathlib import Path
@@ -7,6 +7,10 @@ import pytest
 import torch
 
 import lamina
+from lamina.common.attention_problem import AttentionProblem
+from lamina.pytorch.attention.backends import fp8
+from lamina.pytorch.attention.backends.protocol import AttentionInputs
+from lamina.pytorch.attention.centring import centred
 from lamina.pytorch.runtime import launch
 from tests.support import pretend
 
@@ -46,9 +50,19 @@ def launched_kernels():
     return defined - mentioned
 
 
+def launch_what_no_check_does():
+    """FP8 attention's backward for a fused cast, and its centred keys."""
+    problem = AttentionProblem("bfloat16", 4, 2, 128, 128, 0.1, "bshd", "bshd", -1, 0)
+    problem = problem._replace(needs_grad=True)
+    inputs = AttentionInputs(*(torch.zeros(2, 150, h, 128).bfloat16() for h in (4, 2, 2)))
+    got = fp8.forward(problem, inputs)
+    fp8.backward(problem, inputs, got.out, got.lse, got.out, got.records, sums=True)
+    centred(problem, inputs, got.lse, got.records)
+
+
 @pytest.mark.compiles
 def test_every_kernel_compiles(monkeypatch):
-    """Each in the first form that a check launches."""
+    """Each in the first form that is launched."""
     binaries, seen = pretend.compile_only(monkeypatch, (9, 0)), set()
     compile_spec = launch._run
 
@@ -61,6 +75,7 @@ def test_every_kernel_compiles(monkeypatch):
     for check in CHECKS:
         if check.suits((9, 0)):
             check.run(torch.device("cpu"))
+    launch_what_no_check_does()
     assert all(binary.asm["cubin"] for binary in binaries)
     assert launched_kernels() <= {binary.name for binary in binaries}
 
