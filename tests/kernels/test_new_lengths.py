@@ -28,7 +28,7 @@ def test_a_layer_keeps_its_binaries(name, layout, chosen, monkeypatch):
     def run(spec, tensors, device):
         key = binary._identify(spec, len(tensors), launch._pointers(tensors, device)[1])[0]
         if spec.kernel.__name__ != "update_scales":
-            binaries.setdefault(compiled_as(spec, key), (spec.kernel.__name__, length))
+            binaries.setdefault(key, (spec.kernel.__name__, length))
 
     pretend.cpu_is_a_gpu(monkeypatch, (9, 0), processors=132)
     monkeypatch.setattr(launch, "_run", run)
@@ -46,13 +46,3 @@ def test_a_layer_keeps_its_binaries(name, layout, chosen, monkeypatch):
             y = layer(x, rotary_pos_emb=rope(length).cpu(), **packed)
         y.backward(x.detach())
     assert [found for found in binaries.values() if found[1] != 256] == []
-
-
-def compiled_as(spec, key):
-    """``key``, less what it tells apart and Triton does not."""
-    kernel, kinds, constants, numbers, *rest = key
-    names = [p.name for p in kernel.params if p.name in spec.scalars and not p.is_constexpr]
-    general = {p.name for p in kernel.params if p.do_not_specialize}
-    traits = zip(names, zip(*numbers, strict=True), strict=True)
-    kept = [trait for name, trait in traits if name not in general]
-    return kernel, kinds, constants, *kept, *rest
