@@ -112,6 +112,23 @@ def test_a_quantizer_launches_what_a_layer_launches(place, name, monkeypatch):
     assert own and all(spec in launches for spec in own)
 
 
+@pytest.mark.parametrize("place", ["interpreter", GPU])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        recipes.NVFP4BlockScaling(disable_rht=True, row_scaled_activation=True),
+        recipes.NVFP4BlockScaling(disable_rht=True, nvfp4_4over6="all"),
+    ],
+    ids=["row-scaled", "4over6"],
+)
+def test_a_cast_without_a_kernel_takes_the_amax_that_a_kernel_measured(place, recipe):
+    quantizer = QuantizerFactory.create_set(fp8_recipe=recipe).x.replace(q_layout=BOTH)
+    x = noise(0, 32, 48) * 1e-4  # under a scale of 1, every block's own scale would underflow
+    tensor = jax.jit(quantizer.quantize)(x)
+    for form in (tensor.get_rowwise_tensor(), tensor.get_colwise_tensor()):
+        assert distance(form.dequantize(), x) < 0.11
+
+
 @pytest.mark.parametrize("place", ["interpreter"])
 @pytest.mark.parametrize("option", ["use_rht", "stochastic_rounding"])
 def test_a_format_that_no_recipe_has_takes_the_reference(place, option, monkeypatch):

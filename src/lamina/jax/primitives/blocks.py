@@ -65,7 +65,7 @@ def encode_fp8(usage: Usage, values: Array) -> Forms:
 
 
 def measure_nvfp4(usage: Usage, values: Array) -> Array:
-    """The amax of padded ``values``, and that of their transpose as it will be quantized."""
+    """The amax of padded ``values``, and of their transpose, which only a rotation needs."""
     sides = values, _transposed(usage, values)
     return jnp.stack([abs(side).max(initial=0) for side in sides])
 
@@ -75,8 +75,8 @@ def encode_nvfp4(usage: Usage, values: Array, amax: Array, seed: Array | None) -
     fmt: Any = usage.format
     whole = abs(values).max(1, initial=0) if fmt.row_scaled else amax[0]
     rowwise = _nvfp4(values, fmt, whole, seed, 0) if usage.rowwise else None
-    flipped = _transposed(usage, values)
-    return rowwise, _nvfp4(flipped, fmt, amax[1], seed, 1) if usage.columnwise else None
+    flipped, whole = _transposed(usage, values), amax[int(fmt.rotated)]
+    return rowwise, _nvfp4(flipped, fmt, whole, seed, 1) if usage.columnwise else None
 
 
 def decode(operand: Operand) -> tuple[Array, Array | None]:
