@@ -51,19 +51,14 @@ def training_step(workload: str, library: str, scaling: str) -> timing.Step:
     return step
 
 
-def _settled_peak_mib(step: timing.Step) -> int:
-    """What a step allocates, once the first few have made what lasts."""
-    for _ in range(4):
-        step()
-    return timing.peak_mib(step)
-
-
 def measure(workload: str, peers: Sequence[str], seconds: float) -> list[report.Row]:
     """A row for each recipe. All of a workload's contenders take turns with each other."""
     scalings = recipes_of(workload)
     steps = {f"{p} {s}": training_step(workload, p, s) for s in scalings for p in peers}
-    peaks = {name: _settled_peak_mib(step) for name, step in steps.items()}
+    for step in 4 * list(steps.values()):  # the first few compile, and make what lasts
+        step()
     times = timing.interleaved(steps, seconds=seconds)
+    peaks = {name: timing.peak_mib(step) for name, step in steps.items()}  # with replay at work
     rows = []
     for scaling in scalings:
         ours, theirs = f"{OURS} {scaling}", f"{THEIRS} {scaling}"
