@@ -146,6 +146,25 @@ def test_decoding_equals_the_whole_sequence(padded):
         jax.eval_shape(lambda: step.__wrapped__(variables, x[:, :2]))
 
 
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.slow
+def test_a_decoding_steps_cross_attention_goes_on_from_its_position(padded):
+    decoder = modules.TransformerLayerType.DECODER
+    layer = modules.TransformerLayer(16, 16, 2, layer_type=decoder, enable_rotary_pos_emb=True)
+    x, memory = noise(0, 2, 4, 16), noise(1, 2, 5, 16)
+
+    @partial(jax.jit, static_argnums=2)
+    def apply(variables, x, decode):
+        lengths = SequenceDescriptor.from_seqlens((np.full(2, x.shape[1]), np.array([5, 3])))
+        options = {"deterministic": True, "decode": decode, "mutable": ["cache"]}
+        return layer.apply(variables, x, memory, None, lengths if padded else None, **options)
+
+    variables = random_variables(layer, x, memory, deterministic=True, decode=True)
+    _, cache = apply(variables, x[:, :2], True)
+    found, _ = apply(variables | cache, x[:, 2:], True)
+    assert_near(found, apply(variables, x, False)[0][:, 2:], 1e-5)
+
+
 @pytest.mark.parametrize("form", ["lengths", "ids"])
 @pytest.mark.slow
 def test_a_default_layer_keeps_packed_sequences_apart(form):

@@ -140,10 +140,12 @@ class MultiHeadAttention(nn.Module):
         deterministic: bool,
         add_input: bool,
         same: Array | None = None,
+        decoded: Array | int = 0,
     ) -> tuple[Array, Array | None]:
         """On batch-first arrays. With ``add_input``, the last GEMM adds ``x``.
 
-        ``same`` says whether ``memory`` turns out to be ``x``.
+        ``same`` says whether ``memory`` turns out to be ``x``. In cross attention, ``decoded``
+        counts the queries of earlier steps.
         """
         balanced = self.context_parallel_causal_load_balanced
         refuse_unbuilt(**{"decode under load balancing": decode and balanced})
@@ -163,7 +165,7 @@ class MultiHeadAttention(nn.Module):
             positions = self._positions(
                 qkv[0], qkv[-1], first, mask if memory is not None else None
             )
-            pairs = zip(qkv, positions, strict=False)
+            pairs = zip(qkv, (positions[0] + decoded, positions[1]), strict=False)
             qkv[:2] = [part for pair in pairs for part in rotated(*pair, *settings)]
         if decode:
             qkv = list(unpacked(qkv))

@@ -161,8 +161,9 @@ class TransformerLayer(nn.Module):
             attn_bias_type=self.self_attn_bias_type,
             window_size=self.window_size,
         )
-        rows = x.shape[1]
+        rows, decoded = x.shape[1], 0
         if decode and attention.has_variable("cache", "cached_key"):
+            decoded = attention.get_variable("cache", "cache_index")
             rows = attention.get_variable("cache", "cached_key").shape[1]
             if max_decode_length not in (None, rows):
                 raise ValueError(f"max_decode_length is {max_decode_length}; the cache has {rows}")
@@ -172,7 +173,7 @@ class TransformerLayer(nn.Module):
         if decoder:
             cross = self._attention(name="encoder_decoder_attention", attn_mask_type="padding")
             branch = cross._attend(
-                x, encoded, encoder_decoder_mask, None, False, deterministic, fuse
+                x, encoded, encoder_decoder_mask, None, False, deterministic, fuse, decoded=decoded
             )
             x = joined(x, branch, 0.0)
         x = joined(x, self._mlp()._apply(x, deterministic, fuse), self.drop_path)
