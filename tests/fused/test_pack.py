@@ -1,5 +1,9 @@
 """The gradients of q, k and v reach the projection's backward pass in three parts."""
 
+import copy
+import ctypes
+import io
+
 import pytest
 import torch
 
@@ -53,9 +57,27 @@ def test_a_hook_may_change_the_gradient_in_place(monkeypatch, change):
     torch.testing.assert_close(gradients("cpu", "bshd", True, False, hook), expected)
 
 
-def test_a_hook_between_the_operators_sees_values(monkeypatch):
+def saved(grad):
+    torch.save(grad, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def at_its_address(grad):
+    assert grad.data_ptr() == grad.untyped_storage().data_ptr() != 0
+    memory = bytearray(ctypes.string_at(grad.data_ptr(), grad.nbytes))
+    return torch.frombuffer(memory, dtype=grad.dtype)
+
+
+def listed(grad):
+    return torch.tensor(grad.tolist())
+
+
+@pytest.mark.parametrize(
+    "read", [torch.clone, copy.deepcopy, torch.from_dlpack, saved, at_its_address, listed]
+)
+def test_a_hook_between_the_operators_sees_values(monkeypatch, read):
     seen = []
     for width in (4096, 0):
         monkeypatch.setattr(projected, "WIDE", width)
-        gradients("cpu", "bshd", True, False, lambda grads, _: seen.append(grads[0].clone()))
+        gradients("cpu", "bshd", True, False, lambda grads, _: seen.append(read(grads[0])))
     assert seen[0].any() and torch.equal(*seen)

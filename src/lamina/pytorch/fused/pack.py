@@ -55,10 +55,19 @@ class Parts(NamedTuple):
         return outer * inner, (heads + 2 * self.k.shape[2]) * size
 
 
+def _on_values(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self._values(), name)(*args, **kwargs)
+
+
 class _Later(Tensor):
-    """A tensor that is computed when a PyTorch operator first reads it."""
+    """A tensor that is computed when it is first read."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    # These reach no operator, and would find no memory.
+    contiguous, data_ptr, numpy = map(_on_values, ("contiguous", "data_ptr", "numpy"))
+    tolist, untyped_storage = map(_on_values, ("tolist", "untyped_storage"))
+    __deepcopy__, __dlpack__ = map(_on_values, ("__deepcopy__", "__dlpack__"))
+    __reduce_ex__ = _on_values("__reduce_ex__")
 
     compute: Callable[[], Tensor]
     whole: Tensor | None = None
