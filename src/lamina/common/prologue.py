@@ -41,6 +41,10 @@ class Norm(NamedTuple):
     gamma_offset: float
 
 
+NO_NORM = Norm(False, 0.0, 0.0)
+"""Stands for an absent norm in an operator's options, which hold no ``None``."""
+
+
 class Activation(NamedTuple):
     """An entry of :data:`ACTIVATIONS`, and the numbers that only "clamped" reads."""
 

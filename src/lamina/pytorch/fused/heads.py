@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lamina.common.prologue import Norm
+from lamina.common.prologue import NO_NORM, Norm
 from lamina.common.rope_problem import RopeProblem
 from lamina.kernels.spec import Buffer, ceil_div
 from lamina.pytorch.fused.norm import apply_norm, normalize, normalize_backward
@@ -26,7 +26,6 @@ from lamina.pytorch.runtime.device import runs_kernels
 from lamina.pytorch.runtime.launch import new_buffer
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
 
-_NO_NORM = Norm(False, 0.0, 0.0)
 _GIVEN = len(Given._fields)
 MOST_SAVED = _GIVEN + len(Kept._fields)
 
@@ -38,8 +37,8 @@ class Split(NamedTuple):
     heads: int
     """The query heads, of all groups together."""
     rope: RopeProblem
-    q_norm: Norm = _NO_NORM
-    k_norm: Norm = _NO_NORM
+    q_norm: Norm = NO_NORM
+    k_norm: Norm = NO_NORM
     norm_first: bool = False
     """Whether the norms come before RoPE."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lamina import kernels
-from lamina.common.prologue import Norm
+from lamina.common.prologue import NO_NORM, Norm
 from lamina.pytorch.quantization.quantizer import Quantizer, plain
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import widen
@@ -26,7 +26,7 @@ class Packing(NamedTuple):
     groups: int = 0
     """Each has its queries, keys and values side by side in the projection."""
     scale: float = 1.0
-    norm: Norm = Norm(False, 0.0, 0.0)
+    norm: Norm = NO_NORM
 
 
 class Parts(NamedTuple):

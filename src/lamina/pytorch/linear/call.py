@@ -8,11 +8,10 @@ from torch import Tensor
 
 from lamina.common.dropout import Rate
 from lamina.common.errors import check_choice
-from lamina.common.prologue import WIDE
+from lamina.common.prologue import NO_NORM, WIDE
 from lamina.pytorch.linear.operator import linear_operator
 from lamina.pytorch.linear.plan import (
     HEAD,
-    NO_NORM,
     Extras,
     LinearOptions,
     LinearPlan,

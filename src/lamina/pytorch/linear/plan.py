@@ -12,7 +12,7 @@ from lamina.common.prologue import Activation, Norm
 from lamina.pytorch.fused.pack import Packing
 from lamina.pytorch.runtime.inputs import check_input, check_parameter
 
-NO_NORM, NO_ACTIVATION = Norm(False, 0.0, 0.0), Activation("", False, 0.0, 0.0, 0.0)
+NO_ACTIVATION = Activation("", False, 0.0, 0.0, 0.0)
 _NARROW = (torch.bfloat16, torch.float16)
 
 
