@@ -9,8 +9,7 @@ import lamina.jax as te
 import lamina.pytorch as tep
 from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling
 from lamina.jax import bridge
-from lamina.jax.functional import activated, linear
-from lamina.pytorch.linear import call
+from lamina.jax.functional import activated
 from tests.jax.helpers import as_float64, assert_near, both_passes, noise, random_variables
 
 RECIPES = {
@@ -66,8 +65,7 @@ def test_it_agrees_with_pytorch_and_float64(place, recipe, activation, monkeypat
     rows, hidden, width, dtype, device = 8500, 1024, 4096, "bfloat16", "cuda"
     if place != "gpu":
         rows, hidden, width, dtype, device = 21, 32, 128, "float32", "cpu"
-        monkeypatch.setattr(linear, "WIDE", width)
-        monkeypatch.setattr(call, "WIDE", width)
+        monkeypatch.setattr("lamina.planning.mlp.WIDE", width)
     bias, chosen = activation == "gelu", RECIPES[recipe]
     options = {"activations": ACTIVATIONS[activation], "use_bias": bias, "dtype": dtype}
     ours = te.flax.LayerNormMLP(width, epsilon=1e-5, **options)

@@ -10,7 +10,6 @@ from lamina.common.recipe import DelayedScaling, Float8BlockScaling, Float8Curre
 from lamina.pytorch.fused.activation import activate
 from lamina.pytorch.fused.slopes import activate_with_slopes
 from lamina.pytorch.linear import call
-from lamina.pytorch.matmul import activated
 from lamina.pytorch.quantization.quantizer import plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:FP8 is emulated")
@@ -22,7 +21,7 @@ def wide(monkeypatch):
     """Sets the narrowest activation that keeps slopes."""
 
     def choose(width):
-        monkeypatch.setattr(call, "WIDE", width)
+        monkeypatch.setattr("lamina.planning.mlp.WIDE", width)
         monkeypatch.setattr(call, "_PLANS", {})
 
     return choose
@@ -144,7 +143,7 @@ def test_slopes_are_the_same_compiled_or_recomputed(wide):
 def test_fused_gemms_are_as_exact_as_separate_kernels(monkeypatch, recipe):
     found = []
     for waves in (1000, 1):
-        monkeypatch.setattr(activated, "FEWEST_WAVES", waves)
+        monkeypatch.setattr("lamina.planning.mlp.FEWEST_WAVES", waves)
         layer, x, grad = build("cuda", "gelu", (1203, 1024, 4096), torch.bfloat16)
         for _ in range(12 if waves == 1 else 2):  # the last are replays
             grads = run(layer, x, grad, recipe)

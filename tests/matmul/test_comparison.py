@@ -89,7 +89,7 @@ def test_an_untried_triton_is_checked_once(monkeypatch, faulty):
     scale = torch.full((1,), 0.25 if faulty else 0.125, device="cuda")
     monkeypatch.setattr(comparison, "fused_forward", tried)
     monkeypatch.setattr(activated, "fused_forward", lambda *a: fused.append(a) or fused_forward(*a))
-    monkeypatch.setattr(activated, "FEWEST_WAVES", 0)
+    monkeypatch.setattr("lamina.planning.mlp.FEWEST_WAVES", 0)
     monkeypatch.setattr(self_check, "TRIED_TRITONS", ())
     self_check._outcome.cache_clear()
     a, b = (Operand(torch.randn(256, 1024, device="cuda").to(E4M3), scale) for _ in range(2))

@@ -25,10 +25,6 @@ ACTIVATIONS = {
 
 SLOPE_BLOCK = 64
 """The values of a row that share a scale, where an activation keeps its slopes in FP8."""
-WIDE = 4096
-"""The narrowest activation that saves memory in FP8 by keeping its slopes."""
-FEWEST_WAVES, SHALLOWEST = 8, 1024
-"""Below so many tiles for each multiprocessor, or terms in each sum, an epilogue does not pay."""
 
 _CLAMP_DEFAULTS = {"limit": 7.0, "alpha": 1.702, "glu_linear_offset": 1.0}
 

@@ -1,13 +1,13 @@
 """A GEMM and the activation after it, or that activation's backward: one kernel where that pays."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from lamina.common.formats import PER_TENSOR, QuantFormat, Usage
 from lamina.common.gemm_problem import DEEPEST
-from lamina.common.prologue import FEWEST_WAVES, SHALLOWEST, Activation
+from lamina.common.prologue import Activation
 from lamina.jax import bridge
 from lamina.jax.functional.scaling import GRADIENT, INPUT
 from lamina.jax.functional.writer import Writer, marked
@@ -15,10 +15,7 @@ from lamina.jax.primitives import reference
 from lamina.jax.primitives.dispatch import KERNELS, compute, matmul
 from lamina.jax.primitives.storage import Epilogue, Operand, QuantizedStorage, Quantizer, Slopes
 from lamina.jax.primitives.trial import noise, passes
-from lamina.kernels.spec import ceil_div
-
-Keeps = Literal["", "product", "slopes"]
-"""What forward leaves for the activation's backward."""
+from lamina.planning.mlp import Keeps, epilogue_pays
 
 
 class Product(NamedTuple):
@@ -96,21 +93,18 @@ def _forward(x: Product, epilogue: Epilogue, writer: Writer) -> QuantizedStorage
 
 
 def _fuses(backward: bool, x: Product, epilogue: Epilogue, writer: Writer) -> bool:
-    """In 16 bits, a GEMM and a second kernel are as fast."""
-    facts, (rows, columns), sides = bridge.gpu(), x.shape, (x.a, x.b)
+    """Only FP8 factors with one scale each get an epilogue."""
+    facts, sides, depth = bridge.gpu(), (x.a, x.b), x.a.data.shape[1]
     if facts is None or facts.no_fp8 or (facts.capability, facts.platform) != ((9, 0), "cuda"):
         return False
     types = tuple(side.data.dtype.name for side in sides)
-    if (
-        any(side.scale is None or side.block != PER_TENSOR for side in sides)
-        or "e4m3" not in types[1]
-    ):
+    one_scale = all(side.scale is not None and side.block == PER_TENSOR for side in sides)
+    if not one_scale or "e4m3" not in types[1]:
         return False
-    width = columns // (1 + (epilogue.activation.gated and not backward))
-    if jnp.dtype(x.dtype).itemsize != 2 or width % 128 or not KERNELS.value:
+    width = x.shape[1] // (1 + (epilogue.activation.gated and not backward))
+    if jnp.dtype(x.dtype).itemsize != 2 or depth > DEEPEST or not KERNELS.value:
         return False
-    tiles = ceil_div(rows, 128) * ceil_div(columns, 256)
-    if tiles < FEWEST_WAVES * facts.processors or not SHALLOWEST <= x.a.data.shape[1] <= DEEPEST:
+    if not epilogue_pays(x.shape, depth, width, facts.processors):
         return False
     delayed = backward or _is_delayed(writer, INPUT, epilogue.usage)
     case = backward, epilogue._replace(rows=200), types, delayed, x.bias is not None

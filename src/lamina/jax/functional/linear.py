@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lamina.common.formats import Usage
-from lamina.common.prologue import WIDE
-from lamina.jax.functional.activated import Keeps, Product, activated, activated_backward
+from lamina.jax.functional.activated import Product, activated, activated_backward
 from lamina.jax.functional.linear_plan import GEMM_NAME, Inputs, LinearPlan, Outputs, Stage
 from lamina.jax.functional.overlap import Ring, check_overlap
 from lamina.jax.functional.scaling import GRADIENT, INPUT, measurements
@@ -35,6 +34,7 @@ from lamina.jax.primitives import reference
 from lamina.jax.primitives.blocks import decode
 from lamina.jax.primitives.dispatch import compute, matmul
 from lamina.jax.primitives.storage import Operand, QuantizedStorage, Quantizer
+from lamina.planning.mlp import Keeps, keeps_slopes
 
 
 class _Saved(NamedTuple):
@@ -169,7 +169,7 @@ def _only(matrix: QuantizedStorage, form: str) -> QuantizedStorage:
 def _keeps(plan: LinearPlan, width: int) -> Keeps:
     """As in PyTorch, a wide activation whose gradient is cast to FP8 keeps its slopes."""
     in_fp8 = plan.precision.gradient is not None and plan.precision.fused
-    return "slopes" if in_fp8 and width >= WIDE and width % 128 == 0 else "product"
+    return "slopes" if in_fp8 and keeps_slopes(width) else "product"
 
 
 def _project(plan: LinearPlan, index: int, product: Product, batch: int, addend: Any) -> Any:

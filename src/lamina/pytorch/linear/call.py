@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lamina.common.dropout import Rate
 from lamina.common.errors import check_choice
-from lamina.common.prologue import NO_NORM, WIDE
+from lamina.common.prologue import NO_NORM
+from lamina.planning.mlp import keeps_slopes
 from lamina.pytorch.linear.operator import linear_operator
 from lamina.pytorch.linear.plan import (
     HEAD,
@@ -178,8 +179,7 @@ def plan_call(
     if options.return_bias and passed[-1] and not (ending.add_residual or ending.add_input):
         count = len(options.gemms[-1].rows)
         left_out, passed = slice(len(passed) - count, None), passed[:-count] + [False] * count
-    width = options.gemms[-1].in_features
-    wide = len(options.gemms) > 1 and width >= WIDE and width % 128 == 0
+    wide = len(options.gemms) > 1 and keeps_slopes(options.gemms[-1].in_features)
     slopes = wide and _has_fp8_gradients(recipe_key)
     plan = LinearPlan(
         recipe_key,

@@ -1,13 +1,13 @@
 """A GEMM and the activation after it, or that activation's backward: one kernel where that pays."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lamina.common.formats import PER_TENSOR
-from lamina.common.prologue import FEWEST_WAVES, SHALLOWEST, Activation
-from lamina.kernels.spec import ceil_div
+from lamina.common.prologue import Activation
+from lamina.planning.mlp import Keeps, epilogue_pays
 from lamina.pytorch.fused.activation import activate, activate_backward, overwrite_with_gradient
 from lamina.pytorch.fused.slopes import Slopes, activate_with_slopes, slopes_backward
 from lamina.pytorch.matmul.comparison import Variant, compare
@@ -24,8 +24,6 @@ from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
 from lamina.pytorch.runtime.self_check import require_near, self_check
 
-Keeps = Literal["", "product", "slopes"]
-"""What forward leaves for the activation's backward."""
 _TOLERANCE = 0.05
 """Current scaling rounds twice, which moves some results to the next FP8 number."""
 
@@ -72,11 +70,11 @@ def activated_backward(
 
 def _suits(x: Product, width: int, transposed: bool = False) -> bool:
     """Whether the sizes pay and the kernels can read both factors, the second ``transposed``."""
-    a, b, (rows, columns) = x.a.data, x.b.data.t() if transposed else x.b.data, x.shape
-    if not runs_kernels(a) or x.dtype.itemsize != 2 or width % 128 or a.shape[1] < SHALLOWEST:
+    a, b = x.a.data, x.b.data.t() if transposed else x.b.data
+    if not runs_kernels(a) or x.dtype.itemsize != 2:
         return False
     facts = capabilities(a.device)
-    if ceil_div(rows, 128) * ceil_div(columns, 256) < FEWEST_WAVES * facts.processors:
+    if not epilogue_pays(x.shape, a.shape[1], width, facts.processors):
         return False
     aligned = not (a.data_ptr() | b.data_ptr() | a.shape[1] * a.itemsize) & 15
     return aligned and a.is_contiguous() and b.is_contiguous() and facts.capability == (9, 0)
