@@ -30,7 +30,7 @@ from lamina.pytorch.runtime.device import DTYPE_NAMES
 from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
-from lamina.pytorch.runtime.plans import remember
+from lamina.pytorch.runtime.plans import layouts_of, remember
 from lamina.pytorch.runtime.replay import MOST_BYTES
 from lamina.pytorch.runtime.rng import draw_seed
 
@@ -109,11 +109,8 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
     dropout = layer.hidden_dropout if layer.training else 0.0
     attends = projected.Options(split, checked.plan.with_grad)  # type: ignore[union-attr]
     settings = options, recipes, attends, autocast_dtype(x), call.is_first_microbatch, dropout
-    layouts = [
-        p if p is None else (p.shape, p.dtype, p.device, type(p)) for p in chain(*parameters)
-    ]
     normed = weights[0] is not None, weights[2] is not None  # by the gammas of q and k
-    key = (*settings, normed, x.dtype, x.device, *layouts)
+    key = (*settings, normed, x.dtype, x.device, *layouts_of(chain(*parameters)))
     known = _PLANS.get(key) or remember(_PLANS, key, _plan(x, parameters, normed, *settings))
     if known.plan is None:
         return None

@@ -35,7 +35,7 @@ from lamina.pytorch.runtime.autocast_state import SETTINGS, rounds_forward_at_ra
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import decoded, is_traced
-from lamina.pytorch.runtime.plans import remember
+from lamina.pytorch.runtime.plans import layouts_of, remember
 from lamina.pytorch.runtime.rng import draw_seed
 
 
@@ -117,8 +117,7 @@ def linear(
     if traced:
         planned = plan_call(x, parameters, True, *call)
     else:
-        layouts = [p if p is None else (p.shape, p.dtype, p.device, type(p)) for p in parameters]
-        key = (*call, x.shape[-1:], x.dtype, x.device, *layouts)
+        key = (*call, x.shape[-1:], x.dtype, x.device, *layouts_of(parameters))
         planned = _PLANS.get(key) or remember(_PLANS, key, plan_call(x, parameters, False, *call))
     plan, passed, left_out, has_extras = planned
     bias = None if left_out is None else _stacked(parameters[left_out]).to(plan.dtype)
