@@ -47,13 +47,13 @@ def fit_window(mask_type: str, window: Sequence[int] | None) -> Window:
     return left, 0 if causal else right
 
 
-def fit_window_aloud(mask_type: str, window: Sequence[int] | None, stacklevel: int = 3) -> Window:
+def fit_window_aloud(mask_type: str, window: Sequence[int] | None) -> Window:
     """:func:`fit_window`, with a warning if that changes the window."""
     fitted = fit_window(mask_type, window)
     if fitted != tuple(window or fitted):
         warnings.warn(
             f"window_size {window} does not suit attn_mask_type {mask_type!r}; using {fitted}",
-            stacklevel=stacklevel,
+            stacklevel=3,
         )
     return fitted
 

@@ -181,9 +181,5 @@ attention_operator = Operator(
     "attention", AttentionProblem, forward, backward, 2, fakes=(blank_forward, blank_grads)
 )
 _keeping_copies = Operator(
-    "fp8_attention",
-    AttentionProblem,
-    lambda *given: forward(given[0], given[1], given[2], True),
-    backward,
-    2,
+    "fp8_attention", None, lambda *given: forward(given[0], given[1], given[2], True), backward, 2
 )

@@ -69,7 +69,7 @@ def forward(problem: AttentionProblem, inputs: AttentionInputs) -> Attended:
     (out,), (packed_out,) = _zeroed(problem, q, [shape])
     stats = lse.new_full((*packed_out.shape[:2], 1), -torch.inf)
     _run_packed(problem, inputs, [*(_pack(problem, t) for t in inputs[:3]), packed_out, stats])
-    _unpack(problem, [packed_out], [out])
+    _unpack([packed_out], [out])
     by_token = lse.transpose(-1, -2)
     by_token.copy_(stats.view(by_token.shape))
     return Attended(out, lse)
@@ -92,7 +92,7 @@ def backward(
     # It also finds a gradient's rows by its input's offsets, so the two need the same strides.
     q, k, v, out, dout = (_pack(problem, t).contiguous() for t in (*inputs[:3], out, dout))
     _run_packed(problem, inputs, [q, k, v, out, stats, dout, *packed_grads])
-    _unpack(problem, packed_grads, grads)
+    _unpack(packed_grads, grads)
     return Gradients(*grads)
 
 
@@ -216,7 +216,7 @@ def _zeroed(
     return results, [_pack(problem, result) for result in results]
 
 
-def _unpack(problem: AttentionProblem, packed: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+def _unpack(packed: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     for rows, result in zip(packed, results, strict=True):
         if rows.data_ptr() != result.data_ptr():
             result.copy_(rows.unflatten(0, (result.shape[1], -1)).transpose(0, 1))
