@@ -84,10 +84,8 @@ def normalize(
     if _casts_rows(quantizer, x):
         statistic = Buffer(x.shape[:1], "float32")
         mean = new_buffer(statistic, x.device) if norm.centered else None
-        rstd, spec_for = (
-            new_buffer(statistic, x.device),
-            partial(kernels.norm.norm_cast_spec, *shape),
-        )
+        rstd = new_buffer(statistic, x.device)
+        spec_for = partial(kernels.norm.norm_cast_spec, *shape)
         return quantizer.launch(spec_for, (*inputs, mean, rstd)), (mean, rstd)
     measured = new_amax(x) if quantizer.measures else None
     if known is None or measured is not None:

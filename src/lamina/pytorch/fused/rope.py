@@ -69,11 +69,9 @@ def _angles(like: Tensor, table: Tensor, positions: Tensor | None, problem: Rope
 
 
 def _turns_type(like: Tensor) -> torch.dtype:
-    return (
-        torch.float16
-        if like.dtype is torch.bfloat16
-        else torch.promote_types(like.dtype, torch.float32)
-    )
+    if like.dtype is torch.bfloat16:
+        return torch.float16
+    return torch.promote_types(like.dtype, torch.float32)
 
 
 def _turns_back(like: Tensor, table: Tensor, positions: Any, problem: RopeProblem) -> Tensor:

@@ -75,6 +75,5 @@ def skinny_linear(
     stage, product = kernels.skinny.several_rows_specs(
         problem, (*x.shape,), gamma is not None, *kind
     )
-    return launch(product, *((x, None, None) if stage is None else launch(stage, x, gamma)), *rest)[
-        0
-    ]
+    staged = (x, None, None) if stage is None else launch(stage, x, gamma)
+    return launch(product, *staged, *rest)[0]

@@ -349,11 +349,8 @@ class GemmModule(ParameterModule):
 
     def _run(self, inp: torch.Tensor, is_first_microbatch: bool | None, **ending: Any) -> Result:
         """Call :func:`~lamina.pytorch.linear.call.linear`, whose keywords ``ending`` holds."""
-        (options, parameters), state, parallel = (
-            self._operands(),
-            self._linear_state,
-            self._parallel,
-        )
+        options, parameters = self._operands()
+        state, parallel = self._linear_state, self._parallel
         if parallel.size == 1:
             return linear(options, state, inp, parameters, is_first_microbatch, **ending)
         check_input("inp", inp, (options.gemms[0].in_features,))

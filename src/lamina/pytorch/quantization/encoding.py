@@ -28,8 +28,8 @@ class Encoding:
     """A matrix of ``shape``, its transpose, or both; each as in an :class:`Operand`.
 
     Bytes in a caller's buffer lack their padding, and those of ``data_t`` lie untransposed there. A
-    format that is ``transposable`` holds no transpose, which could
-    only go stale: that is made when it is needed.
+    format that is ``transposable`` holds no transpose, which could only go stale: that is made when
+    it is needed.
     """
 
     format: QuantFormat
@@ -95,9 +95,8 @@ class Encoding:
         elif self.data is not None:
             values = dequantize(self.operand()).to(dtype)
         else:
-            values = dequantize(
-                Operand(padded(self.data_t, (columns, rows), fmt), self.scale_t, fmt.block)
-            )
+            data = padded(self.data_t, (columns, rows), fmt)
+            values = dequantize(Operand(data, self.scale_t, fmt.block))
             values = (rotate(values, undo=True) if fmt.rotated else values).t().to(dtype)
         if values.shape == self.shape and values.is_contiguous():
             return values
