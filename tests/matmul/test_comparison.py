@@ -41,6 +41,21 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "depth", "fused"),
+    [
+        (8448, 4096, 1024, True),  # eight tiles for each multiprocessor
+        (8320, 4096, 1024, False),
+        (8448, 4160, 1024, False),
+        (8448, 4096, 1008, False),
+    ],
+)
+def test_only_large_products_get_an_epilogue(monkeypatch, rows, width, depth, fused):
+    pretend.cpu_is_a_gpu(monkeypatch, (9, 0), processors=132)
+    a, b = (Operand(torch.empty(n, depth, dtype=torch.bfloat16)) for n in (rows, width))
+    assert activated._suits(Product(a, b, (rows, width), torch.bfloat16, False), width) == fused
+
+
 @pytest.mark.compiles
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_token_count_compiles_anything_that_the_trial_did_not(monkeypatch, tmp_path, variant):
