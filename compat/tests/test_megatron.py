@@ -217,8 +217,11 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 NESTED = {"recompute_granularity": "selective", "recompute_modules": ["moe", "moe_act"]}
 
 
-@pytest.mark.parametrize(("recipe", "recompute"), [("delayed", FULL), ("tensorwise", NESTED)])
-def test_recompute_in_fp8_counts_each_token_once(device, recipe, recompute):
+@pytest.mark.parametrize(
+    ("recipe", "recompute", "frozen"),
+    [("delayed", FULL, False), ("tensorwise", NESTED, False), ("tensorwise", NESTED, True)],
+)
+def test_recompute_in_fp8_counts_each_token_once(device, recipe, recompute, frozen):
     options = EXPERTS | {"fp8": "hybrid", "fp8_recipe": recipe, "num_layers": 1}
     options |= {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
     options |= {"moe_aux_loss_coeff": 0.1, "hidden_dropout": 0.1, "attention_dropout": 0.1}
@@ -226,6 +229,8 @@ def test_recompute_in_fp8_counts_each_token_once(device, recipe, recompute):
     for more in ({}, recompute):
         torch.manual_seed(0)
         model = gpt(device, **options, **more)
+        if frozen:  # no input of the recomputed part needs a gradient
+            model.requires_grad_(False).decoder.layers[0].mlp.requires_grad_()
         moe_utils.clear_aux_losses_tracker()
         losses, router = train(model, device, 3), model.decoder.layers[0].mlp.router
         logged = moe_utils.get_moe_layer_wise_logging_tracker()["load_balancing_loss"]["values"]
@@ -234,9 +239,9 @@ def test_recompute_in_fp8_counts_each_token_once(device, recipe, recompute):
     torch.testing.assert_close(*found)
 
 
-def test_a_nested_recompute_that_would_read_freed_memory_is_refused(device):
+def test_a_nested_recompute_that_would_read_freed_memory_is_refused(device, monkeypatch):
     model = gpt(device, **EXPERTS, **NESTED, fp8="hybrid", fp8_recipe="tensorwise", num_layers=1)
-    model.requires_grad_(False).decoder.layers[0].mlp.requires_grad_()
+    monkeypatch.setattr("transformer_engine.pytorch.distributed.is_graph_capturing", lambda: True)
     with pytest.raises(NotImplementedError, match='leave "moe_act" out'):
         train(model, device, 1)
 

@@ -33,9 +33,13 @@ def checkpoint(
     """Lamina's, except that Megatron-Core's code gets a first pass without gradients.
 
     By that it knows not to count tokens or log losses twice, nor to free what backward will read.
+    Where no input needs a gradient, its code runs once and keeps its activations.
     """
     options = distribute_saved_activations, tp_group, get_rng_state_tracker
-    if _wants_reentrant(function, args, kwargs):
+    if _wants_reentrant(function, kwargs):
+        inputs = (t for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor))
+        if not any(t.requires_grad for t in inputs):  # that kind would not reach the parameters
+            return function(*args, **kwargs)
         return _core.recomputed(function, args, kwargs, *options, True)
     return _core.checkpoint(
         function,
@@ -47,13 +51,12 @@ def checkpoint(
     )
 
 
-def _wants_reentrant(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """That kind reaches parameters only through an input, and not from a capture's ``grad``."""
+def _wants_reentrant(function: Any, kwargs: dict[str, Any]) -> bool:
+    """That kind does not serve a capture's ``grad``."""
     if torch.compiler.is_compiling() or is_graph_capturing() or _NON_REENTRANT & kwargs.keys():
         return False
     home = getattr(getattr(function, "func", function), "__module__", None) or ""
-    inputs = (t for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor))
-    return home.startswith("megatron.") and any(t.requires_grad for t in inputs)
+    return home.startswith("megatron.")
 
 
 @contextmanager
@@ -73,8 +76,8 @@ def activation_recompute_forward(
     if activation_recompute and any(r.ordered and not r.reentrant for r in enclosing_records()):
         raise NotImplementedError(  # that checkpoint's second pass would save what is then freed
             "Lamina does not support activation_recompute_forward inside a non-reentrant "
-            "checkpoint. Megatron-Core's is one while CUDA graphs are captured, and where no input "
-            'needs a gradient; there, leave "moe_act" out of recompute_modules that have "moe"'
+            "checkpoint. Megatron-Core's is one while CUDA graphs are captured; there, "
+            'leave "moe_act" out of recompute_modules that have "moe"'
         )
     token = _SECOND_PASS.set(bool(recompute_phase) if activation_recompute else None)
     try:
