@@ -163,6 +163,40 @@ def test_fsdp_keeps_no_whole_weight_for_backward(two, recipe):
         assert torch.equal(*grads)
 
 
+def test_fsdp_around_any_one_child(two):
+    options = {"qk_norm_type": "RMSNorm", "softmax_type": "learnable", "output_layernorm": True}
+    whole = randomize(blocks(torch.float64, "cpu", **options)[0]).double()
+    x = torch.randn(2, 8, 32, dtype=torch.float64, requires_grad=True)
+    (expected := whole(x)).square().sum().backward()
+    for name in [name for name, child in whole.named_modules() if name and [*child.parameters()]]:
+        layer = copy.deepcopy(whole)
+        mesh = DeviceMesh.from_group(two.group, "cpu")
+        fully_shard(layer.get_submodule(name), mesh=mesh, reshard_after_forward=True)
+        (actual := layer(x)).square().sum().backward()
+        assert error(actual, expected) < 1e-12, name
+        for theirs, ours in zip(whole.parameters(), layer.parameters(), strict=True):
+            assert torch.allclose(values(ours.grad), local(theirs.grad, ours), 1e-9, 1e-12), name
+
+
+def test_a_returned_bias_outlives_fsdps_gather(two):
+    options = {"return_bias": True, "device": "cpu"}
+    for whole, splits in [
+        (te.Linear(16, 16, **options), ()),
+        (te.LayerNormLinear(16, 16, **options), ()),
+        (te.LayerNormMLP(16, 16, **options), ()),
+        (te.GroupedLinear(2, 16, 16, **options), ([3, 1],)),
+        (te.GroupedLinear(2, 16, 16, single_grouped_bias=True, **options), ([3, 1],)),
+    ]:
+        mesh, x = DeviceMesh.from_group(two.group, "cpu"), torch.randn(4, 16, requires_grad=True)
+        module = fully_shard(copy.deepcopy(randomize(whole)), mesh=mesh, reshard_after_forward=True)
+        for each in whole, module:
+            y, biases = each(x, *splits)
+            assert all(bias.untyped_storage().nbytes() for bias in biases)
+            (y + sum(biases)).square().sum().backward()
+        for theirs, ours in zip(whole.parameters(), module.parameters(), strict=True):
+            assert torch.allclose(values(ours.grad), local(theirs.grad, ours), atol=1e-5)
+
+
 def test_parameters_keep_their_marks(two):
     options = {"set_parallel_mode": True, "sequence_parallel": True, "qk_norm_type": "RMSNorm"}
     build = partial(blocks, torch.float32, tp_size=2, **options)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from lamina.pytorch.linear.weight_grad import Backlog
+from lamina.pytorch.linear.weight_grad import Backlog, proxies_behind
 from lamina.pytorch.runtime.rng import GraphStreams
 
 _FLAG = "grad_added_to_main_grad"
@@ -236,5 +236,6 @@ def differentiate(
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if not roots:
         return [None] * len(leaves)
+    wanted += proxies_behind(roots)
     grads = iter(torch.autograd.grad(roots, wanted, output_grads, retain, allow_unused=True))
     return [next(grads) if leaf.requires_grad else None for leaf in leaves]

@@ -19,6 +19,7 @@ from lamina.pytorch.quantization.recompute import module_key
 from lamina.pytorch.runtime.autocast_state import THREAD, current_region, in_backward, records_amax
 from lamina.pytorch.runtime.checkpoints import enclosing_records
 from lamina.pytorch.runtime.operator import bare_apply
+from lamina.pytorch.runtime.partial_pass import asks_for, is_partial, node_of
 from lamina.pytorch.runtime.rng import CudaRNGStatesTracker
 
 FIRST = "is_first_microbatch"
@@ -155,6 +156,17 @@ class GraphedModule:
             self._last_glance = self._glance()
         if any(p.main_grad.data_ptr() != address for p, address in self._main_grads):
             raise RuntimeError("a main_grad was replaced after graphing")
+
+    def check_pass(self) -> None:
+        """Raise if the running backward pass leaves out a gradient that would avoid autograd."""
+        for layer in self.layers if is_partial() else ():
+            if layer.fuse_wgrad_accumulation or layer.delay_wgrad_compute:
+                nodes = map(node_of, layer._fetch(layer.weight_names))
+                if not all(map(asks_for, filter(None, nodes))):
+                    raise NotImplementedError(
+                        "with fuse_wgrad_accumulation or delay_wgrad_compute, a graph computes "
+                        "every weight's gradient; call backward(), or name them all as inputs"
+                    )
 
     def _current_addresses(self) -> list[tuple[int, bool]]:
         return [(p.data_ptr(), p.requires_grad) for p in self.module.parameters()]
@@ -317,6 +329,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         owner, capture, claim = ctx.call
+        owner.check_pass()
         for state, key, _ in owner.histories:  # as the captured backward's Python would have done
             gradient_scales(state.handle, key, state.scales)
         return (None, None, *capture.backward(grads, claim))

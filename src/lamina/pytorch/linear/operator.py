@@ -37,7 +37,7 @@ class _LinearOperator(Operator):
         if grads[0] is None:  # no GEMM will run
             return super().backward(options, (None, None, *saved), grads, needs, None)
         if local is not None:
-            local.check()
+            local = local.in_this_pass()
         handle = saved[_INPUT_HANDLE if options.recompute else _SAVED_HANDLE]
         leading: Tensors = gradient_scales(handle, options.recipe_key, grads[0])
         if type(grad := grads[0]) is Unpacked and grad.whole is not None:

@@ -14,11 +14,13 @@ from lamina.pytorch.quantization.recompute import may_be_replayed
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.autocast_state import in_backward
 from lamina.pytorch.runtime.operator import define
+from lamina.pytorch.runtime.partial_pass import asks_for, behind, is_partial, node_of
 
 Multiply = Callable[..., Tensor]
 """A weight gradient's GEMM: ``(dtype, addend=None, out=None)``."""
 _STALE = "_main_grad_is_stale"
 """Set on a weight from a step's first call until a gradient has overwritten its ``main_grad``."""
+_PROXY = "_stands_for_a_delayed_weight"
 
 
 def main_grad_of(weight: Tensor) -> Tensor:
@@ -40,6 +42,8 @@ class MainGrads(NamedTuple):
     """Eager calls, whose GEMMs write into the buffers. These are looked up in backward."""
 
     weights: Sequence[Any]
+    unasked: frozenset[int] = frozenset()
+    """The weights whose gradients this backward pass does not want."""
 
     def check(self) -> None:
         """Raise unless each weight that trains has a buffer."""
@@ -47,9 +51,19 @@ class MainGrads(NamedTuple):
             if weight.requires_grad and "get_main_grad" not in vars(weight):
                 main_grad_of(weight)
 
+    def in_this_pass(self) -> "MainGrads | None":
+        """The mode for the backward pass that is running; ``None`` if that wants no weight's."""
+        self.check()
+        if not is_partial():
+            return self
+        unasked = frozenset(n for n, w in enumerate(self.weights) if not asks_for(node_of(w)))
+        return None if len(unasked) == len(self.weights) else self._replace(unasked=unasked)
+
     def claim(self, index: int) -> tuple[Tensor, bool]:
         """The buffer, and whether to overwrite it: only the step's first gradient to come does."""
         weight = self.weights[index]
+        if index in self.unasked:
+            return torch.empty_like(weight), True
         own = vars(weight)
         stale = own.pop(_STALE, False)
         if "get_main_grad" in own:  # Megatron-FSDP lends a buffer, and takes it back to reduce it
@@ -61,7 +75,7 @@ class MainGrads(NamedTuple):
     def receipt(self, index: int) -> Tensor | None:
         """What autograd gets: nothing, unless the trainer needs its hooks to fire."""
         weight = self.weights[index]
-        if not hasattr(weight, "grad_added_to_main_grad"):
+        if index in self.unasked or not hasattr(weight, "grad_added_to_main_grad"):
             return None
         weight.grad_added_to_main_grad = True
         zeroed = getattr(weight, "zero_out_wgrad", False)
@@ -84,11 +98,23 @@ class _Job(NamedTuple):
 class Backlog(deque[tuple[int, Any]]):
     """For each backward pass through a module, oldest first, its id and the GEMMs that it left."""
 
-    def run_oldest(self) -> None:
-        """Run the GEMMs of the oldest backward pass, if there is one."""
+    passed_over = False
+    """Whether a partial pass has left out its GEMMs."""
+
+    def run_oldest(self) -> bool:
+        """Run the GEMMs of the oldest backward pass. Say whether there was one."""
+        if not self:
+            passed_over, self.passed_over = self.passed_over, False
+            if passed_over:
+                raise RuntimeError(
+                    "backward_dw has nothing to serve: torch.autograd.grad and backward(inputs=...)"
+                    " cannot reach a weight with delay_wgrad_compute; call a plain backward()"
+                )
+            return False
         weights, grads = self.take_oldest()
         if weights:  # autograd reaches the pieces of a stacked weight, and runs hooks
             torch.autograd.backward(weights, grads)
+        return True
 
     def take_oldest(self) -> tuple[list[Tensor], list[Tensor]]:
         """Run those GEMMs, and give the weights with their gradients."""
@@ -121,11 +147,17 @@ class DelayedGrads(NamedTuple):
     backlog: Backlog
     task: int
     """The backward pass that recomputed the call, inside which its own will run; or -1."""
+    proxies: Sequence[Any]
 
-    def check(self) -> None:
-        """Raise unless the gradients have somewhere to go."""
+    def in_this_pass(self) -> "DelayedGrads | None":
+        """As for :class:`MainGrads`."""
         if self.main_grads is not None:
             self.main_grads.check()
+        # A partial pass cannot name a proxy. A full one may be running inside it, though.
+        if not is_partial() or any(asks_for(node_of(proxy)) for proxy in self.proxies):
+            return self
+        self.backlog.passed_over |= any(proxy is not None for proxy in self.proxies)
+        return None
 
     def receive(self, index: int, multiply: Multiply, operands: Sequence[Operand]) -> None:
         """Keep the GEMM, and with it its operands."""
@@ -138,6 +170,12 @@ class DelayedGrads(NamedTuple):
 
 WeightGradMode = MainGrads | DelayedGrads | None
 """Where an eager call's weight gradients go, if not straight to autograd."""
+
+
+def proxies_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """What ``torch.autograd.grad`` of ``outputs`` must name for delayed gradients to be kept."""
+    leaves: Any = (getattr(node, "variable", None) for node in behind(map(node_of, outputs)))
+    return [leaf for leaf in leaves if hasattr(leaf, _PROXY)]
 
 
 def weight_grad_mode(
@@ -171,8 +209,11 @@ def weight_grad_mode(
         else None
         for w in weights
     ]
+    for proxy in proxies:
+        if proxy is not None:
+            vars(proxy)[_PROXY] = True
     task = torch._C._current_graph_task_id()
-    return proxies, DelayedGrads(tuple(weights), main_grads, backlog, task)
+    return proxies, DelayedGrads(tuple(weights), main_grads, backlog, task, proxies)
 
 
 def _traced_proxy(weight: Any, starts: bool) -> Tensor | None:
@@ -199,6 +240,25 @@ def _outline(main_grad: Tensor, starts: bool) -> Tensor:
 _BEGIN = define("begin_main_grad(Tensor main_grad, bool starts) -> Tensor", _begin, _outline)
 
 
+def _is_asked(grad: Tensor, main_grad: Tensor) -> Tensor:
+    """Compiled code computes every gradient, whichever the pass wants. ``grad`` only keeps this
+    call in backward."""
+    owners = []
+    if is_partial() and (running := torch._C._current_autograd_node()) is not None:
+        for node, _ in running.next_functions:
+            buffer = getattr(getattr(node, "variable", None), "main_grad", None)
+            if buffer is not None and buffer.data_ptr() == main_grad.data_ptr():
+                owners.append(node)
+    return grad.new_full((), not owners or any(map(asks_for, owners)), dtype=torch.bool)
+
+
+_IS_ASKED = define(
+    "main_grad_is_asked(Tensor grad, Tensor main_grad) -> Tensor",
+    _is_asked,
+    lambda grad, _: grad.new_empty((), dtype=torch.bool),
+)
+
+
 class _TracedProxy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, main_grad: Tensor, starts: bool, hooked: bool) -> Any:
@@ -208,5 +268,5 @@ class _TracedProxy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.main_grad.add_(grad)
+        ctx.main_grad.add_(grad.where(_IS_ASKED(grad, ctx.main_grad), 0))
         return torch.zeros_like(grad, dtype=ctx.dtype) if ctx.hooked else None, None, None, None

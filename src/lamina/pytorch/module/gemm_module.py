@@ -145,8 +145,7 @@ class GemmModule(ParameterModule):
     def backward_dw(self) -> None:
         """With ``delay_wgrad_compute``, give the weights the gradients of the oldest backward pass
         that they still lack."""
-        if backlog := self._linear_state.backlog:
-            backlog.run_oldest()
+        if self._linear_state.backlog.run_oldest():
             self._trigger_wgrad_accumulation_and_reduce_hooks()
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
@@ -388,19 +387,21 @@ class GemmModule(ParameterModule):
         """The output, extended to a tuple as the ``return_*`` arguments ask."""
         extras = []
         if self.return_bias:
-            extras.append(no_bias if result.bias is None else _as_output(result.bias))
+            extras.append(no_bias if result.bias is None else self._as_output(result.bias))
         if self.return_layernorm_output:
             extras.append(result.normed)
         return (result.output, *extras) if extras else result.output
+
+    def _as_output(self, bias: torch.Tensor) -> torch.Tensor:
+        """FSDP may free a parameter when the call returns, and a reentrant checkpoint that returned
+        one would become its ``grad_fn``."""
+        if self._is_fsdp_managed_module or hasattr(bias, FSDP_MARK):
+            return bias.clone()
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not in_reentrant_pass():
+            return bias
+        return bias.detach()
 
 
 @torch.compiler.disable
 def _run_uncompiled(module: GemmModule, *arguments: Any, **ending: Any) -> Result:
     return module._run(*arguments, **ending)
-
-
-def _as_output(bias: torch.Tensor) -> torch.Tensor:
-    """A reentrant checkpoint that returned the parameter itself would become its ``grad_fn``."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not in_reentrant_pass():
-        return bias
-    return bias.detach()

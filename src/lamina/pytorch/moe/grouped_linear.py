@@ -183,7 +183,7 @@ class GroupedLinear(GemmModule):
         y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
         if not self.return_bias:
             return y
-        biases = [y.new_empty(0) if bias is None else bias.to(y.dtype) for bias in biases]
+        biases = [y.new_empty(0) if b is None else self._as_output(b.to(y.dtype)) for b in biases]
         return y, biases[0] if self.single_grouped_bias and self.use_bias else biases
 
     def _checked(self, m_splits: Splits, x: Tensor) -> Splits:

@@ -205,7 +205,7 @@ def _backward(
     options: Options, tensors: Tensors, grads: Tensors, needs: Sequence[bool], local: WeightGradMode
 ) -> Tensors:
     if local is not None:
-        local.check()
+        local = local.in_this_pass()
     saved, source, key = _Saved(*tensors[:_SAVED]), rows_of(grads[0]), options.recipe_key
     like, dgrad, wgrad = source.x, needs[0], needs[-1]
     q = GemmQuantizers.of(key, options.dtype, *gradient_scales(saved.handle, key, like))

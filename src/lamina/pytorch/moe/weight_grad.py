@@ -51,7 +51,9 @@ def _receipts(mode: MainGrads) -> list[Any]:
         unread = "grad_added_to_main_grad" in vars(weight) and not vars(weight).get(
             "zero_out_wgrad"
         )
-        if unread and blank is not None:
+        if index in mode.unasked:
+            receipts.append(None)
+        elif unread and blank is not None:
             weight.grad_added_to_main_grad = True
             receipts.append(blank.detach())
         else:

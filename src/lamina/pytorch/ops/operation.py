@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lamina.pytorch.linear.weight_grad import proxies_behind
 from lamina.pytorch.module.base import BaseModule
+from lamina.pytorch.runtime.partial_pass import asks_for, is_partial, node_of
 
 
 class Fused(NamedTuple):
@@ -97,11 +99,12 @@ class BasicOperation(FusibleOperation):
             grad, parameter_grads = self.op_backward(ctx, grad_output)
             return grad, [parameter_grads], [()]
         inputs, outputs = ctx.graph
-        leaves, keep = (
-            [*inputs, *self.parameters()],
-            torch._C._autograd._get_current_graph_task_keep_graph(),
-        )
+        keep, whole = torch._C._autograd._get_current_graph_task_keep_graph(), not is_partial()
+        asked = (p if whole or asks_for(node_of(p)) else p.detach() for p in self.parameters())
+        leaves = [*inputs, *asked]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        if any(leaf.requires_grad for leaf in leaves[len(inputs) :]):
+            wanted += proxies_behind(outputs)
         found = iter(
             torch.autograd.grad(outputs, wanted, [grad_output, *more], keep, allow_unused=True)
         )
