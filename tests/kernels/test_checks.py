@@ -1,4 +1,4 @@
-"""The checks of ``lamina doctor --check`` pass, and every kernel compiles."""
+"""The checks of ``lamina doctor --check`` pass, and between them they compile every kernel."""
 
 import ast
 from pathlib import Path
@@ -7,10 +7,6 @@ import pytest
 import torch
 
 import lamina
-from lamina.common.attention_problem import AttentionProblem
-from lamina.pytorch.attention.backends import fp8
-from lamina.pytorch.attention.backends.protocol import AttentionInputs
-from lamina.pytorch.attention.centring import centred
 from lamina.pytorch.runtime import launch
 from tests.support import pretend
 
@@ -23,13 +19,14 @@ SHARED_MEMORY = {(8, 0): 163 << 10, (9, 0): 227 << 10}
 # tests/attention/test_triton_kernels.py compiles these for sm_86, and interprets a smaller sample.
 COMPILED_ELSEWHERE = [f"attention, head size {size}" for size in (128, 256)]
 INTERPRETED_ELSEWHERE = ["attention, head size 512"]
+HOPPER_WITHOUT_GLUON = "experts", "FP8 attention, centred keys"
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
 @pytest.mark.sampled
 def test_check_passes(check, kernel_device):
     on_gpu = kernel_device.type == "cuda"
-    interpreted = (9, 0) if check.name.startswith("experts") else (8, 9)  # the others are Gluon
+    interpreted = (9, 0) if check.name.startswith(HOPPER_WITHOUT_GLUON) else (8, 9)
     if not check.suits(torch.cuda.get_device_capability() if on_gpu else interpreted):
         pytest.skip("not meant for this device")
     if not on_gpu and check.name in INTERPRETED_ELSEWHERE:
@@ -50,19 +47,9 @@ def launched_kernels():
     return defined - mentioned
 
 
-def launch_what_no_check_does():
-    """FP8 attention's backward for a fused cast, and its centred keys."""
-    problem = AttentionProblem("bfloat16", 4, 2, 128, 128, 0.1, "bshd", "bshd", -1, 0)
-    problem = problem._replace(needs_grad=True)
-    inputs = AttentionInputs(*(torch.zeros(2, 150, h, 128).bfloat16() for h in (4, 2, 2)))
-    got = fp8.forward(problem, inputs)
-    fp8.backward(problem, inputs, got.out, got.lse, got.out, got.records, sums=True)
-    centred(problem, inputs, got.lse, got.records)
-
-
 @pytest.mark.compiles
 def test_every_kernel_compiles(monkeypatch):
-    """Each in the first form that is launched."""
+    """Each in the first form that a check launches."""
     binaries, seen = pretend.compile_only(monkeypatch, (9, 0)), set()
     compile_spec = launch._run
 
@@ -75,7 +62,6 @@ def test_every_kernel_compiles(monkeypatch):
     for check in CHECKS:
         if check.suits((9, 0)):
             check.run(torch.device("cpu"))
-    launch_what_no_check_does()
     assert all(binary.asm["cubin"] for binary in binaries)
     assert launched_kernels() <= {binary.name for binary in binaries}
 

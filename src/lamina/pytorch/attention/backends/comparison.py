@@ -17,7 +17,7 @@ def compare(name: str, problem: AttentionProblem, device: torch.device) -> tuple
     A ``problem`` that is padded must be in the "thd" format.
     """
     backend, reference = backends.load(name), backends.load("reference")
-    inputs = _sample(problem, device)
+    inputs = sample(problem, device)
     got, wanted = backend.forward(problem, inputs), reference.forward(problem, inputs)
     actual: Results = [got.out, got.lse.exp()]
     expected: Results = [wanted.out, wanted.lse.exp()]
@@ -29,7 +29,7 @@ def compare(name: str, problem: AttentionProblem, device: torch.device) -> tuple
     return actual, expected
 
 
-def _sample(problem: AttentionProblem, device: torch.device) -> AttentionInputs:
+def sample(problem: AttentionProblem, device: torch.device) -> AttentionInputs:
     """Sequences longer than any tile. Packed ones have gaps and short neighbours."""
     generator = torch.Generator().manual_seed(0)
 
