@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from lamina.common.prologue import Norm
 from lamina.common.rope_problem import RopeProblem
 from lamina.pytorch.fused import heads
+from tests.support.measure import error
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -62,3 +63,20 @@ def test_against_autograd(kernel_device, monkeypatch, seed):
         [*actual, *(t.grad for t in ours)], [*expected, *(t.grad for t in exact)], strict=True
     ):
         assert (a.double().cpu() - e).norm() <= 1e-5 * e.norm()
+
+
+def test_a_hook_may_give_the_saved_rows_back_with_other_strides(kernel_device):
+    x, grad = torch.randn(2, 2, 3, 6 * 16, device=kernel_device)
+    gammas = torch.randn(2, 16, device=kernel_device)
+    angles = torch.randn(3, 16, device=kernel_device)
+    norm, rope = Norm(False, 1e-3, 0.0), RopeProblem(1, 2, False, False)
+    split, found = heads.Split(16, 2, rope, norm, norm, True), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.transpose(0, -1).contiguous().transpose(0, -1), lambda t: t
+    ):
+        for device, dtype in ((kernel_device, torch.float32), ("cpu", torch.float64)):
+            leaves = [t.to(device, dtype, copy=True).requires_grad_() for t in (x, *gammas)]
+            tables, weights = (angles.to(leaves[0]), None, None), (leaves[1], None, leaves[2], None)
+            y = torch.cat(heads.split_heads(leaves[0], split, tables, weights), 2).flatten(2)
+            found.append(torch.autograd.grad(y, leaves, grad.to(y)))
+    assert max(map(error, *found)) < 1e-5

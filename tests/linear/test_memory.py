@@ -65,7 +65,8 @@ def run(layer, x, grad, recipe=None, **options):
 def test_a_retained_graph_is_left_whole_and_the_last_pass_overwrites(kernel_device, activation):
     layer, x, grad = build(kernel_device, activation, (70, 32, 40))
     y, leaves = layer(x), [x, *layer.parameters()]
-    widest = [t for t in y.grad_fn.saved_tensors if t is not None and t.shape[-1] in (40, 80)]
+    saved = torch._C._FunctionBase.saved_tensors.__get__(y.grad_fn)  # unnoticed by the node
+    widest = [t for t in saved if t is not None and t.shape[-1] in (40, 80)]
     hidden = [t for t in widest if len(t) == 70]
     copies = [t.clone() for t in hidden]
     first = torch.autograd.grad(y, leaves, grad, retain_graph=True)
@@ -85,6 +86,32 @@ def test_what_a_hook_holds_is_not_overwritten():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         assert errors(run(layer, x, grad), exact(layer, x, grad)).max() < 1e-5
+    assert all(torch.equal(*pair) for pair in held)
+
+
+@pytest.mark.versions
+def test_what_was_read_from_the_node_is_not_overwritten():
+    layer, x, grad = build("cpu", "swiglu")
+    y = layer(x)
+    held = [(t, t.clone()) for t in y.grad_fn.saved_tensors if t is not None]
+    y.backward(grad)
+    assert all(torch.equal(*pair) for pair in held)
+
+
+@pytest.mark.versions
+def test_hooks_that_come_after_forward_may_keep_tensors_and_change_their_strides(kernel_device):
+    (layer, x, grad), held = build(kernel_device, "swiglu", (20, 32, 40)), []
+    y = layer(x)
+
+    def pack(tensor):
+        held.append((tensor.t().contiguous().t(), tensor.clone()))
+        return held[-1][0]
+
+    for saved in y.grad_fn._raw_saved_tensors:
+        if saved.data is not None:
+            saved.register_hooks(pack, lambda tensor: tensor)
+    grads = torch.autograd.grad(y, [x, *layer.parameters()], grad)
+    assert errors(grads, exact(layer, x, grad)).max() < 1e-5
     assert all(torch.equal(*pair) for pair in held)
 
 

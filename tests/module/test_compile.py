@@ -200,3 +200,15 @@ def test_dropout_from_a_tracker():
     actual = train(other, compiled(lambda x: te.checkpoint(other, x)), "off", (6, 2, 32))
     tracker.set_states(start)
     assert_same(actual, train(layer, layer, "off", (6, 2, 32)))
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_compiled_autograd_gives_the_eager_gradients_and_refuses_delayed_scaling():
+    module = te.LayerNormMLP(32, 40, device="cpu")
+    other, how = copy.deepcopy(module), {"shape": (6, 32), "steps": [0]}
+    expected = train(other, other, "current", **how)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        assert_same(train(module, module, "current", **how), expected)
+        with pytest.raises(NotImplementedError, match="compiled autograd"):
+            train(module, module, "delayed", **how)

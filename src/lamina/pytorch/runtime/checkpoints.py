@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction, _CheckpointFrame
 
@@ -134,6 +135,11 @@ def in_reentrant_pass() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` when the user's backward pass ends, and not one that a checkpoint runs."""
+    if compiled_autograd.in_compiled_autograd_region:  # it drops the engine's callbacks
+        raise NotImplementedError(
+            "compiled autograd does not say when a backward pass ends, which DelayedScaling needs; "
+            "turn it off, or use Float8CurrentScaling"
+        )
     if (recompute := THREAD.state.recompute) is not None:
         recompute.callbacks.append(callback)
     else:

@@ -38,6 +38,8 @@ _MARKER = torch.int16
 _ORDINARY = frozenset({type(None), torch.Tensor, torch.nn.Parameter})
 _MOST_DRY_RUNS = 64
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _in_jit_trace = getattr(torch._C, "_is_tracing", bool)  # PyTorch is removing its tracer
 
 
@@ -135,7 +137,10 @@ class Operator:
         self.name = name
         self._forward, self._backward = flat_forward, flat_backward
         self.options, self.outputs, self.replays = options, outputs, replays
-        self._apply = bare_apply(type(name, (_Eager,), {}))
+        function: Any = type(name, (_Eager,), {})
+        for attribute in ("saved_tensors", "_raw_saved_tensors"):
+            setattr(function._backward_cls, attribute, _sharing(attribute))
+        self._apply = bare_apply(function)
         if options is None:
             return
         self._nesting = _nesting(options)
@@ -244,32 +249,49 @@ class Operator:
 
 
 class _Eager(torch.autograd.Function):
+    """Once a hook or a reader may hold the saved tensors, ``ctx.shared`` has their contiguity."""
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Operator, Any, Sequence[bool], Any], *inputs: Any) -> Any:
         operator, options, needs, local = ctx.call = call
         outputs, saved = operator.forward(options, inputs, needs, local)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        ctx.hooked = _saved_tensor_hooks(True) is not None
+        ctx.shared = None if _saved_tensor_hooks(True) is None else _contiguity(saved)
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable  # compiled autograd would trace the body's launches and caches
     def backward(ctx: Any, *grads: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("Lamina has no second derivatives: use create_graph=False")
         operator, options, needs, local = ctx.call
-        saved = ctx.saved_tensors
+        is_node = isinstance(ctx, torch._C._FunctionBase)  # and not compiled autograd's stand-in
+        saved = _saved_tensors(ctx) if is_node else ctx.saved_tensors
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(needs))
-        if (in_place := operator.in_place(options)) is not None and _reads_last(ctx):
+        if ctx.shared is not None:  # a hook need not give back the same strides
+            saved = [t.contiguous() if was else t for t, was in zip(saved, ctx.shared, strict=True)]
+        elif is_node and (in_place := operator.in_place(options)) and not _keeps_graph():
             ctx.maybe_clear_saved_tensors()  # so that a pass that fails cannot be tried again
             options = in_place
         return (None, *operator.backward(options, saved, decoded(grads), needs, local))
 
 
-def _reads_last(ctx: Any) -> bool:
-    """Whether nothing will see the saved tensors again: no later pass, and no hook's owner."""
-    return not (ctx.hooked or torch._C._autograd._get_current_graph_task_keep_graph())
+def _sharing(attribute: str) -> property:
+    """A node's ``attribute``, which notes that its reader may hold or hook the saved tensors."""
+    read = getattr(torch._C._FunctionBase, attribute).__get__
+
+    def share(ctx: Any) -> Any:
+        if ctx.shared is None:
+            ctx.shared = _contiguity(_saved_tensors(ctx))
+        return read(ctx)
+
+    return property(share)
+
+
+def _contiguity(tensors: Tensors) -> list[bool]:
+    return [t is not None and t.is_contiguous() for t in tensors]
 
 
 @cache
