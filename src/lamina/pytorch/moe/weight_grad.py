@@ -46,7 +46,7 @@ def weight_grads(
 
 def _receipts(mode: MainGrads) -> list[Any]:
     """Those whose values do not matter share their memory."""
-    receipts, blank = [], None
+    receipts, blank = list[Any](), None
     for index, weight in enumerate(mode.weights):
         unread = "grad_added_to_main_grad" in vars(weight) and not vars(weight).get(
             "zero_out_wgrad"
