@@ -32,7 +32,7 @@ def with_offsets(name, layers, channels=FAST):
 
 @pytest.mark.parametrize(
     ("name", "layers", "channels"),
-    [("qwen2", [0, 2], SLOW), ("qwen2", [0, 2], FAST), ("gpt_neox", [1], SLOW)],
+    [("qwen2", [0, 2], SLOW), ("qwen2", [0], FAST), ("gpt_neox", [1], SLOW)],
 )
 def test_offsets_do_not_reach_the_result(name, layers, channels, device, monkeypatch):
     model, ids = with_offsets(name, layers, channels), torch.tensor(TOKENS)
@@ -53,9 +53,9 @@ def test_a_compiled_forward_is_measured_too():
     assert losses(ours, TOKENS, FP8)[1] == 2
 
 
-def test_raises_if_no_layer_could_be_in_fp8():
-    with pytest.raises(ValueError, match=r"cache_dtype is .*every layer's keys are too large"):
-        hf.generate(hf.convert(with_offsets("qwen2", range(3))), PROMPTS, 2, cache_dtype=FP8)
+def test_raises_if_most_layers_could_not_be_in_fp8():
+    with pytest.raises(ValueError, match=r"cache_dtype is .*keys of 2 of 3 layers are too large"):
+        hf.generate(hf.convert(with_offsets("qwen2", [0, 2])), PROMPTS, 2, cache_dtype=FP8)
 
 
 def test_only_an_fp8_cache_in_a_model_with_biases_takes_the_extra_pass(build, monkeypatch):

@@ -22,7 +22,7 @@ _TOKENS, _PARTS = 32, 4
 _ROUNDING = 0.0265
 """The root mean square of E4M3's relative error, before the choice of a scale lowers it."""
 _MOST_NOISE = 0.3
-"""In the scores of a layer's worst head. SmolLM2-135M, which FP8 costs under 1%, reaches 0.28."""
+"""In the scores of a layer's worst head. SmolLM2-135M, which FP8 costs under 1%, is near 0.2."""
 
 
 class Keys(NamedTuple):
@@ -35,14 +35,18 @@ class Keys(NamedTuple):
 def with_cache_dtype(
     model: Any, layout: Layout, cache_dtype: torch.dtype | None
 ) -> tuple[Layout, list[Tensor | None]]:
-    """Also each layer's centers. Raises if every layer's scores would be too noisy in FP8."""
+    """Also each layer's centers. Raises if most layers' scores would be too noisy in FP8.
+
+    Such a model would save little, and it magnifies the rounding in its other layers.
+    """
     found = [Keys(0.0, None)] * len(layout)
     if cache_dtype == torch.float8_e4m3fn and _has_biases(model):
         found = measure_keys(model)
-    if (least := min(keys.noise for keys in found)) > _MOST_NOISE:
+    if 2 * (noisy := sum(keys.noise > _MOST_NOISE for keys in found)) > len(found):
         raise ValueError(
-            f"cache_dtype is {cache_dtype}; leave it unset, since every layer's keys are too large "
-            f"for it: rounding would move attention's scores by {least:.1f} or more"
+            f"cache_dtype is {cache_dtype}; leave it unset, since the keys of {noisy} of "
+            f"{len(found)} layers are too large for it: rounding would move attention's scores by "
+            f"more than {_MOST_NOISE}"
         )
     layout = [
         layer._replace(cache_dtype=cache_dtype) if keys.noise <= _MOST_NOISE else layer
