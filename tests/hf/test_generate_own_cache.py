@@ -11,7 +11,7 @@ from tests.hf.models import SIZES, randomize
 hf = pytest.importorskip("lamina.pytorch.hf")
 import transformers  # noqa: E402
 
-from lamina.pytorch.hf import families, generation, own_cache, sampling  # noqa: E402
+from lamina.pytorch.hf import families, own_cache, sampling  # noqa: E402
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -78,10 +78,8 @@ def alone(model, prompts, budgets):
 @pytest.fixture
 def compare(monkeypatch):
     """Checks the logits too, since a small leak seldom changes a token. Gives each step's rows."""
-    seen = []
-    monkeypatch.setattr(
-        generation, "choose", lambda x, **how: seen.append(x.cpu()) or sampling.choose(x, **how)
-    )
+    seen, choose = [], sampling.choose
+    monkeypatch.setattr(sampling, "choose", lambda x, *how: seen.append(x.cpu()) or choose(x, *how))
 
     def run(model, prompts=PROMPTS, count=3, device="cpu", prepare=hf.convert, **options):
         tokens, logits = alone(model, prompts, count)
@@ -192,12 +190,18 @@ def test_stops_budgets_streams_and_several_answers():
     stop = free[0][2]
     expected = [row[:n] for row, n in zip(free, budgets, strict=True) for _ in range(2)]
     expected = [row[: row.index(stop) + 1] if stop in row else row for row in expected]
-    model.generation_config.update(eos_token_id=stop, repetition_penalty=9.0, num_beams=2)
-    model.generation_config.suppress_tokens = [free[0][0]]
+    model.generation_config.update(eos_token_id=stop, do_sample=True, temperature=9.0)
     options = {"num_return_sequences": 2, "on_token": lambda *pair: seen.append(pair)}
     assert hf.generate(hf.convert(model), PROMPTS, budgets, max_batch_size=3, **options) == expected
     assert [[token for n, token in seen if n == index] for index in range(10)] == expected
-    assert model.generation_config.num_beams == 2
+    assert model.generation_config.temperature == 9
+
+
+def test_a_prompt_of_one_token_does_not_go_on_from_an_earlier_call():
+    model = make("recurrent_gemma", block_types=["recurrent", "attention"], lru_width=64)
+    expected = alone(model, [[7]], 5)[0]
+    model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=2)
+    assert hf.generate(hf.convert(model), [[7]], 5) == expected
 
 
 def test_a_batch_ends_with_its_last_answer(trusted_hooks):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 pytest.importorskip("lamina.pytorch.hf")
-from lamina.pytorch.hf import caches, generation, schedule, stepper
+from lamina.pytorch.hf import caches, generation, sampling, schedule, stepper
 
 VOCABULARY = 23
 
@@ -21,7 +21,7 @@ def visible(tokens, window):
 
 
 class Hashing:
-    """Stands in for a pass. Its "logits" are the tokens themselves."""
+    """Stands in for a pass."""
 
     def __init__(self, windows, made):
         self.windows, self.caches, self.lengths = windows, made, made[0]
@@ -37,7 +37,7 @@ class Hashing:
             )
         tokens = [answer(row) for row in zip(*views, strict=True)] + [0] * len(ids)
         tokens = torch.tensor(tokens[: len(rows) if packed else len(ids)])
-        return tokens[None] if packed else tokens[:, None]
+        return torch.eye(VOCABULARY)[tokens[None] if packed else tokens[:, None]]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -60,9 +60,13 @@ def test_every_answer_is_that_of_its_prompt_alone(seed, monkeypatch):
     made, room = caches.make_caches(model, layout, requests, answers, limits)
     requests = [request for request in requests for _ in range(answers)]
     stops, outputs = rng.sample(range(VOCABULARY), rng.choice([0, 3])), [[] for _ in requests]
-    steps = stepper.Stepper(model, Hashing(windows, made), lambda tokens: tokens, graphable=False)
-    for name, token in generation._serve(schedule.Schedule(requests, stops, room), steps):
+    rules = sampling.Rules(sampling.Sampling(0, 1, 0), 1, 0, stops, ())
+    chooser = sampling.Chooser(rules, dict(enumerate(requests)), room.batch, model.device)
+    steps = stepper.Stepper(model, Hashing(windows, made), chooser, graphable=False)
+    for name, token in generation._serve(queue := schedule.Schedule(requests, room), steps):
         outputs[name].append(token)
+        if token in stops:
+            queue.stop(name)
     for (prompt, new_tokens), output in zip(requests, outputs, strict=True):
         expected = []
         while len(expected) < new_tokens and not set(expected[-1:]) & set(stops):

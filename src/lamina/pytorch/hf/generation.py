@@ -1,21 +1,21 @@
 """``generate``."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
-from lamina.common.errors import check_count, check_range
+from lamina.common.errors import check_count
+from lamina.pytorch.hf.arguments import read_budgets, read_prompts, read_rules
 from lamina.pytorch.hf.cached_pass import CachedPass
 from lamina.pytorch.hf.caches import Limits, check_pool, make_caches
+from lamina.pytorch.hf.gathering import gathered
 from lamina.pytorch.hf.key_offsets import with_cache_dtype
 from lamina.pytorch.hf.model import convert_head
 from lamina.pytorch.hf.own_cache import serve_alone, serve_batches
 from lamina.pytorch.hf.own_pass import OwnPass
-from lamina.pytorch.hf.sampling import choose
+from lamina.pytorch.hf.sampling import Chooser, Sampling
 from lamina.pytorch.hf.schedule import Request, Room, Schedule
 from lamina.pytorch.hf.served import (
     Route,
@@ -35,11 +35,14 @@ _PAGE_SIZE = 16
 
 def generate(
     model: torch.nn.Module,
-    prompts: Iterable[Sequence[int]],
+    prompts: Iterable[Sequence[int]] | Mapping[str, Any],
     max_new_tokens: int | Sequence[int],
     *,
     temperature: float = 0.0,
     top_p: float = 1.0,
+    top_k: int = 0,
+    repetition_penalty: float | None = None,
+    min_new_tokens: int | None = None,
     stop_tokens: int | Iterable[int] | None = None,
     max_batch_size: int | None = None,
     max_sequence_length: int | None = None,
@@ -48,6 +51,7 @@ def generate(
     cache_dtype: torch.dtype | None = None,
     num_return_sequences: int = 1,
     on_token: OnToken | None = None,
+    should_stop: Callable[[int, list[int]], object] | None = None,
 ) -> list[list[int]]:
     """Each prompt's new tokens, up to and including its first stop token.
 
@@ -56,10 +60,13 @@ def generate(
     says which it is. A model with your hooks runs one sequence at a time. See ``docs/serving.md``.
 
     :param model: What :func:`convert` returned.
-    :param prompts: Lists of token ids.
+    :param prompts: Lists of token ids; or a tokenizer's output, which may be padded.
     :param max_new_tokens: One limit for all prompts, or one for each.
     :param temperature: 0 is greedy. Sampling draws on PyTorch's generator.
     :param top_p: Sample from the likeliest tokens whose chances add up to this.
+    :param top_k: Sample from this many of the likeliest tokens; 0 for all.
+    :param repetition_penalty: As in transformers; by default the ``generation_config``'s.
+    :param min_new_tokens: No stop token is among these; by default the ``generation_config``'s.
     :param stop_tokens: By default the model's end-of-sequence tokens.
     :param max_batch_size: By default 256 on a GPU with memory to spare, and otherwise 64.
     :param max_sequence_length: The limit for a prompt and its new tokens; by default the model's
@@ -71,13 +78,13 @@ def generate(
         are too large for it.
     :param num_return_sequences: The answers to each prompt, which follow each other in the result.
     :param on_token: Called with an answer's index in the result and its next token, as each comes.
+    :param should_stop: Called with that index and the answer so far. If true, the answer ends.
     """
-    model = find_served(model)
+    wrapped, model = model, find_served(model)
     check_count("num_return_sequences", num_return_sequences)
-    if not (on_token is None or callable(on_token)):
-        raise TypeError(f"on_token is {on_token!r:.40}; it must be a function")
-    check_range("temperature", temperature, 0)
-    check_range("top_p", top_p, 0, 1)
+    for name, function in (("on_token", on_token), ("should_stop", should_stop)):
+        if not (function is None or callable(function)):
+            raise TypeError(f"{name} is {function!r:.40}; it must be a function")
     size = _PAGE_SIZE if page_size == "auto" else page_size
     for name, limit in (
         ("max_batch_size", max_batch_size),
@@ -90,24 +97,27 @@ def generate(
         raise ValueError(
             f"total_num_pages is {total_num_pages}; with page_size=None leave it unset"
         )
-    lists = _read_prompts(model, prompts)
-    stops = _read_stop_tokens(model, stop_tokens)
-    requests = list(map(Request, lists, _read_budgets(max_new_tokens, len(lists))))
+    lists, sampling = read_prompts(model, prompts), Sampling(temperature, top_p, top_k)
+    rules = read_rules(model, sampling, repetition_penalty, min_new_tokens, stop_tokens)
+    requests = list(map(Request, lists, read_budgets(max_new_tokens, len(lists))))
     count = int(num_return_sequences)
     outputs: list[list[int]] = [[] for _ in range(len(requests) * count)]
-    if not any(request.new_tokens for request in requests):
-        return outputs
     totals = [len(prompt) + new if new else 0 for prompt, new in requests]
-    _check_lengths(model, totals, max_sequence_length)
+    if any(totals):
+        _check_lengths(model, totals, max_sequence_length)
 
-    def emit(index: int, token: int) -> None:
+    def emit(index: int, token: int) -> bool:
         outputs[index].append(token)
         if on_token is not None:
             on_token(index, token)
+        is_cut = should_stop is not None and should_stop(index, list(outputs[index]))
+        return bool(is_cut) or token in rules.stops
 
     convert_head(model)
-    reach, sample = paged_reach(model), partial(choose, temperature=temperature, top_p=top_p)
-    with serving(model):
+    reach = paged_reach(model)
+    with gathered(wrapped), serving(model):
+        if not any(totals):  # the other ranks have waited for this one's shards
+            return outputs
         route = find_route(model, min(max(totals), reach.tokens))
         most = 0 if route.layout is None else reach.tokens
         paged = [
@@ -131,17 +141,20 @@ def generate(
             runner, current, room = make_pass(model, route, paged, count, limits, cache_dtype)
             # Code that is not known may wait for the GPU, or branch on values.
             graphable = route.decoder is not None and is_graphable(route.decoder)
-            schedule = Schedule([paged[index // count] for index in wanted], stops, room)
-            for number, token in _serve(schedule, Stepper(runner, current, sample, graphable)):
-                emit(wanted[number], token)
+            queue = [paged[index // count] for index in wanted]
+            chooser = Chooser(rules, dict(enumerate(queue)), room.batch, model.device)
+            schedule = Schedule(queue, room)
+            for number, token in _serve(schedule, Stepper(runner, current, chooser, graphable)):
+                if emit(wanted[number], token):
+                    schedule.stop(number)
             del current  # and its cache, before the model makes its own
         if route.alone:
             if len(others) > 1:
                 slowly = f"hf.generate runs one sequence at a time, since {route.cause}"
                 warnings.warn(slowly, stacklevel=2)
-            serve_alone(model, others, stops, sample, emit)
+            serve_alone(model, others, rules, emit)
         elif others:
-            serve_batches(model, others, stops, max_batch_size, sample, emit)
+            serve_batches(model, others, rules, max_batch_size, emit)
     return outputs
 
 
@@ -184,47 +197,6 @@ def _serve(schedule: Schedule, stepper: Stepper) -> Iterator[tuple[int, int]]:
         previous = started
     if previous is not None:
         yield from schedule.record(previous[0], previous[1]())
-
-
-def _read_ids(model: Any, name: str, ids: Any) -> list[int]:
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise TypeError(f"{name} is {ids!r:.40}; it must be a list of token ids")
-    ids, vocabulary = list(ids), model.get_input_embeddings().weight.shape[0]
-    for position, token in enumerate(ids):
-        if type(token) is not int or not 0 <= token < vocabulary:
-            check_count(f"{name}[{position}]", token, least=0)
-            check_range(f"{name}[{position}]", token, 0, vocabulary - 1)
-            ids[position] = int(token)
-    return ids
-
-
-def _read_prompts(model: Any, prompts: Any) -> list[list[int]]:
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts is {prompts!r:.40}; it must be a list of lists of token ids")
-    lists = [_read_ids(model, f"prompts[{n}]", prompt) for n, prompt in enumerate(prompts)]
-    if [] in lists:
-        raise ValueError(f"prompts[{lists.index([])}] is empty; it needs at least one token")
-    return lists
-
-
-def _read_stop_tokens(model: Any, given: Any) -> set[int]:
-    tokens = model.generation_config.eos_token_id if given is None else given
-    tokens = [tokens] if isinstance(tokens, Integral) else tokens
-    return set(tokens or ()) if given is None else set(_read_ids(model, "stop_tokens", tokens))
-
-
-def _read_budgets(given: Any, prompts: int) -> list[int]:
-    """Each prompt's most new tokens."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        check_count("max_new_tokens", given, least=0)
-        return [int(given)] * prompts
-    if len(given) != prompts:
-        raise ValueError(f"max_new_tokens has {len(given)} entries, for {prompts} prompts")
-    for index, budget in enumerate(given):
-        check_count(f"max_new_tokens[{index}]", budget, least=0)
-    return list(map(int, given))
 
 
 def _check_lengths(model: Any, totals: list[int], limit: int | None) -> None:

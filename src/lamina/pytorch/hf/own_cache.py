@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,12 +14,17 @@ from lamina.pytorch.hf import families
 from lamina.pytorch.hf.backbone import foreign_attention
 from lamina.pytorch.hf.padded_rows import PaddedRows, can_join, padded
 from lamina.pytorch.hf.probe import differ
+from lamina.pytorch.hf.sampling import Chooser, Rules
 from lamina.pytorch.hf.schedule import Request
 from lamina.pytorch.hf.served import foreign_forward, paged_reach, rotaries_of
 from lamina.pytorch.hf.twin import twin_of
 from lamina.pytorch.quantization.region import autocast
 from lamina.pytorch.runtime.autocast_state import current_region
 
+Choose = Callable[[Tensor, list[int]], Tensor]
+"""The tokens for logits whose rows have these names."""
+Emit = Callable[[int, int], bool]
+"""Takes a name and its next token, and says whether that ends the answer."""
 _BATCH, _BATCH_TOKENS = 64, 32768
 """The default limits of a batch, whose prompts are all read in one pass."""
 _ROWS_PER_FREE_ROW = 8
@@ -49,37 +54,28 @@ def takes_padding(model: Any) -> bool:
 
 
 def serve_batches(
-    model: Any,
-    requests: dict[int, Request],
-    stops: Collection[int],
-    max_batch_size: int | None,
-    choose: Callable[[Tensor], Tensor],
-    emit: Callable[[int, int], None],
+    model: Any, requests: dict[int, Request], rules: Rules, max_batch_size: int | None, emit: Emit
 ) -> None:
     """Hand each request's name and each of its tokens to ``emit``."""
-    pads = takes_padding(model)
+    pads, rows = takes_padding(model), min(max_batch_size or _BATCH, len(requests))
+    choose = Chooser(rules, requests, rows, _input_device(model)).for_batch
     if pads and can_join(model):
         with _without_recipe():
-            _serve_continuously(twin_of(model, {}), requests, stops, max_batch_size, choose, emit)
+            _serve_continuously(twin_of(model, {}), requests, max_batch_size, choose, emit)
         return
     batches = list(_batches(requests, pads, max_batch_size))
     if not pads and len(batches) < len(requests) and _mixes_rows(model):
         batches = [[name] for name in requests]
     for names in batches:  # each on a copy, since some models keep state in their modules
-        batch = _Batch({name: requests[name] for name in names}, stops, choose, emit)
+        batch = _Batch({name: requests[name] for name in names}, choose, emit)
         _run(twin_of(model, {}), batch)
 
 
 def _serve_continuously(
-    model: Any,
-    requests: dict[int, Request],
-    stops: Collection[int],
-    max_batch_size: int | None,
-    choose: Callable[[Tensor], Tensor],
-    emit: Callable[[int, int], None],
+    model: Any, requests: dict[int, Request], max_batch_size: int | None, choose: Choose, emit: Emit
 ) -> None:
     """Prompts take the rows of sequences that have finished."""
-    waiting, batch = deque(_longest_first(requests)), _Batch({}, stops, choose, emit)
+    waiting, batch = deque(_longest_first(requests)), _Batch({}, choose, emit)
     rows: Any = None
     while waiting or any(batch.left.values()):
         running = {name: left for name, left in batch.left.items() if left}
@@ -92,23 +88,18 @@ def _serve_continuously(
                 new = PaddedRows(model, [requests[n].prompt for n in names], _input_device(model))
                 rows = rows.join(new) if running else new
             batch.left = running | {name: requests[name].new_tokens for name in names}
-        tokens = choose(rows.logits)
+        tokens = choose(rows.logits, list(batch.left))
         if not batch.record(tokens):
             rows.advance(tokens)
 
 
-def serve_alone(
-    model: Any,
-    requests: dict[int, Request],
-    stops: Collection[int],
-    choose: Callable[[Tensor], Tensor],
-    emit: Callable[[int, int], None],
-) -> None:
+def serve_alone(model: Any, requests: dict[int, Request], rules: Rules, emit: Emit) -> None:
     """In order, so that hooks see just what a loop over ``model.generate`` would show them."""
     config = model.generation_config
+    choose = Chooser(rules, requests, 1, _input_device(model)).for_batch
     try:
         for name, request in requests.items():
-            _run(model, _Batch({name: request}, stops, choose, emit))
+            _run(model, _Batch({name: request}, choose, emit))
     finally:
         model.generation_config = config
 
@@ -117,14 +108,14 @@ def _mixes_rows(model: Any) -> bool:
     """Whether a sequence's logits change with its neighbours, as those of RWKV's steps do."""
     vocabulary, seen = model.get_input_embeddings().weight.shape[0], []
 
-    def choose(logits: Tensor) -> Tensor:
+    def choose(logits: Tensor, names: list[int]) -> Tensor:
         seen.append(logits[1].to(model.dtype))
         return tokens.to(logits.device)
 
     for numbers in ((11, 18, 25), (32, 18, 39)):
         tokens = torch.tensor(numbers) % vocabulary
         requests = {row: Request([token] * 2, 3) for row, token in enumerate(tokens.tolist())}
-        _run(twin_of(model, {}), _Batch(requests, (), choose, lambda *_: None))
+        _run(twin_of(model, {}), _Batch(requests, choose, lambda *_: False))
     return differ(*torch.stack(seen).unflatten(0, (2, 1, -1)))
 
 
@@ -154,20 +145,15 @@ def _batches(requests: dict[int, Request], pads: bool, size: int | None) -> Iter
 class _Batch:
     """Chooses the tokens in transformers' loop, and ends it. A finished row runs on, unheard."""
 
-    def __init__(
-        self,
-        requests: dict[int, Request],
-        stops: Collection[int],
-        choose: Callable[[Tensor], Tensor],
-        emit: Callable[[int, int], None],
-    ) -> None:
+    def __init__(self, requests: dict[int, Request], choose: Choose, emit: Emit) -> None:
         self.prompts = [request.prompt for request in requests.values()]
         self.left = {name: request.new_tokens for name, request in requests.items()}
-        self.stops, self.choose, self.emit = stops, choose, emit
+        self.choose, self.emit = choose, emit
 
     def scores(self, ids: Tensor, logits: Tensor) -> Tensor:
         """Scores whose largest is that of the chosen token."""
-        return torch.zeros_like(logits).scatter_(1, self.choose(logits)[:, None], 1)
+        tokens = self.choose(logits, list(self.left))
+        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1)
 
     def is_done(self, ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         """Called once the step's tokens are in ``ids``."""
@@ -177,14 +163,13 @@ class _Batch:
         """Hand on a step's tokens, and say whether every row has finished."""
         for (name, left), token in zip(self.left.items(), tokens.tolist(), strict=True):
             if left:
-                self.left[name] = 0 if token in self.stops else left - 1
-                self.emit(name, token)
+                self.left[name] = 0 if self.emit(name, token) else left - 1
         return not any(self.left.values())
 
 
 def _run(model: Any, batch: _Batch) -> None:
     """This replaces the model's ``generation_config``, whose every setting would apply."""
-    _forget_lengths(model)
+    _forget_earlier_calls(model)
     device = _input_device(model)
     model.generation_config = GenerationConfig(max_new_tokens=max(batch.left.values()))
     given = {}
@@ -210,8 +195,14 @@ def _without_recipe() -> AbstractContextManager[Any]:
     return autocast(enabled=False) if current_region().outer is None else nullcontext()
 
 
-def _forget_lengths(model: Any) -> None:
-    """Dynamic RoPE would keep the frequencies of the longest sequence that it has seen."""
+def _forget_earlier_calls(model: Any) -> None:
+    """Dynamic RoPE would keep the frequencies of the longest sequence that it has seen.
+
+    RecurrentGemma would take a prompt of one token for the next of its last sequence.
+    """
+    for module in model.modules():
+        if "conv1d_state" in vars(module):
+            module.conv1d_state = None
     for rotary in rotaries_of(model):
         for name, length in list(vars(rotary).items()):
             kind = name.removesuffix("max_seq_len_cached")

@@ -2,7 +2,7 @@
 
 from bisect import bisect, insort
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
@@ -74,8 +74,8 @@ class Schedule:
     A prompt that starts like that of a running sequence takes those keys from it.
     """
 
-    def __init__(self, requests: Sequence[Request], stops: Collection[int], room: Room) -> None:
-        self.requests, self.stops, self.room = requests, stops, room
+    def __init__(self, requests: Sequence[Request], room: Room) -> None:
+        self.requests, self.room = requests, room
         self._waiting = deque(range(len(requests)))
         self._running: dict[int, _Running] = {}
         self._forks: list[Fork] = []  # these wait for their sources to read that far
@@ -105,11 +105,13 @@ class Schedule:
         return step if step.counts else None
 
     def record(self, step: Step, tokens: Sequence[int]) -> list[tuple[int, int]]:
-        """The tokens that ``step`` chose, with their names. One after a stop token is dropped."""
+        """The tokens that ``step`` chose, with their names. One after a :meth:`stop` is dropped."""
         pairs = zip(step.speakers, tokens, strict=False)
-        taken = [(name, token) for name, token in pairs if name not in self._stopped]
-        self._stopped.update(name for name, token in taken if token in self.stops)
-        return taken
+        return [(name, token) for name, token in pairs if name not in self._stopped]
+
+    def stop(self, name: int) -> None:
+        """End a sequence with the last token that was recorded for it."""
+        self._stopped.add(name)
 
     def _retire(self) -> list[int]:
         """The last row fills each gap, so that the rest of the page table stays as it is."""

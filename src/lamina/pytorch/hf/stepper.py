@@ -13,6 +13,7 @@ from lamina.pytorch.attention.kv_cache.buffers import staged
 from lamina.pytorch.hf.cached_pass import CachedPass
 from lamina.pytorch.hf.caches import idle_bytes
 from lamina.pytorch.hf.own_pass import OwnPass
+from lamina.pytorch.hf.sampling import Chooser
 from lamina.pytorch.hf.schedule import Step
 
 
@@ -23,7 +24,7 @@ class Stepper:
         self,
         model: Any,
         current: CachedPass | OwnPass,
-        choose: Callable[[Tensor], Tensor],
+        choose: Chooser,
         graphable: bool,
     ) -> None:
         self.model, self.current, self.choose, self.graphable = model, current, choose, graphable
@@ -40,6 +41,7 @@ class Stepper:
             for fork in step.forks:
                 cache.fork(*fork)
             cache.pre_step(step.counts)
+        self.choose.arrange(step.speakers, step.counts)
         if step.prompt_tokens:
             self._arrange([name for name in self._names if name in step.counts])
             chosen = self._prefill(step)

@@ -32,14 +32,19 @@ def gather_as_bytes(module: nn.Module, parameter: Any, fmt: QuantFormat) -> None
         shard.fsdp_pre_all_gather, shard.fsdp_post_all_gather = hooks.before, hooks.after
 
 
+def groups_of(state: Any) -> list[Any]:
+    """The groups of parameters in FSDP2's ``state``. Newer releases of PyTorch may have several."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, groups or [getattr(state, "_fsdp_param_group", None)]))
+
+
 def _reshards_in_part(module: nn.Module) -> bool:
     """Whether ``reshard_after_forward`` is a number of ranks, which FSDP2 refuses beside hooks."""
     from torch.distributed._composable_state import _module_state_mapping
 
     states = [state() for state in _module_state_mapping.values()]
-    for state in states:  # newer releases of PyTorch may have several groups
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in filter(None, groups or [getattr(state, "_fsdp_param_group", None)]):
+    for state in states:
+        for group in groups_of(state):
             if group.post_forward_mesh_info not in (None, group.mesh_info):
                 owners = [parameter._module_info for parameter in group.fsdp_params]
                 if any(module in (info.module, *info.shared_modules) for info in owners):
