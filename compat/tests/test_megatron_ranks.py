@@ -7,6 +7,7 @@ out the cases that are marked slow.
 import math
 import zlib
 from functools import cache
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -178,6 +179,31 @@ def test_losses_and_gradients_are_those_of_one_rank(on_ranks, split):
     on_ranks(follows_one_rank, split=split)
 
 
+def planned(training, microbatches, model, return_schedule_plan=False):
+    windows = next(microbatches)
+    call = model.build_schedule_plan if return_schedule_plan else model
+    return call(windows[:, :-1], None, None, labels=windows[:, 1:]), training._loss
+
+
+def overlaps_experts(ranks):
+    """That schedule frees each part's input, and runs the weights' gradients later."""
+    settings = MIXTURE | EXPERT | fp8("tensorwise", num_layers=1)
+    overlap = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}
+    stand_in()
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in_for_fsdp(patch)
+        patch.setattr(torch.cuda, "Stream", lambda *_, **__: MagicMock())
+        patch.setattr(Pretraining, "_forward", planned)
+        expected, actual = (losses_of(settings | more, 2)[1] for more in ({}, overlap))
+    assert actual[1] < actual[0] - 0.05 and error(actual, expected) < 3e-4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on four CPU ranks")
+def test_the_schedule_that_overlaps_experts(on_ranks):
+    on_ranks(overlaps_experts)
+
+
 def splits_packed_sequences(ranks):
     training = start(FLOAT32 | CONTEXT)
     randomize(training)
@@ -263,7 +289,19 @@ def joined(shard):
     return torch.tensor([value for part in parts for value in part])
 
 
-def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=False):
+def finishing_in_backward(layer, inputs):
+    """As ``overlap_dispatch_backward_with_experts_wgrad`` does."""
+
+    def finish(_):
+        layer.backward_dw()
+        layer.weight.post_wgrad_grad_acc_hook()
+
+    x = inputs[0].view_as(inputs[0])
+    x.register_hook(finish)
+    return x
+
+
+def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=False, delayed=False):
     """The oracle is the same layers with plain weights, which each call casts."""
     stand_in()
     mesh = dist.init_device_mesh("cpu", (4, 1), mesh_dim_names=("dp", "tp"))
@@ -275,8 +313,10 @@ def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=Fals
         torch.manual_seed(0)
         with te.quantized_model_init(stored, recipe, preserve_high_precision_init_val=True):
             kind = {"params_dtype": x.dtype, "fuse_wgrad_accumulation": fused and stored}
-            kind |= {"device": "meta"} if meta else {}
+            kind |= {"device": "meta"} if meta else {"delay_wgrad_compute": delayed and stored}
             model = torch.nn.Sequential(*(te.Linear(128, 128, **kind) for _ in range(4)))
+        for layer in model if delayed and stored else ():
+            layer.register_forward_pre_hook(finishing_in_backward)
         with pytest.MonkeyPatch.context() as patch:
             stand_in_for_fsdp(patch)
             model, sgd = fully_shard(model, torch.optim.SGD(model.parameters(), 1.0), **options)
@@ -305,6 +345,7 @@ def shards_with_its_own_fsdp(ranks, recipe, fused=False, double=False, meta=Fals
         (Float8CurrentScaling, "double"),
         (MXFP8BlockScaling, "meta"),
         (MXFP8BlockScaling, "fused"),
+        (Float8CurrentScaling, "delayed"),
     ],
 )
 def test_megatron_fsdp_gathers_fp8(on_ranks, recipe, option):

@@ -102,6 +102,8 @@ def test_recipes_take_unknown_keywords():
     with warnings.catch_warnings(action="error"):
         recipe = Subclass()
     assert recipe.margin == 2
+    with pytest.raises(NotImplementedError, match="override_linear_precision"):
+        DelayedScaling(override_linear_precision=(False, False, True))
     assert recipe.delayed()
     assert not Float8CurrentScaling.delayed()
     with pytest.warns(UserWarning, match="margins"):

@@ -158,11 +158,13 @@ def _tolerant(cls: _R) -> _R:
 
     @functools.wraps(strict)
     def __init__(self: Recipe, *args: Any, **keywords: Any) -> None:
-        for name, value in keywords.items():
-            harmless = name in ("device", "params_dtype", "interval") or (
-                name == "override_linear_precision" and not any(value or ())
+        if any(keywords.pop("override_linear_precision", None) or ()):
+            raise NotImplementedError(
+                "Lamina does not support override_linear_precision, which Megatron-Core sets for "
+                "fp8_wgrad=False; the other recipes take backward_override"
             )
-            if name not in names and not harmless:
+        for name, value in keywords.items():
+            if name not in (*names, "device", "params_dtype", "interval"):
                 warnings.warn(f"{cls.__name__} ignores the keyword {name}={value!r}", stacklevel=2)
         strict(self, *args, **{name: value for name, value in keywords.items() if name in names})
 

@@ -148,6 +148,10 @@ class GemmModule(ParameterModule):
         if self._linear_state.backlog.run_oldest():
             self._trigger_wgrad_accumulation_and_reduce_hooks()
 
+    def need_backward_dw(self) -> bool:
+        """Whether the weights get their gradients only in :meth:`backward_dw`."""
+        return bool(self.delay_wgrad_compute)
+
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
         """Call ``hook()`` whenever :meth:`backward_dw` has given the weights a gradient."""
         self._linear_state.wgrad_hooks.append(hook)
