@@ -7,6 +7,7 @@ import torch
 
 import lamina.pytorch as te
 from lamina.pytorch import ops
+from lamina.pytorch.capture import differentiate
 from tests.support.measure import error
 
 MODULES = {
@@ -48,6 +49,28 @@ def test_only_named_weights_get_gradients(device, kind, options, named):
     for n, (weight, once) in enumerate(zip(weights, expected[1:], strict=True)):
         total = weight.main_grad if module.fuse_wgrad_accumulation else weight.grad
         assert error(total.cpu(), once * (1 + (n < named))) < 1e-5
+
+
+@pytest.mark.parametrize("options", [FUSED, FUSED | DELAYED], ids=" ".join)
+@pytest.mark.parametrize("kind", MODULES)
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_pass_that_a_graph_captures_is_whole(device, kind, options, stored):
+    with te.quantized_model_init(stored):
+        module = MODULES[kind](device=device, **options)
+    x, found = torch.randn(8, 16, device=device, requires_grad=True), []
+    for captured in (False, True):
+        weights = with_buffers(module)
+        with te.autocast():
+            total = loss(module, x)
+        if captured:
+            differentiate([total], [x, *module.parameters()], [torch.ones_like(total)])
+        else:
+            total.backward()
+        module.backward_dw()
+        found.append([weight.main_grad for weight in weights])
+    assert all(
+        ours.any() and torch.equal(ours, theirs) for ours, theirs in zip(*found, strict=True)
+    )
 
 
 def test_backward_dw_after_a_pass_without_weights_raises(device):

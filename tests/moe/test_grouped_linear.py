@@ -70,7 +70,9 @@ def test_it_equals_separate_layers_over_steps(device, recipe, held):
         x, results = torch.randn(sum(splits), 40, device=device, requires_grad=True), []
         for model in (module, separately):
             y = run(model, recipe, x, splits, is_first_microbatch=step % 2 == 0)
-            results.append((y, *torch.autograd.grad(y.square().sum(), x)))
+            x.grad = None
+            y.square().sum().backward()
+            results.append((y, x.grad))
         assert all(map(torch.equal, *results))
         assert all(torch.equal(ours.main_grad, theirs.main_grad) for ours, theirs in pairs)
         assert step != 2 or not any(ours.main_grad.any() for ours, _ in pairs)
