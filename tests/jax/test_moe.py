@@ -90,6 +90,11 @@ def test_experts_on_a_mesh_equal_the_dense_block(shape, kind, tokens, early):
         assert_matches(sharded, plain, arrays_of(*tokens))
 
 
+def test_tokens_that_were_never_placed_come_back_whole_on_an_explicit_mesh():
+    with jax.set_mesh(mesh_of((1, 2, 1), AxisType.Explicit)):
+        assert_matches(partial(ours, mesh_resource=RESOURCE), plain, arrays_of(2, 3))
+
+
 @pytest.mark.versions
 @pytest.mark.slow
 def test_the_block_has_gradients_inside_a_partly_manual_shard_map():

@@ -248,6 +248,35 @@ def test_the_experts_axis_splits_the_batch_of_other_layers(kind, batch):
     assert collectives(compiled) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("groups", [3, 1])
+@pytest.mark.sampled
+def test_an_explicit_axis_need_not_divide_the_heads(groups):
+    module = te.flax.MultiHeadAttention(8, 3, groups, enable_rotary_pos_emb=True)
+    grad, x = noise(0, 2, 2, 4, 8)
+    arrays, step = (grad, random_variables(module, x), x), lambda v, x: module.apply(v, x)[0]
+    wanted = both_passes(step)(*arrays)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), te.sharding.global_shard_guard(RESOURCE):
+        found = both_passes(step)(*jax.device_put(arrays, (Spec("dp"), Spec(), Spec("dp"))))
+    assert_near(found, wanted, 1e-5)
+
+
+def test_tokens_and_features_may_both_have_several_axes_on_an_explicit_mesh():
+    x, kernel = noise(0, 2, 4, 3, 2, 5), noise(1, 2, 5, 3, 2)
+    resource = te.MeshResource("dp", cp_resource="tp")
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), te.sharding.global_shard_guard(resource):
+        y = te.dense.dense(jax.device_put(x, Spec("dp", "tp")), kernel, None, ((3, 4), (0, 1)))
+    assert_near(y, np.tensordot(as_float64(x), kernel), 1e-6)
+
+
+def test_a_cache_that_was_never_placed_takes_a_step_on_an_explicit_mesh():
+    module, x = te.flax.MultiHeadAttention(8, 2), noise(0, 1, 4, 8)
+    variables = random_variables(module, x, decode=True)
+    step = jax.jit(lambda v, x: module.apply(v, x, decode=True, mutable="cache"))
+    wanted = step(variables, x[:, :2])
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_near(step(variables, x[:, :2]), wanted, 1e-5)
+
+
 def test_parameters_lie_along_both_tensor_axes():
     mesh, layer = mesh_of(), te.flax.TransformerLayer(16, 16, 8, enable_relative_embedding=False)
     x, resource = noise(0, 1, 2, 16), te.MeshResource(tp_resource="tp", tpsp_resource="dp")

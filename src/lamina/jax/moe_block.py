@@ -116,7 +116,8 @@ def block(plan: Plan, arrays: Arrays) -> tuple[Array, Array | None, Array]:
         _check_shares(len(arrays.wi), place.mesh.shape.get(plan.experts_axis, 1))
         (y, losses), needed = _sharded(plan, place.admit(arrays, plan.specs))
         if AxisType.Explicit in place.mesh.axis_types:
-            y = jax.sharding.reshard(y, jax.typeof(arrays.x).sharding)
+            spec = jax.typeof(arrays.x).sharding.spec  # whose mesh is empty if x was never placed
+            y = jax.sharding.reshard(y, jax.typeof(y).sharding.update(spec=spec))
     return y, None if losses is None else losses.sum(), needed
 
 

@@ -192,10 +192,10 @@ def keeping_sharding(function: Any, x: Array, *more: Any, like: Array | None = N
 
     The result is split as ``like`` is, by default as ``x``.
     """
-    shardings = (jax.typeof(array).sharding for array in (x, *more))
-    if (
-        split := next((sharding for sharding in shardings if any(sharding.spec)), None)
-    ) is not None:
+    shardings = [jax.typeof(array).sharding for array in (x, *more)]
+    unplaced = shardings[0].mesh.empty  # JAX tells that from replicated
+    splits = (s for s in shardings if any(s.spec) or (unplaced and s.mesh.explicit_axes))
+    if (split := next(splits, None)) is not None:
         sharding = split.update(spec=jax.typeof(x if like is None else like).sharding.spec)
         axes = split.mesh.explicit_axes  # those of the caller's shard_map stay manual
         function = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
+from jax.sharding import PartitionSpec as Spec
 
 from lamina.common.errors import refuse_unbuilt
 from lamina.jax.attention import AttnMaskType
@@ -239,6 +240,8 @@ class MultiHeadAttention(nn.Module):
         else:
             query = self._dense(normed_dense, "query", q_width, (W_FSDP, W_TP))
         first, normed, residual = query._project(x, add_input)
+        if self.num_attention_heads % place.size(place.tensor):  # its columns may end within heads
+            first = place.admit(first, Spec(place.data, place.context))
         if memory is None:
             memory = x if normed is None else normed
         elif same is not None and normed is not None:

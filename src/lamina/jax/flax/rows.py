@@ -63,8 +63,9 @@ class Rows:
         x, rank = jnp.moveaxis(x, self.axes, self.last), x.ndim - len(self.axes)
         x = x.swapaxes(0, 1) if self.swap else x
         self.tokens, self.features = x.shape[:rank], x.shape[rank:]
-        extents = self.tokens[:1], self.tokens[1:], self.features
-        self.x = regrouped(x, *map(math.prod, extents))
+        rows = math.prod(self.tokens[:1]), math.prod(self.tokens[1:])
+        # A reshape of an explicitly sharded array can join or cut only one run of axes.
+        self.x = regrouped(regrouped(x, *rows, *self.features), *rows, math.prod(self.features))
 
     def follows(self, hint: Names | None) -> bool:
         """Whether these logical names place an array. A ``MeshResource`` goes before them."""
@@ -77,7 +78,7 @@ class Rows:
 
     def output(self, y: Array, features: tuple[int, ...]) -> Array:
         """``y`` with the input's tokens and these features."""
-        y = regrouped(y, *self.tokens, *features)
+        y = regrouped(regrouped(y, *y.shape[:2], *features), *self.tokens, *features)
         return y.swapaxes(0, 1) if self.swap else y
 
     def like_input(self, x: Array | None) -> Any:
