@@ -277,6 +277,19 @@ def test_a_cache_that_was_never_placed_takes_a_step_on_an_explicit_mesh():
         assert_near(step(variables, x[:, :2]), wanted, 1e-5)
 
 
+def test_a_layer_with_dropout_splits_its_input_for_sequence_parallelism():
+    options = {"enable_relative_embedding": False, "attention_dropout": 0.0}
+    layer = te.flax.TransformerLayer(16, 16, 2, enable_sequence_parallel=True, **options)
+    x, resource = noise(0, 1, 8, 16), te.MeshResource(cp_resource="tp", tp_resource="dp")
+    variables = random_variables(layer, x, deterministic=True)
+    apply = jax.jit(lambda x: layer.apply(variables, x, rngs={"dropout": jax.random.key(0)}))
+    wanted = apply(x)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)), te.sharding.global_shard_guard(resource):
+        found = apply(jax.device_put(x, Spec(None, "tp")))
+    assert jax.typeof(found).sharding.spec[1] == ("tp", "dp")
+    assert_near(found, wanted, 1e-5)
+
+
 def test_parameters_lie_along_both_tensor_axes():
     mesh, layer = mesh_of(), te.flax.TransformerLayer(16, 16, 8, enable_relative_embedding=False)
     x, resource = noise(0, 1, 2, 16), te.MeshResource(tp_resource="tp", tpsp_resource="dp")

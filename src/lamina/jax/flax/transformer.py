@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
+from jax.sharding import PartitionSpec as Spec
 
 from lamina.common.errors import check_choice, check_count, check_range
 from lamina.jax.flax.attention import MultiHeadAttention, batch_first
@@ -24,6 +25,7 @@ from lamina.jax.flax.low_rank import low_rank_fields
 from lamina.jax.flax.module import LayerNorm, LayerNormMLP
 from lamina.jax.flax.parameters import Initializer
 from lamina.jax.flax.positions import RelativePositionBiases
+from lamina.jax.placement import Placement
 
 __all__ = [  # what Transformer Engine's module of this name holds
     "DotProductAttention",
@@ -137,6 +139,8 @@ class TransformerLayer(nn.Module):
         """
         x = batch_first("inputs", inputs, self.transpose_batch_sequence)
         self._check(x)
+        place = Placement.around(x)  # a residual must lie as its branch does
+        x = place.admit(x, Spec(place.data, place.context + place.sequence))
         decoder = self.layer_type is TransformerLayerType.DECODER
         if not decoder and encoder_decoder_mask is not None:
             raise ValueError("encoder_decoder_mask is given, but layer_type is not DECODER")
