@@ -190,7 +190,9 @@ def test_copies_of_strided_weights_live_until_the_product_is_launched(place, mon
     packed, launch = grouped.packed, grouped.launch
 
     def copying(tensor):
-        copies.append(weakref.ref(result := packed(tensor)))
+        result = packed(tensor)
+        if not result.is_meta:  # a first call on a GPU has a dry run, whose copies are gone by then
+            copies.append(weakref.ref(result))
         return result
 
     def launching(*arguments):
