@@ -2,10 +2,9 @@
 
 import json as json_format
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from jax import Array
 import lamina.jax as te
 from lamina.bench import jax_experts, layer_peers, report, te_workloads, timing
 from lamina.bench.layer import RECIPES
+from lamina.bench.workers import Worker, require, started
 from lamina.common.recipe import DelayedScaling, Recipe
 from lamina.jax.primitives.dispatch import KERNELS
 
@@ -125,13 +125,12 @@ def beside_first(workload: str, steps: Mapping[str, Step], seconds: float) -> li
     return _rows(workload, times, dict.fromkeys(times, next(iter(times.values()))))
 
 
-def pytorch_worker(shape: layer_peers.Workload) -> subprocess.Popen[str]:
+def pytorch_worker(shape: layer_peers.Workload) -> AbstractContextManager[Worker]:
     """The process that runs Lamina's layer in PyTorch. It ends with its ``with`` block."""
-    command = [sys.executable, "-m", "lamina.bench.jax_worker", json_format.dumps(shape)]
-    return subprocess.Popen(command, 1, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return started("lamina.bench.jax_worker", json_format.dumps(shape))
 
 
-def beside_pytorch(worker: Any, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
+def beside_pytorch(worker: Worker, steps: Mapping[str, Step], seconds: float) -> list[report.Row]:
     """The Llama layer, whose peer is Lamina's layer in PyTorch under the same recipe."""
     turns: dict[str, Turn] = {}
     for name, turn in _turns(steps).items():
@@ -140,11 +139,8 @@ def beside_pytorch(worker: Any, steps: Mapping[str, Step], seconds: float) -> li
     return _rows("llama layer", times, {name: times[f"{name}, PyTorch"] for name in steps})
 
 
-def _ask(worker: Any, name: str, calls: int) -> float:
-    print(json_format.dumps([name, calls]), file=worker.stdin)
-    if not (reply := worker.stdout.readline()):
-        raise RuntimeError(f"the process that runs PyTorch ended with status {worker.wait()}")
-    return float(reply)
+def _ask(worker: Worker, name: str, calls: int) -> float:
+    return require(worker, name, calls)["ms"]
 
 
 def beside_ragged_dot(

@@ -5,21 +5,20 @@ layer`` and a number of calls, and it answers with the milliseconds of one.
 """
 
 import json
-import os
 import sys
 from functools import cache
+from typing import IO
 
 import torch
 
 from lamina.bench import timing
 from lamina.bench.layer import Contender
 from lamina.bench.layer_peers import Workload
+from lamina.bench.workers import serve
 
 
-def main() -> None:
-    """Serve turns until the input ends. What libraries print goes to the error stream."""
-    replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def main(replies: IO[str]) -> None:
+    """Serve turns until the input ends."""
     shape, on_gpu = Workload(*json.loads(sys.argv[1])), torch.cuda.is_available()
     x, grad = torch.randn(2, *shape[:3], device="cuda" if on_gpu else "cpu", dtype=torch.bfloat16)
 
@@ -35,10 +34,4 @@ def main() -> None:
         if on_gpu:
             torch.cuda.synchronize()
 
-    for line in sys.stdin:
-        name, calls = json.loads(line)
-        print(timing.wall_turn(settled(name), wait, calls), file=replies)
-
-
-if __name__ == "__main__":
-    main()
+    serve(lambda name, calls: {"ms": timing.wall_turn(settled(name), wait, calls)}, replies)

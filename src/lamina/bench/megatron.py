@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from lamina.bench.workers import Worker, started
+from lamina.bench.workers import Worker, require, started
 from lamina.common.errors import check_choice
 
 Row = dict[str, Any]
@@ -57,24 +57,16 @@ RECIPES: dict[str, dict[str, Any]] = {
 COMPAT = Path(__file__).parents[3] / "compat" / "src"
 
 
-def _ask(worker: Worker, *request: Any) -> Row:
-    reply = worker.ask(*request)
-    if "error" in reply:
-        cause = f"{reply['error']}\n{reply.get('traceback', '')}".strip()
-        raise RuntimeError(f"{' '.join(map(str, request))} failed: {cause}")
-    return reply
-
-
 def _compete(
     workers: dict[str, Worker], workload: str, recipe: str, rounds: int, seconds: float
 ) -> Row:
     """``workers`` go by the prefix of their columns."""
     with ThreadPoolExecutor() as pool:
-        built = list(pool.map(lambda w: _ask(w, "build", workload, recipe), workers.values()))
+        built = list(pool.map(lambda w: require(w, "build", workload, recipe), workers.values()))
     turns: dict[str, list[float]] = {prefix: [] for prefix in workers}
     for number in range(rounds):
         for prefix in reversed(workers) if number % 2 else workers:
-            turns[prefix].append(_ask(workers[prefix], "time", seconds)["ms"])
+            turns[prefix].append(require(workers[prefix], "time", seconds)["ms"])
     row: Row = {"workload": workload, "recipe": recipe}
     for prefix, figures in zip(workers, built, strict=True):
         row[f"{prefix}ms"] = statistics.median(turns[prefix])

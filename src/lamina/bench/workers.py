@@ -42,6 +42,15 @@ class Worker(NamedTuple):
         return {"error": f"its process ended with status {status}: {last}"}
 
 
+def require(worker: Worker, *request: Any) -> Reply:
+    """The reply. Raises if the contender failed, died or hung."""
+    reply = worker.ask(*request)
+    if "error" in reply:
+        cause = f"{reply['error']}\n{reply.get('traceback', '')}".strip()
+        raise RuntimeError(f"{' '.join(map(str, request))} failed: {cause}")
+    return reply
+
+
 @contextmanager
 def started(module: str, *arguments: str, first: Sequence[Path] = ()) -> Iterator[Worker]:
     """Run the ``main`` of ``module``, with the folders ``first`` at the head of the path."""
