@@ -339,10 +339,8 @@ def cast_spec(
     scalars = _scalars(num_rows, width, stride, through, usage)
     scalars |= {"top": fmt.top, "SQUARE": fmt.block[0] > 1, "NATIVE": native}
     options = {"num_warps": WARPS, "enable_fp_fusion": False}
-    if (
-        fmt.stochastic and through == "bfloat16"
-    ):  # a few registers less make room for a fifth program
-        options["maxnreg"] = 96
+    if fmt.stochastic and through == "bfloat16":
+        options["maxnreg"] = 96  # a few registers less make room for a fifth program
     return KernelSpec(cast_nvfp4, tile_grid(num_rows, width, TILE), outputs, scalars, options)
 
 
