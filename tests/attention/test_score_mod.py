@@ -9,11 +9,11 @@ import lamina.pytorch as te
 from tests.support.measure import error
 
 
-def expected(q, k, v, gains, window):
+def expected(q, k, v, gains, window, scale=0.25):
     """One sequence, as ``[s, h, d]``."""
     k, v = (t.repeat_interleave(2, 1) for t in (k, v))
     behind = torch.arange(len(q))[:, None] - torch.arange(len(k))
-    scores = torch.einsum("ihd,jhd->hij", q, k) / 4
+    scores = torch.einsum("ihd,jhd->hij", q, k) * scale
     scores = scores.tanh() * gains[:, None, None] - 0.01 * behind
     scores = scores.masked_fill((behind < 0) | (behind > window), -torch.inf)
     return torch.einsum("hij,jhd->ihd", scores.softmax(-1), v).flatten(1)
@@ -50,6 +50,24 @@ def test_output_and_gradients(device, layout):
     ours = found, *torch.autograd.grad(found, leaves, grad.to(found))
     theirs = wanted, *torch.autograd.grad(wanted, wide, grad)
     assert max(map(error, ours, theirs)) < 1e-5
+
+
+@pytest.mark.gpu
+def test_another_length_window_and_scale():
+    """The compiler turns what changes into symbols."""
+    torch.compiler.reset()
+    gains = torch.ones(4, dtype=torch.float64)
+    for length, window, scale in [(150, 140, 0.25), (200, 30, 0.5), (260, 7, 0.5)]:
+        wide = [torch.randn(length, heads, 16).double().requires_grad_() for heads in (4, 2, 2)]
+        qkv = [t.detach().float().cuda().requires_grad_() for t in wide]
+        core = te.DotProductAttention(4, 16, 2, window_size=(window, 0), softmax_scale=scale)
+        found = core(
+            *(t[:, None] for t in qkv), score_mod=lambda s, b, h, i, j: s.tanh() - 0.01 * (i - j)
+        )[:, 0]
+        wanted = expected(*wide, gains, window, scale)
+        grad = torch.randn_like(wanted)
+        ours = found, *torch.autograd.grad(found, qkv, grad.to(found))
+        assert max(map(error, ours, (wanted, *torch.autograd.grad(wanted, wide, grad)))) < 1e-5
 
 
 @pytest.mark.parametrize("mask_type", ["causal", "causal_bottom_right", "arbitrary"])

@@ -86,8 +86,8 @@ class Call(NamedTuple):
         if problem.padded:
             same = queries.sequence[b, i] == keys.sequence[b, j]
             seen = queries.real[b, i] & keys.real[b, j] & same
-        if problem.left >= 0:
-            seen = seen & (self.distance(b, i, j) >= -problem.left)
+        if problem.left >= 0:  # not `-left`: torch 2.11's FlexAttention takes only plain symbols
+            seen = seen & (self.distance(b, i, j) + problem.left >= 0)
         if problem.right >= 0:
             seen = seen & (self.distance(b, i, j) <= problem.right)
         return seen if self.mask is None else seen & ~self.mask[b, h, i, j]
