@@ -36,6 +36,11 @@ KINDS = {
     "latent": Scenario("thd", "padding_causal", heads=(4, 1), sizes=(192, 128), window=(300, 0)),
     "wide": Scenario(sizes=(256, 256), softmax="off-by-one"),
     "wide_dropout": Scenario("thd", "padding", sizes=(200, 256), cross=True, dropout=0.2),
+    "wide_capped": Scenario(
+        "thd", "padding_causal", sizes=(256, 256), window=(300, 0), softcap=2.0
+    ),
+    "wide_values": Scenario("sbhd", heads=(4, 1), sizes=(80, 192)),
+    "wide_alibi": Scenario(mask="causal_bottom_right", sizes=(192, 96), cross=True, bias="alibi"),
     "alibi": Scenario(mask="padding_causal_bottom_right", heads=(6, 2), cross=True, bias="alibi"),
     "shared_bias": Scenario(mask="no_mask", cross=True, bias="post_scale_bias", bias_axes="hq"),
     "key_bias": Scenario(mask="no_mask", cross=True, bias="post_scale_bias", bias_axes="b"),
@@ -179,7 +184,7 @@ def test_the_plan_lists_each_sequence_once_within_bounds(kernel_device, sequence
     choices = [-(2**31), -4, 2**31 - 1, *range(0, 900, 50)]
     cu, starts = (rng.choices(choices, k=sequences + 1) for _ in range(2))
     offsets = (integers(cu, kernel_device), integers(starts, kernel_device))
-    (table,) = launch(plan.plan_spec(sequences, rows, rows, 3, 400), *offsets, *offsets)
+    (table,) = launch(plan.plan_spec(sequences, rows, rows, 3, 400, 128), *offsets, *offsets)
     begins = [min(max(start, 0), rows) for start in starts]
     lengths = [min(max(cu[n + 1] - cu[n], 0), rows - begins[n]) for n in range(sequences)]
     extents = [[begins[n] + length, length] * 2 for n, length in enumerate(lengths)]
@@ -236,7 +241,7 @@ def test_every_problem_that_is_taken_has_its_forms():
         if not calls.declines(problem, Sizes(1, 9, 9)):
             assert forms.forward_form(problem, bias_bytes).qk == qk
             parts = forms.backward_forms(problem, bias_bytes)
-            assert [sum(getattr(f, name) for f in parts) for name in ("dq", "dk", "dv")] == [1] * 3
+            assert [sum(getattr(f, name) for f in parts) for name in ("dq", "dkv")] == [1, 1]
 
 
 @pytest.mark.parametrize("sizes", [(72, 40), (192, 128)])

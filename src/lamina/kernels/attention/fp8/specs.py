@@ -57,7 +57,9 @@ def _launches(
     if not problem.padded:
         return Launches(None, main)
     rows = (walk.own_rows, walk.other_rows)
-    return Launches(plan_spec(walk.sequences, *rows, walk.lanes, walk.pair_above), main)
+    return Launches(
+        plan_spec(walk.sequences, *rows, walk.lanes, walk.pair_above, BLOCK.value), main
+    )
 
 
 @cached_spec

@@ -1,6 +1,6 @@
 """The backward kernel, and the warps that feed it. Its arithmetic is in ``fused`` and ``single``.
 
-A tile is 128 keys. It meets the queries of several heads, so dK and dV are summed over a group in
+A tile of keys meets the queries of several heads, so dK and dV are summed over a group in
 registers. A ``swapped`` form, which gives only dQ, is passed Q for K and dO for V, and the reverse.
 """
 
@@ -48,9 +48,8 @@ def _feed_keys_and_values(
         tile = read_tile(shared.board, number)
         head = tile.lane if FORM.swapped else tile.lane // share
         rows = Rows(tile.batch, head, tile.own_end, tile.own_row)
-        if shared.v is not None:
-            await_space(shared.v, number)
-            fill_heads(shared.v, number, v, rows)
+        await_space(shared.v, number)
+        fill_heads(shared.v, number, v, rows)
         await_space(shared.k, number)
         fill_heads(shared.k, number, k, rows)
         number += 1
@@ -130,7 +129,7 @@ def _schedule(
 ) -> None:
     deal_tiles(
         plan,
-        counter + FORM.counter,
+        counter + (0 if FORM.dq else 1),
         walk,
         _feed_queries,
         (shared, sources, order, FORM),
@@ -138,6 +137,7 @@ def _schedule(
         1 if FORM.swapped else 0,
         ALIGNMENT if shared.own_factors is not None else 1,
         shared.bias is not None,
+        FORM.rows,
     )
 
 
@@ -175,11 +175,11 @@ def _differentiate(
     if FORM.fused:
         differentiate_all(shared, features, targets, members, FORM, GROUP)
     else:
-        differentiate_one(shared, features, targets, members, FORM, GROUP)
+        differentiate_one(shared, features, targets[GROUP], members, FORM, GROUP)
 
 
 _STEPS = [f"{name}_{axis}" for name in ("q", "k", "v", "dout") for axis in ("batch", "head")]
-_COUNTS = ["grad_batch", "grad_row", "vectors", "members", "triangular"]
+_COUNTS = ["grad_batch", "grad_row", "qk_vectors", "v_vectors", "members", "triangular"]
 
 
 @jit(do_not_specialize=[*Walk._fields, *_STEPS, *_COUNTS, *VARYING])
@@ -209,7 +209,8 @@ def hopper_attention_backward(
     dout_head: gl.tensor,
     grad_batch: gl.tensor,
     grad_row: gl.tensor,
-    vectors: gl.tensor,
+    qk_vectors: gl.tensor,
+    v_vectors: gl.tensor,
     dk_gain: gl.tensor,
     members: gl.tensor,
     triangular: gl.tensor,
@@ -253,7 +254,7 @@ def hopper_attention_backward(
     shared = Shared(
         allocate_board(),
         allocate_heads(k, FORM.qk, 1),
-        allocate_heads(v, FORM.v, 1) if FORM.dq or FORM.dk else None,
+        allocate_heads(v, FORM.v, 1),
         allocate_heads(q, FORM.qk, 2, 2 if DROPS else 1),
         allocate_heads(dout, FORM.v, FORM.dout_stages),
         allocate_words(gl.float32, 2, QUERIES),
@@ -262,8 +263,8 @@ def hopper_attention_backward(
         allocate_ring(bias, FORM.bias_stages, 2) if bias is not None else None,
         allocate_words(gl.uint32, 2, TILE) if DROPS else None,
         allocate_words(gl.uint32, 2, FORM.block) if DROPS else None,
-        allocate_tiles(q.dtype, 2, TILE, FORM.block) if FORM.fused else None,
-        allocate_barriers(2, 2) if FORM.fused else None,
+        allocate_tiles(q.dtype, 2, FORM.rows, FORM.block) if FORM.dkv else None,
+        allocate_barriers(2, 2 if FORM.fused else 1) if FORM.dkv else None,
         allocate_tiles(gl.float32, 4 if FORM.dbias_box else 2, 64, 64) if FORM.fused else None,
     )
     fence_async_shared()
@@ -271,10 +272,9 @@ def hopper_attention_backward(
         targets: Value = Targets(
             dq, Heads(dk, grad_batch, 1), Heads(dv, grad_batch, 1), dbias, dk_gain
         )
-    elif FORM.dv:
-        targets = Target(dv, grad_batch, grad_row, vectors, gain)
     else:
-        targets = Target(dk, grad_batch, grad_row, vectors, dk_gain)
+        target = Target(dk, grad_batch, grad_row, qk_vectors, dk_gain)
+        targets = Target(dv, grad_batch, grad_row, v_vectors, gain) if FORM.dkv else target, target
     sources = (Heads(q, q_batch, q_head), Heads(dout, dout_batch, dout_head), lse, delta)
     keys, values = Heads(k, k_batch, k_head), Heads(v, v_batch, v_head)
     order = (members, triangular)

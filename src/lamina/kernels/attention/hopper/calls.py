@@ -109,7 +109,6 @@ def backward(
     if len(parts) == 1:
         dq = sums if gives_sums else launch(after_spec(problem, sizes, q.shape), sums)[0]
     else:
-        dk = launch(parts[1].main, q, k, v, dout, *common, plan, counters, None)[0]
         plan = launch(parts[0].plan, *queries, *keys)[0] if problem.padded else None
         dq = launch(parts[0].main, k, q, dout, v, *common, plan, counters, None)[0]
         if problem.padded:

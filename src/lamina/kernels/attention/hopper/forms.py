@@ -56,11 +56,12 @@ class ForwardForm(Form):
 
 @dataclass(frozen=True)
 class BackwardForm(Form):
-    """The backward kernel's. It gives all three gradients, or one where registers are too few."""
+    """The backward kernel's. It gives all three gradients, unless registers are too few."""
 
     dq: bool = True
-    dk: bool = True
-    dv: bool = True
+    dkv: bool = True
+    held: int = 0
+    """So many columns of K and of V stay in registers, in a form without dQ."""
     dout_stages: int = 2
     dbias_box: bool = False
     """Whether the bias gradient has an outbox of its own, or shares dQ's."""
@@ -68,17 +69,17 @@ class BackwardForm(Form):
     @property
     def fused(self) -> bool:
         """Whether it gives all three."""
-        return self.dq and self.dk
+        return self.dq and self.dkv
 
     @property
     def swapped(self) -> bool:
         """Whether a tile is of queries."""
-        return self.dq and not self.dk
+        return not self.dkv
 
     @property
-    def counter(self) -> int:
-        """Which of a call's counters it claims tiles from."""
-        return 0 if self.dq else 1 + self.dv
+    def rows(self) -> int:
+        """Of a tile. Without dQ, both warpgroups have the same ones."""
+        return _TILE if self.dq else 64
 
 
 def _common(problem: AttentionProblem) -> Form:
@@ -122,17 +123,16 @@ def forward_form(problem: AttentionProblem, bias_bytes: int) -> ForwardForm:
 
 @cached_spec
 def backward_forms(problem: AttentionProblem, bias_bytes: int) -> tuple[BackwardForm, ...]:
-    """One form that gives dQ, dK and dV, or a form for each."""
+    """One form that gives dQ, dK and dV, or one for dQ and one for the others."""
     base = BackwardForm(**vars(_common(problem)))
     plain = not (problem.dropout or problem.softcap or base.natural)
     if base.v > 128 or base.qk > (192 if plain else 128):
-        single = replace(base, dq=False, dk=False, dv=False)
-        full = single
+        queries = replace(base, dkv=False)
         if base.qk + base.v == 512 and problem.dropout:
-            full = replace(single, block=32)
+            queries = replace(queries, block=32)
         elif base.qk + base.v > 384:
-            full = replace(single, dout_stages=1)
-        return replace(full, dq=True), replace(full, dk=True), replace(single, dv=True)
+            queries = replace(queries, dout_stages=1)
+        return queries, replace(base, dq=False, held=0 if problem.dropout else 128)
     block = 128 if base.qk == base.v == 64 and not bias_bytes else 64
     forms = (
         replace(base, block=block, dout_stages=dout, dbias_box=box, bias_stages=bias)

@@ -6,7 +6,7 @@ import triton.language as tl
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div, power_of_two
 
 TILE = tl.constexpr(128)
-"""The rows of a tile, in both directions."""
+"""The rows of a tile, unless a form has its own."""
 PLAN_FIELDS = tl.constexpr(7)
 """The units up to and including a sequence, its batch, each side's end and length, its number."""
 _MOST_UNITS = tl.constexpr(2**30)
@@ -23,7 +23,7 @@ def _extent(cu: tl.tensor, starts: tl.tensor, n: tl.tensor, rows: tl.tensor) -> 
     return start, tl.minimum(tl.maximum(length, 0), rows - start).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=range(10))
+@triton.jit(do_not_specialize=range(11))
 def _plan(
     own_cu: tl.tensor,
     own_starts: tl.tensor,
@@ -35,6 +35,7 @@ def _plan(
     other_rows: tl.tensor,
     lanes: tl.tensor,
     pair_above: tl.tensor,
+    tile: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
     """Each chunk of sequences goes longest first, so that short ones fill the gaps at the end."""
@@ -44,7 +45,7 @@ def _plan(
         real = n < sequences
         own_start, own = _extent(own_cu, own_starts, tl.where(real, n, 0), own_rows)
         other_start, other = _extent(other_cu, other_starts, tl.where(real, n, 0), other_rows)
-        units = tl.where(real, tl.cdiv(own, tl.where(other > pair_above, 2 * TILE, TILE)), 0)
+        units = tl.where(real, tl.cdiv(own, tl.where(other > pair_above, 2 * tile, tile)), 0)
         weight = tl.where(real, other, -1)
         earlier = weight[None, :] + (n[None, :] < n[:, None]) > weight[:, None]
         end = (done + units + tl.sum(tl.where(earlier, units[None, :], 0), 1)) * lanes
@@ -61,11 +62,11 @@ def _plan(
 
 @cached_spec
 def plan_spec(
-    sequences: int, own_rows: int, other_rows: int, lanes: int, pair_above: int
+    sequences: int, own_rows: int, other_rows: int, lanes: int, pair_above: int, tile: int
 ) -> KernelSpec:
     """Takes each side's ``cu`` and ``starts``, own side first, and gives the plan."""
     scalars = {"sequences": sequences, "own_rows": own_rows, "other_rows": other_rows}
-    scalars |= {"lanes": lanes, "pair_above": pair_above, "CHUNK": 64}
+    scalars |= {"lanes": lanes, "pair_above": pair_above, "tile": tile, "CHUNK": 64}
     plan = Buffer((sequences, PLAN_FIELDS.value), "int32")
     return KernelSpec(_plan, (1, 1, 1), (plan,), scalars, {"num_warps": 8})
 

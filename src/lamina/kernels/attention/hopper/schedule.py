@@ -143,9 +143,9 @@ def _split(
 
 
 @jit
-def _units(walk: Walk, own_length: gl.tensor, other_length: gl.tensor) -> gl.tensor:
-    """The units in one lane of a sequence."""
-    return gl.cdiv(own_length, gl.where(other_length > walk.pair_above, 2 * TILE, TILE))
+def _units(walk: Walk, own: gl.tensor, other: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """The units in one lane of a sequence of these lengths."""
+    return gl.cdiv(own, gl.where(other > walk.pair_above, 2 * ROWS, ROWS))
 
 
 @jit
@@ -156,12 +156,13 @@ def _find(
     unit: gl.tensor,
     total: gl.tensor,
     BY_HEAD: gl.constexpr,
+    ROWS: gl.constexpr,
 ) -> Value:
     """The sequence, lane and rank of ``unit``, which entry ``place`` of the plan holds."""
     if plan is None:  # Every sequence is whole, so a section may span several.
         own, other = walk.own_rows, walk.other_rows
         lanes = walk.sequences * walk.lanes
-        lane, rank = _split(walk, total - 1 - unit, lanes, _units(walk, own, other), other)
+        lane, rank = _split(walk, total - 1 - unit, lanes, _units(walk, own, other, ROWS), other)
         if BY_HEAD:
             batch, lane = lane % walk.sequences, lane // walk.sequences
         else:
@@ -171,14 +172,19 @@ def _find(
         entry = plan + place * PLAN_FIELDS
         own, other = gl.load(entry + 3), gl.load(entry + 5)
         left = gl.load(entry) - 1 - unit
-        lane, rank = _split(walk, left, walk.lanes, _units(walk, own, other), other)
+        lane, rank = _split(walk, left, walk.lanes, _units(walk, own, other, ROWS), other)
         sequence = (gl.load(entry + 1), gl.load(entry + 2), own, gl.load(entry + 4), other)
     return sequence, lane, rank
 
 
 @jit
 def _tile(
-    walk: Walk, sequence: Value, place: Value, BLOCK: gl.constexpr, ALIGN: gl.constexpr
+    walk: Walk,
+    sequence: Value,
+    place: Value,
+    BLOCK: gl.constexpr,
+    ALIGN: gl.constexpr,
+    ROWS: gl.constexpr,
 ) -> Tile:
     batch, own_end, own_length, other_end, other_length = sequence
     number, lane, row, second = place
@@ -187,7 +193,7 @@ def _tile(
     begin = gl.minimum(gl.maximum(low, -other_length), 0)
     if ALIGN > 1:
         begin -= (begin + other_length) & (ALIGN - 1)
-    stop = gl.minimum(high + gl.minimum(own_length - row, TILE), 0)
+    stop = gl.minimum(high + gl.minimum(own_length - row, ROWS), 0)
     # A tile that sees nothing takes one hidden block, which gives zeros with no special case.
     blocks = gl.maximum(gl.cdiv(stop - begin, BLOCK), 1)
     return Tile(
@@ -218,6 +224,7 @@ def deal_tiles(
     HEAVY_END: gl.constexpr,
     ALIGN: gl.constexpr = 1,
     BY_HEAD: gl.constexpr = False,
+    ROWS: gl.constexpr = TILE,
 ) -> None:
     """Claim tiles, and post them on ``arguments[0].board``, until none is left.
 
@@ -228,7 +235,7 @@ def deal_tiles(
     sequences before the next, so that they share a bias in L2.
     """
     if plan is None:
-        total = walk.sequences * walk.lanes * _units(walk, walk.own_rows, walk.other_rows)
+        total = walk.sequences * walk.lanes * _units(walk, walk.own_rows, walk.other_rows, ROWS)
     else:
         total = gl.load(plan + (walk.sequences - 1) * PLAN_FIELDS)
     board, unit = arguments[0].board, gl.program_id(0)
@@ -236,12 +243,12 @@ def deal_tiles(
     while unit < total:
         if plan is not None:
             place = _seek(plan, walk, place, unit)
-        sequence, lane, rank = _find(plan, walk, place, unit, total, BY_HEAD)
-        mirror = gl.cdiv(sequence[2], TILE) - 1 - rank
+        sequence, lane, rank = _find(plan, walk, place, unit, total, BY_HEAD, ROWS)
+        mirror = gl.cdiv(sequence[2], ROWS) - 1 - rank
         for second in range(1 + ((sequence[4] > walk.pair_above) & (rank < mirror))):
             index = rank if second == HEAVY_END else mirror
             n = sequence[0] if plan is None else gl.load(plan + place * PLAN_FIELDS + 6)
-            tile = _tile(walk, sequence, (n, lane, index * TILE, second), BLOCK, ALIGN)
+            tile = _tile(walk, sequence, (n, lane, index * ROWS, second), BLOCK, ALIGN, ROWS)
             _post(board, number, tile)
             turn = feed(arguments, walk, tile, number, turn, second)
             number += 1

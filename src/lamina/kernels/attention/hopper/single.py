@@ -1,23 +1,45 @@
-"""The warpgroups of a backward kernel that gives one gradient, for heads too wide to hold two.
+"""Warpgroups that each give one gradient, for heads too wide to hold two.
 
-The three launches take eight products where one would take five, but add nothing up in memory.
+One launch gives dQ. In another, both warpgroups have the same 64 keys: the first finds P and dV,
+and the second dS and dK. That is seven products where one launch would take five, but nothing is
+added up in memory.
 """
 
 from typing import NamedTuple
 
 from lamina.kernels.attention.hopper.features import Features
-from lamina.kernels.attention.hopper.heads import await_sums, pieces, start_sums, zeros_like
-from lamina.kernels.attention.hopper.memory import as_operand, await_turn, end_turn
+from lamina.kernels.attention.hopper.heads import (
+    await_sums,
+    pieces,
+    resident,
+    start_scores,
+    start_sums,
+    zeros_like,
+)
+from lamina.kernels.attention.hopper.memory import (
+    Ring,
+    accumulator_layout,
+    as_operand,
+    await_turn,
+    end_turn,
+)
 from lamina.kernels.attention.hopper.schedule import Tile, await_tile, read_tile
-from lamina.kernels.attention.hopper.shim import Value, constexpr_function, gl, jit
+from lamina.kernels.attention.hopper.shim import (
+    Value,
+    constexpr_function,
+    gl,
+    jit,
+    mbarrier,
+    warpgroup_mma_wait,
+)
 from lamina.kernels.attention.hopper.steps import (
     Shared,
     Step,
     await_scores,
+    by_query,
     kept,
     probabilities,
     score_gradients,
-    start_scoring,
 )
 
 
@@ -58,7 +80,15 @@ def _write(target: Target, tile: Tile, sums: Value, GROUP: gl.constexpr) -> None
 
 
 @jit
-def _step(
+def _hold(ring: Ring, WIDTH: gl.constexpr, FORM: gl.constexpr) -> Value:
+    """A tile's first pieces in registers, which spares shared memory their reads at every step."""
+    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(FORM.block), 2)
+    first = resident(ring, WIDTH)[: FORM.held // ring.tiles.shape[2]]
+    return [piece.load(layout) for piece in first]
+
+
+@jit
+def _dq_step(
     shared: Shared,
     features: Features,
     sums: Value,
@@ -66,23 +96,54 @@ def _step(
     FORM: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> Value:
+    _, ds = score_gradients(shared, features, step, FORM, GROUP)
+    ds = as_operand(ds.to(shared.q.tiles.dtype), FORM.qk_box)
+    sums = await_sums(start_sums(ds, pieces(shared.q, step.turn, FORM.qk), sums), ds)
+    end_turn(shared.q.free, step.turn)
+    return sums
+
+
+@jit
+def _dv_step(
+    shared: Shared, features: Features, held: Value, sums: Value, step: Step, FORM: gl.constexpr
+) -> Value:
+    """P goes to the other warpgroup, which read this slot before it freed this stage of Q."""
     turn = step.turn
-    dtype: gl.constexpr = shared.q.tiles.dtype
-    if FORM.dv:
-        scoring = start_scoring(shared, turn, FORM, GROUP)
-        scores = await_scores(shared, features, scoring, step, 0, FORM, GROUP)
-        p = probabilities(shared, features, scores, turn, FORM, GROUP)
-        p = as_operand(kept(shared, features, p, turn, GROUP).to(dtype), FORM.v_box)
-        await_turn(shared.dout.full, turn)
-        summing = start_sums(p, pieces(shared.dout, turn, FORM.v), sums)
-        end_turn(shared.q.free, turn)
-        sums = await_sums(summing, p)
-        end_turn(shared.dout.free, turn)
-    else:
-        _, ds = score_gradients(shared, features, step, FORM, GROUP)
-        ds = as_operand(ds.to(dtype), FORM.qk_box)
-        sums = await_sums(start_sums(ds, pieces(shared.q, turn, FORM.qk), sums), ds)
-        end_turn(shared.q.free, turn)
+    k = held + resident(shared.k, FORM.qk)[len(held) :]
+    await_turn(shared.q.full, turn)
+    scoring = start_scores(k, pieces(shared.q, turn, FORM.qk))
+    scores = await_scores(shared, features, scoring, step, 0, FORM, 0)
+    p = probabilities(shared, features, scores, turn, FORM, 0)
+    weights = as_operand(kept(shared, features, p, turn, 0).to(shared.ds.dtype), FORM.v_box)
+    if features.squeeze is not None:
+        p *= gl.maximum(1.0 - scores * scores, 0.0)
+    shared.ds.index(turn & 1).store(p.to(shared.ds.dtype))
+    await_turn(shared.dout.full, turn)
+    summing = start_sums(weights, pieces(shared.dout, turn, FORM.v), sums)
+    end_turn(shared.ds_full, turn)
+    mbarrier.arrive(shared.q.free.index(turn & 1))
+    sums = await_sums(summing, weights)
+    end_turn(shared.dout.free, turn)
+    return sums
+
+
+@jit
+def _dk_step(
+    shared: Shared, features: Features, held: Value, sums: Value, step: Step, FORM: gl.constexpr
+) -> Value:
+    turn = step.turn
+    v = held + resident(shared.v, FORM.v)[len(held) :]
+    await_turn(shared.dout.full, turn)
+    weighing = start_scores(v, pieces(shared.dout, turn, FORM.v))
+    await_turn(shared.q.full, turn)
+    dp = warpgroup_mma_wait(0, deps=[weighing])
+    end_turn(shared.dout.free, turn)
+    ds = kept(shared, features, dp, turn, 0) - by_query(shared.delta, turn, dp, FORM, 0)
+    await_turn(shared.ds_full, turn)
+    ds *= shared.ds.index(turn & 1).load(ds.type.layout).to(gl.float32)
+    ds = as_operand(ds.to(shared.ds.dtype), FORM.qk_box)
+    sums = await_sums(start_sums(ds, pieces(shared.q, turn, FORM.qk), sums), ds)
+    end_turn(shared.q.free, turn)
     return sums
 
 
@@ -101,16 +162,22 @@ def differentiate_one(
         steps = read_tile(shared.board, number).blocks * members
         gl.assume(steps > 0)
         await_turn(shared.k.full, number)
-        if FORM.dv:
+        await_turn(shared.v.full, number)
+        if FORM.dkv and GROUP == 0:
+            held = _hold(shared.k, FORM.qk, FORM)
             sums = zeros_like(pieces(shared.dout, turn, FORM.v))
         else:
+            held = _hold(shared.v, FORM.v, FORM)
             sums = zeros_like(pieces(shared.q, turn, FORM.qk))
-            await_turn(shared.v.full, number)
         for _ in range(steps):
-            sums = _step(shared, features, sums, Step(number, turn), FORM, GROUP)
+            if FORM.swapped:
+                sums = _dq_step(shared, features, sums, Step(number, turn), FORM, GROUP)
+            elif GROUP == 0:
+                sums = _dv_step(shared, features, held, sums, Step(number, turn), FORM)
+            else:
+                sums = _dk_step(shared, features, held, sums, Step(number, turn), FORM)
             turn += 1
         end_turn(shared.k.free, number)
-        if not FORM.dv:
-            end_turn(shared.v.free, number)
-        _write(target, read_tile(shared.board, number), sums, GROUP)
+        end_turn(shared.v.free, number)
+        _write(target, read_tile(shared.board, number), sums, GROUP if FORM.swapped else 0)
         number += 1

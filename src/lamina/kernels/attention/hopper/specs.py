@@ -148,17 +148,18 @@ def _launches(
     maps: dict[str, TensorMap],
     outputs: tuple[Buffer | None, ...],
     scalars: dict[str, Any],
+    tile: int = TILE.value,
 ) -> Launches:
     scalars = scalars | walk._asdict()
     for name, view in views.items():
         scalars |= {f"{name}_batch": view.batch_step, f"{name}_head": view.head_step}
     maps = maps | {name: view.map for name, view in views.items()}
-    tiles = walk.sequences * walk.lanes * ceil_div(walk.own_rows, TILE.value)
+    tiles = walk.sequences * walk.lanes * ceil_div(walk.own_rows, tile)
     main = KernelSpec(kernel, (min(processors, tiles), 1, 1), outputs, scalars, OPTIONS, maps)
     if not problem.padded:
         return Launches(None, main)
     rows = (walk.own_rows, walk.other_rows)
-    return Launches(plan_spec(walk.sequences, *rows, walk.lanes, walk.pair_above), main)
+    return Launches(plan_spec(walk.sequences, *rows, walk.lanes, walk.pair_above, tile), main)
 
 
 def forward_walk(problem: AttentionProblem, sizes: Sizes) -> Walk:
@@ -231,7 +232,7 @@ def backward_walk(problem: AttentionProblem, sizes: Sizes, processors: int) -> W
 def backward_specs(
     problem: AttentionProblem, sizes: Sizes, layouts: Layouts, processors: int
 ) -> tuple[Launches, ...]:
-    """One launch for all gradients, or one each for dQ, dK and dV.
+    """One launch for all gradients, or one for dQ and one for dK and dV.
 
     A main kernel takes q, k, v, ``dout``, the bias, the slopes, the seed, ``lse``, the row sums,
     the plan, the counters and the sums for dQ. It gives dK and dV, in which each key head may be
@@ -255,8 +256,8 @@ def _backward(
         strides = (layouts.q, layouts.k, layouts.v, None)
     views = {
         "q": other.planes((form.block, form.qk_box), strides[0]),
-        "k": own.planes((TILE.value, form.qk_box), strides[1]),
-        "v": own._replace(size=problem.v_size).planes((TILE.value, form.v_box), strides[2]),
+        "k": own.planes((form.rows, form.qk_box), strides[1]),
+        "v": own._replace(size=problem.v_size).planes((form.rows, form.v_box), strides[2]),
         "dout": other._replace(size=problem.v_size).planes((form.block, form.v_box), strides[3]),
     }
     dk = own._replace(heads=walk.lanes)
@@ -273,21 +274,22 @@ def _backward(
             maps["dbias"] = sums.view(sizes.q_rows, (form.block, 64))
             dbias = Buffer(sums.shape, sums.dtype, zeroed=True)
     outputs = (
-        dk.buffer(problem.dtype) if form.dq or form.dk else None,
-        dv.buffer(problem.dtype) if form.dv else None,
+        dk.buffer(problem.dtype),
+        dv.buffer(problem.dtype) if form.dkv else None,
         dbias,
     )
     steps = token_steps(own.layout, own.batch, own.rows)
     scalars = _feature_scalars(problem, layouts, form) | {
         "grad_batch": steps["batch_step"] * walk.lanes * (own.batch > 1),
         "grad_row": steps["row_step"] * walk.lanes,
-        "vectors": (dv if form.dv else dk).size // 8,
+        "qk_vectors": dk.size // 8,
+        "v_vectors": dv.size // 8,
         "dk_gain": problem.scale * dropout_gain(problem.dropout),
         "members": problem.heads // walk.lanes,
         "triangular": int(is_triangular(problem, sizes) and not form.swapped),
     }
     kernel = hopper_attention_backward
-    return _launches(kernel, problem, walk, processors, views, maps, outputs, scalars)
+    return _launches(kernel, problem, walk, processors, views, maps, outputs, scalars, form.rows)
 
 
 def _bias_sums(problem: AttentionProblem, sizes: Sizes, bias: Bias) -> Bias:

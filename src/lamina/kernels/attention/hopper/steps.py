@@ -30,7 +30,7 @@ class Shared(NamedTuple):
 
     board: Board
     k: Ring
-    v: Value
+    v: Ring
     q: Ring
     dout: Ring
     lse: Value
@@ -41,6 +41,7 @@ class Shared(NamedTuple):
     other_factors: Value
     """Dropout's. Like ``lse`` and ``delta``, they come and go with a stage of ``q``."""
     ds: Value
+    """In a form without dQ, it holds P."""
     ds_full: Value
     outbox: Value
 
@@ -178,7 +179,7 @@ def score_gradients(
         dp, p = warpgroup_mma_wait(0, deps=[weighing, p])
     else:  # registers cannot hold the tanh, the probabilities and their gradient at once
         dp, scores = warpgroup_mma_wait(0, deps=[weighing, scores])
-    if not FORM.dv:
+    if FORM.swapped:
         end_turn(shared.dout.free, turn)
     if features.squeeze is not None:
         p = probabilities(shared, features, scores, turn, FORM, GROUP)
