@@ -52,7 +52,7 @@ def _sizes(problem: Problem, itemsize: int) -> dict[str, int]:
         "num_rows": problem.num_rows,
         "width": problem.width,
         "steps": ceil_div(row_bytes, 128),
-        "band": min(ceil_div(_BAND_BYTES, 128 * row_bytes), 32),
+        "band": min(ceil_div(_BAND_BYTES, 128 * row_bytes), 16),
     }
 
 
