@@ -6,7 +6,7 @@ import torch
 from lamina.common.formats import QuantFormat, Usage
 from lamina.common.prologue import activation_of
 from lamina.pytorch.fused.activation import activate
-from lamina.pytorch.fused.slopes import activate_with_slopes
+from lamina.pytorch.fused.slopes import activate_with_slopes, slopes_backward
 from lamina.pytorch.matmul.epilogues import (
     Product,
     fused_backward,
@@ -115,17 +115,36 @@ def backward_case(activation, dtype, rows, width, depth):
 
 
 @pytest.mark.parametrize(
-    ("name", "bias", "dtype", "fast"), [*[(*case, False) for case in CASES], (*CASES[0], True)]
+    ("name", "bias", "dtype", "fast", "scaling"),
+    [
+        *[(*case, False, scaling) for case in CASES for scaling in ("delayed", "current")],
+        (*CASES[0], True, "delayed"),
+    ],
 )
-def test_backward(name, bias, dtype, fast):
+def test_backward(name, bias, dtype, fast, scaling):
     activation = activation_of(name, None)
     for shape in SHAPES:
         product, kept, expected = backward_case(activation, dtype, *shape)
-        for quantizer in quantizers("delayed", E5M2, "float32" if bias else None):
+        for quantizer in quantizers(scaling, E5M2, "float32" if bias else None):
             result = fused_backward(product._replace(fast=fast), kept, activation, quantizer)
             check(result, expected, quantizer)
             if bias:
                 close(result.sums, expected.sum(0), 8e-3)
+
+
+@pytest.mark.parametrize("bad", [None, torch.nan, torch.inf])
+def test_the_epilogues_amax_is_the_one_that_a_pass_would_find(bad):
+    activation, (quantizer,) = activation_of("swiglu", None), quantizers("current", E5M2)
+    product, kept, _ = backward_case(activation, torch.bfloat16, *SHAPES[2])
+    for side in product[:2]:  # whose sums are exact
+        side.data.copy_(torch.randint(-2, 3, side.data.shape, device="cuda").float())
+        side.scale.fill_(0.125)
+    if bad is not None:
+        product.a.data[7, 3:4] = torch.tensor([bad], device="cuda").to(torch.float8_e5m2)
+    result = fused_backward(product, kept, activation, quantizer).rowwise
+    expected = slopes_backward(product.run(), kept, quantizer).rowwise
+    assert torch.equal(result.scale, expected.scale)
+    torch.testing.assert_close(*map(dequantize, (result, expected)), rtol=0, atol=0, equal_nan=True)
 
 
 def test_long_sums_stay_precise():

@@ -35,6 +35,7 @@ VARIANTS = [
     FORWARD._replace(activation=GELU, bias=True),
     FORWARD._replace(delayed=False, keeps=False, usage=VALUES._replace(columnwise=False)),
     BACKWARD,
+    BACKWARD._replace(delayed=False),
     BACKWARD._replace(activation=GELU, usage=GRADIENTS._replace(sums="float32")),
     PLAIN._replace(bias=True),
     PLAIN._replace(activation=GELU, backward=True, usage=Usage("bfloat16", sums="bfloat16")),

@@ -1,4 +1,8 @@
-"""fc2's input gradient in FP8, times the activation's slopes, and the cast of the result."""
+"""fc2's input gradient in FP8, times the activation's slopes, and the cast of the result.
+
+A cast that needs the result's amax must wait for it. With a 16-bit ``output``, the kernel therefore
+stores the product as it is, and only measures what the slopes make of it.
+"""
 
 from typing import NamedTuple
 
@@ -77,10 +81,23 @@ def _inverses(e: _Epilogue, row: gl.tensor, column: gl.tensor, pred: gl.tensor) 
 
 
 @jit
+def _store(e: _Epilogue, block: gl.tensor, row: gl.tensor, column: gl.tensor) -> None:
+    begin_stores()
+    e.staged.index(0).store(block)
+    if e.transposed is not None:
+        e.staged_transposed.index(0).store(gl.permute(block, [1, 0]))
+    publish()
+    tma_store(e.output, [row, column], e.staged.index(0))
+    if e.transposed is not None:
+        tma_store(e.transposed, [column, row], e.staged_transposed.index(0))
+
+
+@jit
 def _finish_tiles(
     grid: Grid, handoff: Handoff, e: _Epilogue, scaling: Scaling, PARTS: gl.constexpr
 ) -> None:
     LAYOUT: gl.constexpr = product_layout(64)
+    CASTS: gl.constexpr = e.output.dtype.primitive_bitwidth == 8
     scale, turn, fetched = result_scale(scaling), 0, 0
     largest = gl.zeros([64], gl.float32, gl.SliceLayout(1, LAYOUT))
     for tile in range(gl.program_id(0), grid.tiles, gl.num_programs(0)):
@@ -99,19 +116,16 @@ def _finish_tiles(
                 grad = handoff.blocks.index(4 * group + item // PARTS).load(LAYOUT)
                 values = grad.to(gl.float32) * slopes.to(gl.float32)
                 found = row_amax(values) * inverse
-                encoded = encode(values, found, gl.minimum(inverse * scale, LARGEST), e.output)
+                if CASTS:
+                    grad = encode(values, found, gl.minimum(inverse * scale, LARGEST), e.output)
                 if e.sums is not None:
                     at = e.sums + gl.cast(row // 64, gl.int64) * (e.width * PARTS) + column
                     at += gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
                     gl.store(at, gl.sum(values * inverse[:, None], 0), row < e.num_rows)
-                begin_stores()
-                e.staged.index(0).store(encoded)
-                if e.transposed is not None:
-                    e.staged_transposed.index(0).store(gl.permute(encoded, [1, 0]))
-                publish()
-                tma_store(e.output, [row, column], e.staged.index(0))
-                if e.transposed is not None:
-                    tma_store(e.transposed, [column, row], e.staged_transposed.index(0))
+                if CASTS or item % PARTS == 0:
+                    _store(e, grad, row, column)
+                else:
+                    publish()  # every warp has read the slopes
                 _fetch(e, fetched, row, _locate(e, left, item + 2, PARTS), item + 2 < items)
                 largest, fetched = larger(largest, found), fetched + 1
             end_turn(handoff.free, turn)

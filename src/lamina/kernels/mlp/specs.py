@@ -106,11 +106,15 @@ def forward_spec(problem: Problem, usage: Usage, slopes: bool, step: Pass) -> Ke
 
 @cached_spec
 def backward_spec(problem: Problem, usage: Usage, precise: bool, step: Pass) -> KernelSpec:
-    """The gradient of the activation's input in FP8, and perhaps each 64 rows' column sums."""
+    """The gradient of the activation's input in FP8, and perhaps each 64 rows' column sums.
+
+    If ``usage`` has no format, the result is the product, and the amax still that gradient's.
+    """
     rows, parts = problem.num_rows, 1 + problem.activation.gated
     total, scalars = problem.width * parts, {"PARTS": parts, "PRECISE": precise}
     sums = Buffer((ceil_div(rows, 64), total), "float32") if usage.sums else None
-    maps, columns = {"slopes": _view((rows, total))}, (problem.width, total)
+    maps = {"slopes": _view((rows, total))}
+    columns = problem.width, total if usage.format else problem.width
     return _spec(gemm_slopes_backward, problem, columns, usage, step, (sums,), maps, scalars)
 
 

@@ -80,7 +80,10 @@ def _suits(x: Product, width: int, transposed: bool = False) -> bool:
     return aligned and a.is_contiguous() and b.is_contiguous() and facts.capability == (9, 0)
 
 
-def _has_one_scale(x: Product) -> bool:
+def _has_one_scale(x: Product, quantizer: Quantizer) -> bool:
+    """Whether both factors do, and the result."""
+    if (fmt := quantizer.usage.format) is None or not fmt.emitted or fmt.blocked:
+        return False
     return all(side.scale is not None and side.block == PER_TENSOR for side in (x.a, x.b))
 
 
@@ -94,14 +97,13 @@ def _fuses_plain(
 
 
 def _fuses_forward(x: Product, activation: Activation, quantizer: Quantizer, slopes: bool) -> bool:
-    fmt, width = quantizer.usage.format, x.shape[1] // (1 + activation.gated)
-    one_scale = fmt is not None and fmt.emitted and not fmt.blocked
-    suits = x.fast and one_scale and quantizer.usage.plain is None and _has_one_scale(x)
+    width = x.shape[1] // (1 + activation.gated)
+    suits = x.fast and quantizer.usage.plain is None and _has_one_scale(x, quantizer)
     return suits and _suits(x, width) and _works(x, activation, quantizer, False, slopes)
 
 
 def _fuses_backward(grad: Product, activation: Activation, quantizer: Quantizer) -> bool:
-    suits = has_delayed_scale(quantizer) and quantizer.usage.rowwise and _has_one_scale(grad)
+    suits = quantizer.usage.rowwise and _has_one_scale(grad, quantizer)
     return suits and _suits(grad, grad.shape[1]) and _works(grad, activation, quantizer, True, True)
 
 

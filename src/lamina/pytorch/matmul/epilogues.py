@@ -87,10 +87,17 @@ def fused_forward(
 def fused_backward(
     grad: Product, slopes: Slopes, activation: Activation, quantizer: Quantizer
 ) -> QuantizedStorage:
-    """The activation's backward in the GEMM's epilogue, under delayed scaling."""
-    problem, usage = _problem(grad, grad.shape[1], activation), quantizer.usage
-    spec_for = partial(kernels.mlp.specs.backward_spec, problem, usage, not grad.fast)
-    inputs = grad.a.data, grad.b.data, grad.a.scale, grad.b.scale, *map(packed, slopes)
+    """The activation's backward in the GEMM's epilogue. Current scaling takes only its amax."""
+    specs, usage, kept = kernels.mlp.specs, quantizer.usage, [*map(packed, slopes)]
+    problem = _problem(grad, grad.shape[1], activation)
+    inputs = grad.a.data, grad.b.data, grad.a.scale, grad.b.scale, *kept
+    if not has_delayed_scale(quantizer):
+        spec = specs.backward_spec(problem, Usage(), not grad.fast, specs.Pass())
+        amax = new_amax(grad.a.data)
+        product = launch(spec, *inputs, None, None, amax)[0]
+        cast_for = partial(kernels.slopes.backward_spec, *grad.shape, 1 + activation.gated)
+        return quantizer.launch(cast_for, (product, *kept), amax)
+    spec_for = partial(specs.backward_spec, problem, usage, not grad.fast)
     *forms, sums = _with_delayed_scale(spec_for, inputs, quantizer)
     sums = add_rows(sums, usage.sums) if usage.sums else None
     return QuantizedStorage.of((None, *forms, sums), PER_TENSOR)
