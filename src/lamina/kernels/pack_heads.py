@@ -65,7 +65,7 @@ def _half(
         values = tl.join(even, odd).reshape(rows.shape[0], HALF)
     else:
         values = tl.load(rows + tl.arange(0, HALF)[None, :], real, 0.0)
-    return values.to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -80,13 +80,13 @@ def _tile(x: tl.tensor, y: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _through_norm(
-    dx: tl.tensor, dy: tl.tensor, pointers: tl.tuple, real: tl.tensor, norm: tl.tuple
+    dx: tl.tensor, dy: tl.tensor, given: tl.tuple, real: tl.tensor, norm: tl.tuple
 ) -> tl.tuple:
     """The gradient of the norm's input. The tile's share of gamma's is stored."""
-    source, gamma, shares, is_tile = pointers
+    inputs, gamma, shares, is_tile = given
     eps, gamma_offset = norm
     HALF: tl.constexpr = dx.shape[1]
-    x, y = _half(source, real, HALF), _half(source + HALF, real, HALF)
+    x, y = inputs[0].to(tl.float32), inputs[1].to(tl.float32)
     inverse = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / (2 * HALF) + eps)
     inverse = tl.where(real, inverse, 0.0)
     x, y = x * inverse, y * inverse
@@ -157,11 +157,21 @@ def pack_heads(
         group, member = head // GROUP, head % GROUP
         rows = first + tl.arange(0, ROWS)[:, None]
         real, tokens = rows < num_rows, rows.to(tl.int64)
+        # These loads come before any branch, so that they are under way beside the gradient's.
+        rotated = real & (member < QUERIES + KEYS)
+        if source is not None:
+            at_head = source + (tokens * (GROUPS * GROUP) + head) * SIZE
+            inputs = _half(at_head, rotated, HALF), _half(at_head + HALF, rotated, HALF)
+        if turns is not None:
+            matrix = turns + tokens * (4 * HALF)
+            a, b = _half(matrix, rotated, HALF), _half(matrix + HALF, rotated, HALF)
+            c, d = _half(matrix + SIZE, rotated, HALF), _half(matrix + 3 * HALF, rotated, HALF)
         if member < QUERIES:
             own, major, minor = group * QUERIES + member, rows // inner, rows % inner
             queries = q + own.to(tl.int64) * strides[2] + major.to(tl.int64) * strides[0]
             queries += minor.to(tl.int64) * strides[1]
             x, y = _half(queries, real, HALF, SHUFFLED), _half(queries + HALF, real, HALF, SHUFFLED)
+            x, y = x.to(tl.float32), y.to(tl.float32)
             if gains is not None:
                 at = major * outer_gains + minor * inner_gains + own // (QUERIES // KEYS)
                 gain = tl.load(gains + at, real, 0.0)
@@ -172,15 +182,11 @@ def pack_heads(
             others = k if member < QUERIES + KEYS else v
             others += ((tokens * GROUPS + group) * KEYS + (member - QUERIES) % KEYS) * SIZE
             x, y = _half(others, real, HALF), _half(others + HALF, real, HALF)
+            x, y = x.to(tl.float32), y.to(tl.float32)
         if turns is not None:
             if member < QUERIES + KEYS:
-                matrix = turns + tokens * (4 * HALF)
-                x, y = (
-                    x * _half(matrix, real, HALF) + y * _half(matrix + HALF, real, HALF),
-                    x * _half(matrix + SIZE, real, HALF) + y * _half(matrix + 3 * HALF, real, HALF),
-                )
+                x, y = x * a + y * b, x * c + y * d
                 if source is not None:
-                    inputs = source + (tokens * (GROUPS * GROUP) + head) * SIZE
                     gamma = q_gamma if member < QUERIES else k_gamma
                     of_norm = inputs, gamma, shares + number.to(tl.int64) * SIZE, first < num_rows
                     x, y = _through_norm(x, y, of_norm, real, (eps, gamma_offset))
@@ -216,4 +222,5 @@ def pack_spec(
     }
     width = (heads + 2 * kv_heads) * size
     spec = producer_spec(pack_heads, outer * inner, width, usage, slot, scalars, repeats=True)
-    return replace(spec, grid=(ceil_div(spec.grid[0], size // 128), 1, 1))
+    grid = (ceil_div(spec.grid[0], size // 128), 1, 1)
+    return replace(spec, grid=grid, options={**spec.options, "maxnreg": 128})  # two programs fit
