@@ -151,16 +151,13 @@ def test_bad_arguments(changes, message):
 
 
 @pytest.mark.parametrize("tokens", [(9,), (2, 3)])
-def test_replays_give_the_same_results(kernel_device, replays, tokens):
-    def step(logits, grad):
+def test_probabilities_may_be_changed_in_place(kernel_device, tokens):
+    def step(logits, grad, scale):
         logits = logits.clone().requires_grad_()
         options = 2, False, None, None, None, "softmax", None
         probs, mask = router.fused_topk_with_score_function(logits, *options)
-        return probs, mask, *torch.autograd.grad(probs, logits, grad)
+        return probs, mask, *torch.autograd.grad(scale(probs, 2), logits, grad)
 
-    first, second = torch.randn(2, 2, *tokens, 8, device=kernel_device)
-    expected = step(*first)
-    for _ in range(2):
-        step(*second)
-    assert all(map(torch.equal, step(*first), expected))
-    assert list(replays.values()) == [2, 2]
+    inputs = torch.randn(2, *tokens, 8, device=kernel_device)
+    found, expected = step(*inputs, torch.Tensor.mul_), step(*inputs, torch.mul)
+    assert all(map(torch.equal, found, (2 * expected[0], *expected[1:])))

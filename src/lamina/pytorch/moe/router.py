@@ -22,6 +22,7 @@ __all__ = [
     "fused_moe_aux_loss",
     "fused_topk_with_score_function",
 ]
+_NARROW = torch.float32, torch.bfloat16, torch.float16
 
 
 def fused_topk_with_score_function(
@@ -74,8 +75,8 @@ def fused_compute_score_for_moe_aux_loss(
 ) -> tuple[Tensor, Tensor]:
     """The mask of the ``topk`` best experts, and all experts' float32 scores, which add up to 1."""
     _check_logits(logits)
-    check_choice_of(logits.shape[-1], topk, score_function)
-    scores, mask, _ = _ROUTER(RouterProblem(score_function, topk, "all", dense=True), logits, None)
+    plan = _plan_scores if torch.compiler.is_compiling() else _cached_scores
+    scores, mask, _ = _ROUTER(plan(logits.shape[-1], topk, score_function), logits, None)
     return mask, scores
 
 
@@ -90,8 +91,9 @@ def fused_moe_aux_loss(
 ) -> Tensor:
     """The float32 loss ``coeff * num_experts / (topk * total_num_tokens**2)`` times the sum of
     ``probs [tokens, experts] * tokens_per_expert``. The order of the sum is always fixed."""
-    check_tensor("probs", probs, (None, None))
-    check_tensor("tokens_per_expert", tokens_per_expert, probs.shape[1:], probs.device, None)
+    if not _suit(probs, tokens_per_expert):
+        check_tensor("probs", probs, (None, None))
+        check_tensor("tokens_per_expert", tokens_per_expert, probs.shape[1:], probs.device, None)
     check_count("num_experts", num_experts)
     check_count("topk", topk)
     if not isinstance(total_num_tokens, Tensor):
@@ -102,7 +104,16 @@ def fused_moe_aux_loss(
     return (probs * (tokens_per_expert * factor)).sum(dtype=torch.float32)
 
 
+def _suit(probs: Any, counts: Any) -> bool:
+    """A quick yes for the usual arguments, since the host limits the router."""
+    if not (isinstance(probs, Tensor) and isinstance(counts, Tensor) and probs.dtype in _NARROW):
+        return False
+    return probs.ndim == 2 and counts.shape == (probs.shape[1],) and counts.device == probs.device
+
+
 def _check_logits(logits: Tensor) -> None:
+    if isinstance(logits, Tensor) and logits.dtype in _NARROW and logits.dim():
+        return
     check_tensor("logits", logits, (None,) * max(1, getattr(logits, "ndim", 1)))
     if logits.dtype is torch.float64:
         raise ValueError("logits has dtype torch.float64, and the router computes in float32")
@@ -116,7 +127,13 @@ def _check_indices(buffer: Tensor, logits: Tensor, topk: int) -> None:
         raise TypeError(f"topk_indices is {buffer.dtype}, too small for {logits.shape[-1]} experts")
 
 
+def _plan_scores(experts: int, topk: int, function: str) -> RouterProblem:
+    check_choice_of(experts, topk, function)
+    return RouterProblem(function, topk, "all", dense=True)
+
+
 _cached_plan = lru_cache(maxsize=256, typed=True)(plan_router)
+_cached_scores = lru_cache(maxsize=256, typed=True)(_plan_scores)
 
 
 def _scores(x: Tensor, among: Tensor, function: str) -> tuple[Tensor, Tensor]:
@@ -177,7 +194,7 @@ def route(logits: Tensor, bias: Any, mask: Any, grad: Any, problem: RouterProble
     )
     if len(tokens) == 1:
         return results
-    return [t if t is None else t.view(*tokens, t.shape[1]) for t in results]
+    return [t if t is None else t.view(*tokens, t.shape[1]).detach() for t in results]
 
 
 def _forward(
@@ -193,4 +210,10 @@ def _backward(
     return route(saved[0], None, saved[1], grads[0], problem)[:2]
 
 
-_ROUTER = Operator("moe_router", RouterProblem, _forward, _backward, outputs=3)
+class _Router(Operator):
+    """Each pass is one launch, which costs the host less than a replay, and returns no views."""
+
+    forward, backward = staticmethod(_forward), staticmethod(_backward)  # type: ignore[assignment]
+
+
+_ROUTER = _Router("moe_router", RouterProblem, _forward, _backward, outputs=3)
