@@ -11,8 +11,8 @@ import torch
 import lamina.pytorch as te
 from lamina.common.recipe import Float8BlockScaling, Float8CurrentScaling, MMParams
 from lamina.pytorch.matmul import grouped
-from lamina.pytorch.moe import deferred
-from lamina.pytorch.runtime import self_check
+from lamina.pytorch.moe import deferred, operator
+from lamina.pytorch.runtime import replay, self_check
 from tests.support import oracle
 from tests.support.measure import error, qdq
 
@@ -343,6 +343,83 @@ def test_such_a_gradient_refuses_a_change_to_what_it_comes_from(place):
         y = te.moe_unpermute(module(rows, [9]), row_map, probs)
     with pytest.raises(RuntimeError, match="modified in place"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "kind"),
+    [
+        ("current", "ScaledSwiGLU", "plain"),
+        ("block", "ScaledSwiGLU", "compiled"),
+        ("delayed", "ScaledSReLU", "plain"),
+        ("delayed", "ScaledClampedQGeGLU", "fixed input"),
+        ("current", "ScaledSwiGLU", "original input"),
+    ],
+)
+@pytest.mark.sampled
+def test_a_sequence_computes_its_activation_inside_the_cast(place, recipe, name, kind, monkeypatch):
+    gate, width = getattr(te.ops, name)(), 144 if name == "ScaledSReLU" else 288
+    linear = oracle.randomize(te.ops.GroupedLinear(4, 144, 48, device=place, dtype=torch.bfloat16))
+    linear.save_original_input = kind == "original input"
+    x, grad = (torch.randn(sum(SPLITS), n).to(place, torch.bfloat16) for n in (width, 48))
+    shares, twin = torch.rand(len(x), device=place, requires_grad=True), copy.deepcopy(linear)
+    inputs = [shares] if kind == "fixed input" else [shares, x.requires_grad_()]
+
+    def results(forward, module):
+        with te.autocast(recipe=RECIPES[recipe]):
+            y = forward(x, shares, SPLITS)
+        return [y, *torch.autograd.grad(y, [*inputs, *module.parameters()], grad)]
+
+    expected = [results(lambda *given: twin(gate(*given[:2]), SPLITS), twin) for _ in range(2)]
+    monkeypatch.setattr(te.ops.grouped, "gate_operator", None)
+    block = te.ops.Sequential(gate, linear)
+    if kind == "compiled":
+        block.compile(backend="aot_eager", fullgraph=True)
+    for wanted in expected:
+        assert all(map(torch.equal, results(block, linear), wanted))
+    if kind == "plain" and recipe == "current":
+        first, second = x.detach().double().chunk(2, 1)
+        rows = (torch.nn.functional.silu(first) * second * shares.detach()[:, None]).bfloat16()
+        assert_close(wanted[:1], exact(linear, rows, grad, SPLITS, True)[:1])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("recipe", ["off", "delayed", "current", "block"])
+@pytest.mark.parametrize("kind", ["list", "tensor", "single", "fsdp", "main_grad"])
+def test_replays_follow_new_counts_weights_and_scales(recipe, kind, monkeypatch):
+    options = {"single_grouped_weight": kind == "single", "fuse_wgrad_accumulation": "main" in kind}
+    block = torch.nn.ModuleList(experts("cuda", 4, s, **options) for s in ((144, 256), (128, 144)))
+    block[0]._is_fsdp_managed_module = block[1]._is_fsdp_managed_module = kind == "fsdp"
+
+    def train(block):
+        torch.manual_seed(0)
+        for parameter in block.parameters():
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        for n in range(30):
+            x, grad = (1 + n % 3) * torch.randn(2, 70, 144, device="cuda", dtype=torch.bfloat16)
+            probs, ids = torch.rand(70, 4, device="cuda").topk(2)
+            counts = ids.flatten().bincount(minlength=4)
+            counts = counts if kind == "tensor" else counts.tolist()
+            leaves = [x.requires_grad_(), probs.requires_grad_(), *block.parameters()]
+            with te.autocast(enabled=recipe != "off", recipe=RECIPES[recipe]):
+                rows, row_map = te.moe_permute(x, ids, map_type="index")
+                rows = block[1](te.ops.SwiGLU()(block[0](rows, counts)), counts)
+                y = te.moe_unpermute(rows, row_map, probs, map_type="index")
+            y.backward(grad)
+            found = y, *(t.grad for t in leaves), *(t.main_grad for t in leaves[2:])
+            yield from (t.cpu() for t in found if t is not None)
+            block.zero_grad()
+            moved = leaves[2 + n % len(leaves[2:])]
+            moved.data = moved.data.flip(-1) if n % 7 == 6 else moved.data.neg_()
+
+    replay.forget()
+    twin, run, lists = copy.deepcopy(block), replay.LaunchList.replay, set()
+    monkeypatch.setattr(
+        replay.LaunchList, "replay", lambda own, *rest: lists.add(id(own)) or run(own, *rest)
+    )
+    found = [*train(block)]
+    assert len(lists) >= 4
+    monkeypatch.setattr(operator, "replayed", replay.plainly)
+    assert all(map(torch.equal, found, train(twin)))
 
 
 @pytest.mark.hopper

@@ -5,9 +5,13 @@ import torch
 from lamina.pytorch.matmul import grouped
 from lamina.pytorch.quantization.registry import dequantize
 from lamina.pytorch.quantization.storage import Operand
+from tests.support.addresses import at
 
 
 def _matrix(stack, index):
+    if isinstance(stack.data, grouped.Located):
+        lowest, offsets = stack.data
+        return at(lowest.data_ptr() + 16 * offsets[index].item(), lowest).float()
     scale = None if stack.scale is None else stack.scale[index]
     return dequantize(Operand(stack.data[index], scale, stack.block)).float()
 

@@ -80,8 +80,9 @@ def cast_expert_rows(
     SLOTS: tl.constexpr,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    FORWARD: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = 1 + GATED
+    PARTS: tl.constexpr = 1 if FORWARD else 1 + GATED
     matrix, total = tl.program_id(1), PARTS * width
     expert, first_row, count, first_tile = record(table, matrix)
     if count == 0:
@@ -113,12 +114,19 @@ def cast_expert_rows(
             rows = depth * ROWS + tl.arange(0, ROWS)[:, None]
             columns, live = block * 128 + tl.arange(0, 128)[None, :], rows < count
             rows = first_row.to(tl.int64) + rows
+            origin = rows
             if origins is not None:
                 origin = tl.load(origins + rows, live, -1)
                 live = origin >= 0
                 rows = (origin // SLOTS).to(tl.int64)
             real = live & (columns < width)
-            values = tl.load(x + rows * width + columns, real, 0.0).to(tl.float32)
+            at = x + rows * (width * (1 + GATED * FORWARD)) + columns
+            values = tl.load(at, real, 0.0).to(tl.float32)
+            if FORWARD:
+                values = curve(values, limit, alpha, FUNCTION)[0]
+                if GATED:
+                    second = tl.load(at + width, real, 0.0).to(tl.float32)
+                    values *= gate_factor(second, limit, offset, FUNCTION)[0]
             if weights is not None:
                 values *= tl.load(weights + origin, live, 0.0).to(tl.float32)
             if source is not None:
@@ -144,18 +152,22 @@ def rows_spec(
     usage: Usage,
     slot: int,
     step: int,
+    forward: bool = False,
 ) -> KernelSpec:
     """The forms of ``x``, rounded to ``through`` first. ``step`` separates the experts' slots.
 
     With ``slots``, rows come from tokens, as in ``gather_tokens``. With ``activation``, ``x`` is
-    the gradient of its output, and the matrix that of its input ``source``. There is no plain copy.
+    the gradient of its output, and the matrix that of its input ``source``; or going ``forward``,
+    they are its input and its output. There is no plain copy.
     """
     activation = activation or Activation("", False, 0.0, 0.0, 0.0)
     parts = 1 + activation.gated
+    width, parts = (width // parts, 1) if forward else (width, parts)
     repeats = 16 if usage.seldom else 1 if usage.format or usage.sums else 4
     scalars = {
         "slot_step": step,
         "SLOTS": slots,
+        "FORWARD": int(forward),
         "TILES": repeats,
         "THROUGH": getattr(tl, through),
         **activation_scalars(activation),
@@ -164,7 +176,11 @@ def rows_spec(
     programs = ceil_div(spec.grid[0], repeats)
     slab = min(programs, ceil_div(SLAB // spec.scalars["ROWS"], repeats)) if slots else programs
     grid = slab, tiles, ceil_div(programs, slab)
-    return replace(spec, grid=grid, **_stacked(spec, tiles, usage, (BLOCK, parts * width)))
+    options = dict(spec.options)
+    if usage.format and not usage.sums and width % 16 == 0:  # the others would spill
+        options.setdefault("maxnreg", 64)  # four programs a multiprocessor
+    stacked = _stacked(spec, tiles, usage, (BLOCK, parts * width))
+    return replace(spec, grid=grid, options=options, **stacked)
 
 
 @triton.jit
@@ -240,13 +256,17 @@ def cast_expert_weights(
     if columnwise is not None:
         columnwise += matrix * padded_rows * padded_width
         column_scale += matrix * column_scales
-    pointers = (scales, measured, amax, plain, rowwise, row_scale, columnwise, column_scale, sums)
-    numbers = (num_rows, width, padded_rows, padded_width, slot + expert * slot_step, top, one)
+    each, slot = None if LAG > 0 else amax, slot + expert * slot_step
+    pointers = (scales, measured, each, plain, rowwise, row_scale, columnwise, column_scale, sums)
+    numbers = (num_rows, width, padded_rows, padded_width, slot, top, one)
     values = values.to(THROUGH).to(tl.float32)
     emit(values, tile, 0, width, pointers, numbers, BLOCK_ROWS, POWER_OF_TWO)
     if LAG > 0:
         if tile == 0:  # the first program, which would write the scales, has measured instead
-            inverse = tl.div_rn(one, scale_for(tl.load(measured), top, POWER_OF_TWO))
+            largest = tl.load(measured)
+            inverse = tl.div_rn(one, scale_for(largest, top, POWER_OF_TWO))
+            if amax is not None:  # as in ``emit``, infinity becomes NaN
+                record_amax(amax + slot, (largest * 0.0 + largest)[None])
             if rowwise is not None:
                 tl.store(row_scale, inverse)
             if columnwise is not None:

@@ -70,7 +70,8 @@ def _spec(
 ) -> KernelSpec:
     a_block, b_block = product.blocks
     # Shared memory holds a fourth stage, or buffers for a whole tile on its way out.
-    whole = product.bits == 8 and b_block != SQUARE_BLOCKS
+    promotes = product.bits == 8 and (a_block != PER_TENSOR or not product.fast)
+    whole = promotes and b_block != SQUARE_BLOCKS
     stages, buffers = (3, 4) if whole else (4, 2)
     if b_block == ROW_BLOCKS:
         matrices = product.tiles if constants["REDUCES"] else product.experts
@@ -80,7 +81,7 @@ def _spec(
     scalars = {
         **sizes._asdict(),
         **constants,
-        "PROMOTES": product.bits == 8 and (a_block != PER_TENSOR or not product.fast),
+        "PROMOTES": promotes,
         "A_ROWS": a_block[0],
         "B_ROWS": b_block[0],
         "STAGES": stages,

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from lamina.common.prologue import activation_of
+from lamina.common.prologue import Activation, activation_of
 from lamina.pytorch.hf.override import is_sharded
+from lamina.pytorch.linear.plan import NO_ACTIVATION
 from lamina.pytorch.moe.combine import combine
 from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.moe.maps import origins_of, places_of_ids, traceable
@@ -60,13 +61,13 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
     traced, gate = is_traced(x), _gate(module)
     recast = traced or is_sharded(module)
 
-    def project(head: Inputs, weight: Tensor) -> Tensor:
+    def project(head: Inputs, weight: Tensor, activation: Activation = NO_ACTIVATION) -> Tensor:
         """Each tensor is scaled by its own amax, so there is no state under any recipe."""
         features = weight.shape[2 - flipped], weight.shape[1 + flipped]
         types = dtype, head.x.dtype, weight.dtype
         options = Options(key, *types, experts, *features, not grouped, True, flipped, recast)
-        options = options._replace(keeps_input=True, fills=gate is None, traced=traced)
-        return grouped_linear(options, head, [weight])
+        options = options._replace(keeps_input=head.shares is None, activation=activation)
+        return grouped_linear(options._replace(fills=gate is None, traced=traced), head, [weight])
 
     # A choice outside the experts belongs to another rank. Its row is never computed, and is
     # zero for the module's own activation, whose parameters' gradients sum over all rows.
@@ -77,12 +78,14 @@ def experts_forward(module: Any, x: Tensor, top_k_index: Tensor, top_k_weights: 
     by_row = pick(top_k_weights.to(torch.promote_types(dtype, torch.float32)), places, origins)
     bias = getattr(module, f"{_first(module)}_bias").to(dtype) if module.has_bias else None
     rows = project(Inputs(x, counts, places, origins, bias), up)
-    if gate:
-        (rows,) = gate_operator(gate, rows, by_row)
-    else:
+    if gate is None:
         activation = module._apply_gate if module.has_gate else module.act_fn
-        rows = (activation(rows) * by_row[:, None]).to(dtype)
-    y = combine(project(Inputs(rows, counts), down), places, None, x.dtype)
+        rows = project(Inputs((activation(rows) * by_row[:, None]).to(dtype), counts), down)
+    elif grouped and uses_fp8(key) and not gate.interleave:
+        rows = project(Inputs(rows, counts, shares=by_row), down, gate.activation)
+    else:
+        rows = project(Inputs(gate_operator(gate, rows, by_row)[0], counts), down)
+    y = combine(rows, places, None, x.dtype)
     if not module.has_bias:
         return y
     # The rows carry their weights already, so the biases take theirs in one small product.

@@ -11,17 +11,24 @@ from torch import Tensor
 from lamina import kernels
 from lamina.common.formats import BLOCK, PER_TENSOR, QuantFormat, Usage, expert_tiles
 from lamina.common.prologue import Activation
-from lamina.kernels.spec import round_up
+from lamina.kernels.spec import Buffer
 from lamina.pytorch.matmul.dense import packed
 from lamina.pytorch.quantization.delayed.state import FORWARD_SLOTS
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
 from lamina.pytorch.quantization.quantizer import Quantizer, new_amax
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
-from lamina.pytorch.runtime.launch import launch
+from lamina.pytorch.runtime.launch import launch, new_buffer
 
 Matrices = Tensor | Sequence[Tensor]
 """One for each expert: a stack, or tensors of their own."""
+
+
+class Located(NamedTuple):
+    """Matrices as :func:`locate` found them."""
+
+    lowest: Tensor
+    offsets: Tensor
 
 
 class Rows(NamedTuple):
@@ -35,6 +42,7 @@ class Rows(NamedTuple):
     source: Tensor | None = None
     """With this, the matrix is its gradient, and ``x`` that of its ``activation``."""
     activation: Activation | None = None
+    """Without ``source``, the matrix is the activation of ``x``, times a weight for each row."""
 
 
 class Grouped:
@@ -58,6 +66,11 @@ class Grouped:
         spec = kernels.experts.tables.table_spec(rows, counts.shape[0])
         return launch(spec, counts.contiguous())[0]
 
+    @staticmethod
+    def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for a result, on the device of ``like``."""
+        return new_buffer(Buffer(shape, DTYPE_NAMES[dtype]), like.device)
+
     def cast_rows(self, rows: Rows, quantizer: Quantizer, step: int) -> QuantizedStorage:
         """The forms that expert 0's ``quantizer`` asks for. ``step`` separates the slots.
 
@@ -71,9 +84,10 @@ class Grouped:
             t if t is None else t.contiguous() for t in (x, self.table, origins, weights, source)
         ]
         problem = self.tiles, x.shape[1], DTYPE_NAMES[self.q.dtype], slots, activation
+        options = quantizer.slot, step, activation is not None and source is None
 
         def run(usage: Usage, amax: Tensor | None) -> list[Any]:
-            spec = kernels.experts.cast.rows_spec(*problem, usage, quantizer.slot, step)
+            spec = kernels.experts.cast.rows_spec(*problem, usage, *options)
             return launch(spec, *inputs, scales, measured, amax)
 
         if quantizer.measures:
@@ -87,15 +101,15 @@ class Grouped:
 
     def cast_weights(self, weights: Matrices, quantizer: Quantizer) -> QuantizedStorage:
         """A stack of each form, in FP8 of ``[outputs, inputs]``. A plain one may be ``weights``."""
-        usage = quantizer.usage
-        if usage.format is None and weights[0].dtype is self.q.dtype:
+        usage, first = quantizer.usage, weights[0]
+        if usage.format is None and first.dtype is self.q.dtype:
             return QuantizedStorage(weights)
         if self.transposed:
             usage = usage._replace(rowwise=usage.columnwise, columnwise=usage.rowwise)
         finished = measured = None
         if quantizer.measures:
-            measured, finished = new_amax(weights[0], 2 * round_up(self.experts, 4)).chunk(2)
-            finished = finished.view(torch.int32)
+            measured = new_amax(first, self.experts)
+            finished = new_buffer(Buffer((self.experts,), "int32", zeroed=True), first.device)
         plain, *forms, _ = self._cast(
             weights, usage, quantizer.slot, finished, measured, quantizer.amax
         )
@@ -129,7 +143,7 @@ class Grouped:
     ) -> None:
         """Write, or add, each weight's gradient to its contiguous and aligned matrix of ``out``."""
         a, b = map(_columns, (x, grad) if self.transposed else (grad, x))
-        lowest, offsets = _locate(out, self.keeps_offsets)
+        lowest, offsets, _ = locate(out, self.keeps_offsets)
         product = self._product(a, b, lowest, self.q.precision.fast.wgrad)
         spec = kernels.experts.gemm_specs.columns_spec(product, *lowest.shape[-2:], accumulate)
         self._multiply(spec, a, b._replace(data=packed(b.data)), lowest, offsets, None)
@@ -150,8 +164,7 @@ class Grouped:
             out[0][0].masked_fill_(self.table.view(torch.bool)[-1, 0], torch.nan)
 
     def _cast(self, weights: Matrices, usage: Usage, slot: int, finished: Any, *amax: Any) -> Any:
-        weights = _packed(weights)  # the table holds only addresses, so copies must outlive it
-        lowest, offsets = _locate(weights, self.keeps_offsets)
+        lowest, offsets, _copies = locate(weights, self.keeps_offsets)
         problem = tuple(lowest.shape[-2:]), self.experts, DTYPE_NAMES[self.q.dtype]
         options = finished is not None, usage, slot, FORWARD_SLOTS
         spec = kernels.experts.cast.weights_spec(*problem, *options)
@@ -160,8 +173,7 @@ class Grouped:
     def _rows(
         self, a: Operand, b: Operand, bias: Any, out: Tensor, fast: bool, flipped: bool
     ) -> None:
-        matrices = _packed(b.data)
-        lowest, offsets = _locate(matrices, self.keeps_offsets)
+        lowest, offsets, _copies = locate(b.data, self.keeps_offsets)
         problem = self._product(a, b, out, fast), out.shape[1], tuple(lowest.shape[-2:]), flipped
         spec = kernels.experts.gemm_specs.rows_spec(*problem)
         bias = bias if bias is None else bias.contiguous()
@@ -203,27 +215,26 @@ def _columns(matrix: QuantizedStorage) -> Operand:
     return matrix.columnwise or Operand(matrix.plain)
 
 
-def _packed(matrices: Matrices) -> Matrices:
-    """Each contiguous and aligned. Nearly always they are, and then no Python loop runs."""
-    if isinstance(matrices, Tensor):
-        return packed(matrices)
-    aligned = math.gcd(*map(Tensor.data_ptr, matrices)) % 16 == 0
-    if aligned and all(map(Tensor.is_contiguous, matrices)):
-        return matrices
-    return [*map(packed, matrices)]
+def locate(matrices: Matrices, keep: bool) -> tuple[Tensor, Tensor | None, Matrices]:
+    """The matrix with the lowest address, the table of offsets from it unless a stack, and all.
 
-
-def _locate(matrices: Matrices, keep: bool) -> tuple[Tensor, Tensor | None]:
-    """The matrix with the lowest address, and the table of offsets from it, unless a stack."""
+    One that is strided or unaligned is copied. The table holds only addresses, so the caller keeps
+    the matrices until its launch.
+    """
     if isinstance(matrices, Tensor):
-        return matrices, None
+        return packed(matrices), None, matrices
+    if isinstance(matrices, Located):
+        return *matrices, matrices
     addresses, first = tuple(map(Tensor.data_ptr, matrices)), matrices[0]
+    if math.gcd(16, *addresses) < 16 or not all(map(Tensor.is_contiguous, matrices)):
+        matrices = [*map(packed, matrices)]
+        addresses = tuple(map(Tensor.data_ptr, matrices))
     if keep and first.is_cuda and not torch.cuda.is_current_stream_capturing():
         stream = torch._C._cuda_getCurrentRawStream(first.get_device())
         lowest, offsets = _known_offsets(addresses, first.device, stream)
     else:
         lowest, offsets = _offsets(addresses, first.device)
-    return matrices[lowest], offsets
+    return matrices[lowest], offsets, matrices
 
 
 def _offsets(addresses: tuple[int, ...], device: torch.device, stream: int = 0) -> Any:

@@ -33,6 +33,11 @@ class Looped:
         self.blocks = {expert: slice(start, end) for expert, (start, end) in spans if start < end}
         self.experts, self.end, self.q, self.transposed = experts, sum(sizes), q, transposed
 
+    @staticmethod
+    def empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for a result, on the device of ``like``."""
+        return like.new_empty(shape, dtype=dtype)
+
     def cast_rows(self, rows: Rows, quantizer: Quantizer, step: int) -> QuantizedStorage:
         """``rows.x``, which is the matrix itself."""
         casts: Any = {
@@ -118,6 +123,8 @@ def _member(stack: Any, expert: int) -> Operand:
 
 class Shapes(Grouped):
     """Empty results, for tracing."""
+
+    empty = staticmethod(Looped.empty)
 
     @staticmethod
     def plan(counts: Tensor, rows: int) -> Tensor:

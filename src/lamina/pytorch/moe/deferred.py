@@ -6,7 +6,7 @@ and read again. FP8 cannot cross an autograd edge, so what crosses is the way to
 
 import weakref
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from lamina.pytorch.fused.activation import activate_backward
 from lamina.pytorch.matmul.grouped import Rows
+from lamina.pytorch.moe.gate import Gate, weighted_gate
 from lamina.pytorch.moe.routing import gather
 from lamina.pytorch.quantization.quantizer import plain
 from lamina.pytorch.runtime.autocast_state import in_backward
@@ -24,9 +25,11 @@ def materialize(rows: Rows, dtype: torch.dtype) -> Tensor:
     """The matrix that ``rows`` describes."""
     if rows.origins is not None:
         return gather(rows.x, rows.origins, rows.slots, rows.weights, dtype)
-    if rows.source is not None and rows.activation is not None:
-        return activate_backward(rows.x, rows.source, rows.activation, plain(dtype)).plain
-    return rows.x
+    if rows.activation is None:
+        return rows.x
+    if rows.source is None:
+        return weighted_gate(rows.x, cast(Tensor, rows.weights), None, Gate(rows.activation, 0))[0]
+    return activate_backward(rows.x, rows.source, rows.activation, plain(dtype)).plain
 
 
 class _Promise:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from lamina.common.errors import check_choice, check_count, refuse_unbuilt
 from lamina.common.formats import ROW_BLOCKS
+from lamina.common.prologue import Activation
 from lamina.pytorch.comm.collectives import may_inspect
 from lamina.pytorch.linear.call import linear
-from lamina.pytorch.linear.plan import check_call
+from lamina.pytorch.linear.plan import NO_ACTIVATION, check_call
 from lamina.pytorch.linear.weight_grad import Backlog, weight_grad_mode
 from lamina.pytorch.linear.weights import Outline
 from lamina.pytorch.matmul.grouped import Grouped
@@ -186,6 +187,18 @@ class GroupedLinear(GemmModule):
         biases = [y.new_empty(0) if b is None else self._as_output(b.to(y.dtype)) for b in biases]
         return y, biases[0] if self.single_grouped_bias and self.use_bias else biases
 
+    def _gated(self, x: Tensor, m_splits: Splits, gate: Activation, shares: Tensor) -> Any:
+        """:meth:`forward` of ``gate(x)`` times ``shares``, if its cast can compute that."""
+        forced, key = autocast_dtype(x), active_key(self._linear_state.scales)
+        if self.return_bias or not (uses_fp8(key) and self._suits_kernels(x, key)):
+            return None
+        weights, (x,) = self._fetch(self.weight_names), (x,) if is_traced(x) else decoded((x,))
+        alike = self.single_grouped_weight or self._are_alike(weights, x, forced, key)
+        if not alike or weights[0].dtype.itemsize > 4:
+            return None
+        splits, bias = self._checked(m_splits, x), self._stacked_bias(self._biases(x), x, forced)
+        return self._together(x, splits, key, weights, bias, None, False, (gate, shares))
+
     def _checked(self, m_splits: Splits, x: Tensor) -> Splits:
         """A list, or a tensor whose values the host cannot see without a wait."""
         if isinstance(m_splits, Tensor) and (not m_splits.is_cpu or is_traced(m_splits)):
@@ -240,11 +253,19 @@ class GroupedLinear(GemmModule):
         return (biases[0] if single else torch.stack(biases)).to(x.dtype)
 
     def _together(
-        self, x: Tensor, splits: Splits, key: str, weights: Any, bias: Any, first: Any, looped: bool
+        self,
+        x: Tensor,
+        splits: Splits,
+        key: str,
+        weights: Any,
+        bias: Any,
+        first: Any,
+        looped: bool,
+        gate: tuple[Activation, Any] = (NO_ACTIVATION, None),
     ) -> Tensor:
         state, traced, own = self._linear_state, is_traced(x), self._options(0, 1)
-        shape, stacked = (self.num_gemms, self.out_features, x.shape[1]), self.single_grouped_weight
-        if stacked:
+        if stacked := self.single_grouped_weight:
+            shape = self.num_gemms, self.out_features, self.in_features
             check_fits("weight", weights[0], shape, x, autocast_dtype(x))
         scales, handle = begin_call(state.scales, key, x)
         proxies, mode = [None], None
@@ -297,8 +318,9 @@ class GroupedLinear(GemmModule):
             keeps_input=bool(self.save_original_input),
             fills=counts is splits,
             traced=traced,
+            activation=gate[0],
         )
-        head = Inputs(x, counts, None, None, bias, scales, handle, *forms)
+        head = Inputs(x, counts, None, None, bias, scales, handle, *forms)._replace(shares=gate[1])
         return grouped_linear(options, head, weights, mode)
 
     def _one_by_one(

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from lamina.common.formats import PER_TENSOR, fits_grouped_kernels
+from lamina.common.prologue import Activation
+from lamina.pytorch.linear.plan import NO_ACTIVATION
 from lamina.pytorch.linear.weight_grad import WeightGradMode
-from lamina.pytorch.matmul.grouped import Grouped, Matrices, Rows
+from lamina.pytorch.matmul.grouped import Grouped, Located, Matrices, Rows, locate
 from lamina.pytorch.matmul.grouped_reference import Looped, Shapes
 from lamina.pytorch.moe.comparison import compare
 from lamina.pytorch.moe.deferred import materialize, offer_cast, rows_of
+from lamina.pytorch.moe.gate import Gate, weighted_gate
 from lamina.pytorch.moe.routing import sum_copies
 from lamina.pytorch.moe.weight_grad import weight_grads
 from lamina.pytorch.quantization.delayed.state import (
@@ -27,6 +30,7 @@ from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 from lamina.pytorch.runtime.autocast_state import SETTINGS, rounds_forward_at_random
 from lamina.pytorch.runtime.device import capabilities
 from lamina.pytorch.runtime.operator import Operator, Tensors
+from lamina.pytorch.runtime.replay import Body, allow, replayed
 from lamina.pytorch.runtime.self_check import require_near, self_check
 
 
@@ -54,6 +58,7 @@ class Options(NamedTuple):
     fills: bool = False
     """Whether there may be rows that no expert has, and that must be zero; or bad counts."""
     traced: bool = False
+    activation: Activation = NO_ACTIVATION
 
 
 class Inputs(NamedTuple):
@@ -75,6 +80,8 @@ class Inputs(NamedTuple):
     scale: Any = None
     cast_t: Any = None
     scale_t: Any = None
+    shares: Any = None
+    """With these, in float32, each row is its share times the options' ``activation`` of ``x``."""
 
 
 class _Saved(NamedTuple):
@@ -84,13 +91,18 @@ class _Saved(NamedTuple):
     handle: Any
     places: Any
     origins: Any
+    ungated: Any
+    shares: Any
     x: Any
     x_scale: Any
     weight: Any
     weight_scale: Any
 
 
-_HEAD, _SAVED, _NEEDS_BIAS = len(Inputs._fields), len(_Saved._fields), Inputs._fields.index("bias")
+_HEAD, _SAVED = len(Inputs._fields), len(_Saved._fields)
+_BIAS, _SHARES = map(Inputs._fields.index, ("bias", "shares"))
+_ALLOWANCE = 8
+"""Autograd's work for each expert's weight lets the host limit larger calls than elsewhere."""
 
 
 def suits_kernels(
@@ -160,26 +172,54 @@ def _cast(experts: Any, rows: Rows, quantizer: Quantizer, step: int) -> Quantize
     return experts.cast_rows(rows, quantizer, step)
 
 
-def _input(x: Tensor, places: Any, origins: Any) -> Rows:
-    return Rows(x) if origins is None else Rows(x, origins, places.shape[1])
+def _count(x: Tensor, origins: Any) -> int:
+    return (x if origins is None else origins).shape[0]
+
+
+def _input(options: Options, x: Tensor, maps: Inputs | _Saved) -> Rows:
+    if maps.shares is not None:
+        return Rows(x, weights=maps.shares, activation=options.activation)
+    return Rows(x) if maps.origins is None else Rows(x, maps.origins, maps.places.shape[1])
+
+
+def _run(
+    body: Body, call: tuple[Any, ...], tensors: Tensors, given: Tensors, replays: bool
+) -> Tensors:
+    """``body`` of ``tensors`` and the weights. A replay knows those only by a table of offsets."""
+    options = call[0]
+    weights = given[0] if options.stacked and given else given
+    if not replays or options.traced or _kind(options, tensors[0]) is not Grouped:
+        return body(call, (*tensors, weights, None))
+    lowest, offsets, _copies = locate(weights, True) if given else (None, None, None)
+    return replayed(body, call, (*tensors, lowest, offsets))
+
+
+def _weights(first: Any, offsets: Any) -> Any:
+    return first if offsets is None else Located(first, offsets)
 
 
 def _forward(
     options: Options, inputs: Tensors, needs: Sequence[bool], local: WeightGradMode
 ) -> tuple[Tensors, Tensors]:
-    head, dgrad, wgrad = Inputs(*inputs[:_HEAD]), needs[0], needs[-1]
+    head, dgrad = Inputs(*inputs[:_HEAD]), needs[0] or needs[_SHARES]
     given = inputs[_HEAD : _HEAD + (1 if options.stacked else options.experts)]
-    x, kind, weights = head.x, _kind(options, head.x), given[0] if options.stacked else given
-    q = GemmQuantizers.of(
-        options.recipe_key, options.dtype, head.scales, amax_to_record(head.handle)
-    )
-    count, fmt = (x if head.origins is None else head.origins).shape[0], q.precision.weight
+    tensors = *head, amax_to_record(head.handle)
+    y, *saved = _run(_project, (options, dgrad, needs[-1]), tensors, given, head.scale is None)
+    rereads = dgrad and _Saved(*saved).weight is None
+    return (y,), (*saved, *(given if rereads else ()))
+
+
+def _project(call: tuple[Options, bool, bool], tensors: Tensors) -> Tensors:
+    """The output, and then what is saved."""
+    (options, dgrad, wgrad), head = call, Inputs(*tensors[:_HEAD])
+    x, kind, weights = head.x, _kind(options, head.x), _weights(*tensors[-2:])
+    q = GemmQuantizers.of(options.recipe_key, options.dtype, head.scales, tensors[_HEAD])
+    count, fmt = _count(x, head.origins), q.precision.weight
+    allow(_ALLOWANCE)
     table = head.counts if options.looped else kind.plan(head.counts, count)
     experts = _experts(options, x, table, count, q)
     keeps_rows = wgrad and not options.keeps_input
-    rows = _cast(
-        experts, _input(x, head.places, head.origins), q.input(0, keeps_rows), FORWARD_SLOTS
-    )
+    rows = _cast(experts, _input(options, x, head), q.input(0, keeps_rows), FORWARD_SLOTS)
     keeps_weight = dgrad and not options.recast
     if head.scale is None or fmt is None:
         weight = experts.cast_weights(weights, q.weight(0, keeps_weight))
@@ -188,17 +228,15 @@ def _forward(
         weight = QuantizedStorage.of(
             (None, stack, head.scale, head.cast_t, head.scale_t, None), fmt.block
         )
-    y = x.new_empty(count, options.out_features, dtype=options.dtype)
+    y = kind.empty(x, (count, options.out_features), options.dtype)
     experts.fprop(rows, weight, head.bias, y)
     if options.fills:
         experts.fill_spare(y)
     kept_x = q.keep(rows) if keeps_rows else (x if wgrad else None, None)
-    if keeps_weight and weight.plain is not weights:
-        kept_weight, given = q.keep(weight), ()
-    else:
-        kept_weight = None, head.scale
-    saved = _Saved._make((table, head.handle, head.places, head.origins, *kept_x, *kept_weight))
-    return (y,), (*saved, *(given if dgrad else ()))
+    is_copy = keeps_weight and weight.plain is not weights
+    kept_weight = q.keep(weight) if is_copy else (None, head.scale)
+    maps = head.places, head.origins, x if dgrad and head.shares is not None else None, head.shares
+    return y, table, head.handle, *maps, *kept_x, *kept_weight
 
 
 def _backward(
@@ -206,25 +244,18 @@ def _backward(
 ) -> Tensors:
     if local is not None:
         local = local.in_this_pass()
-    saved, source, key = _Saved(*tensors[:_SAVED]), rows_of(grads[0]), options.recipe_key
-    like, dgrad, wgrad = source.x, needs[0], needs[-1]
-    q = GemmQuantizers.of(key, options.dtype, *gradient_scales(saved.handle, key, like))
-    count = (like if source.origins is None else source.origins).shape[0]
-    experts = _experts(options, like, saved.table, count, q)
-    grad = _cast(experts, source, q.gradient(0, dgrad, wgrad, needs[_NEEDS_BIAS]), BACKWARD_SLOTS)
-    if options.fills and grad.sums is not None:
-        experts.flag_bad_counts(grad.sums, False)
-    x_grad: Tensor | None = None
-    if dgrad:
-        x_grad = like.new_empty(count, options.in_features, dtype=options.dtype)
-        experts.dgrad(grad, _kept_weight(options, experts, saved, tensors[_SAVED:]), x_grad)
-        if options.fills:
-            experts.fill_spare(x_grad)
-        if saved.places is not None:
-            x_grad = sum_copies(x_grad, saved.places, None, options.input_dtype)
+    saved, rows, key = _Saved(*tensors[:_SAVED]), rows_of(grads[0]), options.recipe_key
+    like, given, wgrad = rows.x, tensors[_SAVED:], needs[-1]
+    call = options, needs[0] or needs[_SHARES], wgrad, needs[_BIAS], rows.slots, rows.activation
+    state = gradient_scales(saved.handle, key, like)
+    inputs = like, rows.origins, rows.weights, rows.source, *state, *saved
+    is_stored = bool(given) and saved.weight_scale is not None
+    x_grad, sums, shares_grad, data, scale = _run(_gradients, call, inputs, given, not is_stored)
     wgrads: Tensors = ()
-    if wgrad:
-        grad = grad._replace(rowwise=None)
+    if wgrad:  # apart from any replay, whose scratch memory is free again by now
+        q, count = GemmQuantizers.of(key, options.dtype), _count(like, rows.origins)
+        experts = _experts(options, like, saved.table, count, q)
+        grad = _kept(data, scale, q.precision.gradient)
         multiply = partial(
             _wgrad, experts, options.fills, grad, _kept_input(options, experts, saved)
         )
@@ -233,7 +264,32 @@ def _backward(
         layout = options.wgrad_dtype, (options.experts, *shape), options.stacked
         wgrads = weight_grads(multiply, like, *layout, options.traced, local, read)
     rest = [None] * (len(needs) - _HEAD - len(wgrads))
-    return (*Inputs(x_grad, bias=grad.sums), *rest, *wgrads)
+    return (*Inputs(x_grad, bias=sums, shares=shares_grad), *rest, *wgrads)
+
+
+def _gradients(call: tuple[Any, ...], tensors: Tensors) -> Tensors:
+    """Those of ``x``, the bias and the shares; then the output's, as the weights' GEMM takes it."""
+    options, dgrad, wgrad, bias_grad, slots, activation = call
+    like, origins, factors, source, scales, amax, *kept, first, offsets = tensors
+    saved, q = _Saved(*kept), GemmQuantizers.of(options.recipe_key, options.dtype, scales, amax)
+    count, rows = _count(like, origins), Rows(like, origins, slots, factors, source, activation)
+    experts = _experts(options, like, saved.table, count, q)
+    allow(_ALLOWANCE)
+    grad = _cast(experts, rows, q.gradient(0, dgrad, wgrad, bias_grad), BACKWARD_SLOTS)
+    if options.fills and grad.sums is not None:
+        experts.flag_bad_counts(grad.sums, False)
+    x_grad = shares_grad = None
+    if dgrad:
+        x_grad = experts.empty(like, (count, options.in_features), options.dtype)
+        experts.dgrad(grad, _kept_weight(experts, saved, _weights(first, offsets)), x_grad)
+        if options.fills:
+            experts.fill_spare(x_grad)
+        if saved.places is not None:
+            x_grad = sum_copies(x_grad, saved.places, None, options.input_dtype)
+        if saved.shares is not None:
+            gate = Gate(options.activation, 0)
+            x_grad, shares_grad = weighted_gate(saved.ungated, saved.shares, x_grad, gate)
+    return x_grad, grad.sums, shares_grad, *(grad.columnwise or (grad.plain, None))[:2]
 
 
 def _wgrad(
@@ -250,9 +306,8 @@ def _kept(data: Tensor, scale: Any, fmt: Any) -> QuantizedStorage:
     return QuantizedStorage(columnwise=Operand(data, scale, fmt.block if fmt else PER_TENSOR))
 
 
-def _kept_weight(options: Options, experts: Any, saved: _Saved, given: Tensors) -> QuantizedStorage:
+def _kept_weight(experts: Any, saved: _Saved, weights: Any) -> QuantizedStorage:
     q = experts.q
-    weights: Any = given[0] if options.stacked and given else given
     if saved.weight is not None:
         return _kept(saved.weight, saved.weight_scale, q.precision.weight)
     if saved.weight_scale is not None:
@@ -262,12 +317,12 @@ def _kept_weight(options: Options, experts: Any, saved: _Saved, given: Tensors) 
 
 
 def _kept_input(options: Options, experts: Any, saved: _Saved) -> QuantizedStorage:
-    q = experts.q._replace(scales=None, amax=None)
+    q = experts.q
     if not options.keeps_input:
         return _kept(saved.x, saved.x_scale, q.precision.input)
     quantizer = q.input(0, for_backward=True)
     quantizer = quantizer if q.precision.gradient is None else quantizer.using(rowwise=False)
-    return _cast(experts, _input(saved.x, saved.places, saved.origins), quantizer, 0)
+    return _cast(experts, _input(options, saved.x, saved), quantizer, 0)
 
 
 class _GroupedOperator(Operator):

@@ -31,7 +31,8 @@ def weight_grads(
         stack = like.new_empty(shape, dtype=dtype)
         multiply(stack, False)
         # Unlike the slices of unbind, these are not views to autograd, which saves host time.
-        return (stack,) if stacked else stack.flatten(0, 1).unsafe_split(shape[1])
+        sizes = [shape[1]] * shape[0]
+        return (stack,) if stacked else stack.flatten(0, 1).unsafe_split_with_sizes(sizes)
     if stacked:
         batch = _Batch(lambda outs, add: multiply(outs[0], add), 1, shape, like)
     else:

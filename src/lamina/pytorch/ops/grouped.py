@@ -1,6 +1,6 @@
 """The operations of a block of experts. The router's results are their extra inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from lamina.common.prologue import activation_of
 from lamina.pytorch.moe import grouped_linear
 from lamina.pytorch.moe.gate import Gate, gate_operator
 from lamina.pytorch.ops.activation import ActivationOperation
-from lamina.pytorch.ops.operation import BasicOperation
+from lamina.pytorch.ops.operation import BasicOperation, Fused
 from lamina.pytorch.runtime.device import DeviceLike, widen
 from lamina.pytorch.runtime.inputs import as_matrix, check_tensor
 
@@ -86,11 +86,25 @@ class _ScaledActivation(ActivationOperation):
 
     def forward(self, x: Tensor, scales: Tensor) -> Tensor:  # type: ignore[override]
         """The activation of each row of ``x``, times its entry of ``scales``."""
-        _check_scales(x, scales)
-        x, gate = self._checked(x), Gate(self._activation, self.glu_interleave_size or 0)
-        weights = scales.reshape(-1).to(torch.promote_types(x.dtype, torch.float32))
-        (y,) = gate_operator(gate, as_matrix(x), weights)
+        gate = Gate(self._activation, self.glu_interleave_size or 0)
+        (y,) = gate_operator(gate, *self._rows(x, scales))
         return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+    def _rows(self, x: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        _check_scales(x, scales)
+        x = as_matrix(self._checked(x))
+        return x, scales.reshape(-1).to(torch.promote_types(x.dtype, torch.float32))
+
+    def _fuse(self, ops: Sequence[Any], x: Tensor, extras: Sequence[Tensor]) -> Fused | None:
+        linear, is_own = ops[1], type(self).forward is _ScaledActivation.forward
+        if type(linear) is not GroupedLinear or self.glu_interleave_size or not is_own:
+            return None
+        rows, shares = self._rows(x, extras[0])
+        if rows.shape[1] != linear.in_features * (1 + self._activation.gated):
+            return None
+        if (y := linear._gated(rows, extras[1], self._activation, shares)) is None:
+            return None
+        return Fused(y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]), (), 2)
 
 
 class ScaledSwiGLU(_ScaledActivation):
