@@ -65,6 +65,23 @@ def test_against_autograd(kernel_device, monkeypatch, seed):
         assert (a.double().cpu() - e).norm() <= 1e-5 * e.norm()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+def test_the_bits_are_those_of_separate_steps(size, monkeypatch):
+    norm = Norm(False, 1e-6, 0.0)
+    split = heads.Split(size, 6, RopeProblem(1, 2, False, False), norm, norm, True)
+    x, grad = torch.randn(2, 2, 512, 10 * size, device="cuda", dtype=torch.bfloat16)
+    q_gamma, k_gamma = torch.randn(2, size, device="cuda", dtype=torch.bfloat16)
+    tables, found = (torch.randn(512, size, device="cuda"), None, None), []
+    for largest in (size, 0):
+        monkeypatch.setattr(heads, "LARGEST_HEAD", largest)
+        qkv = heads.split_heads(x.requires_grad_(), split, tables, (q_gamma, None, k_gamma, None))
+        y = torch.cat(qkv, 2).flatten(2)
+        found.append((y, *torch.autograd.grad(y, x, grad)))
+    assert torch.equal(found[0][0], found[1][0])
+    assert (found[0][1] != found[1][1]).float().mean() < 1e-4  # one sum's order may differ
+
+
 def test_a_hook_may_give_the_saved_rows_back_with_other_strides(kernel_device):
     x, grad = torch.randn(2, 2, 3, 6 * 16, device=kernel_device)
     gammas = torch.randn(2, 16, device=kernel_device)

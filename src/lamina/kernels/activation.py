@@ -188,7 +188,7 @@ def activation_spec(
     spec = producer_spec(
         activation_backward_tiles, num_rows, width, usage, slot, scalars, parts, repeats=True
     )
-    if activation.gated and usage.format is None and usage.sums is None:
+    if activation.gated and usage.plain and usage.format is None and usage.sums is None:
         grid = ceil_div(spec.grid[0], 2), 1, 1
         return replace(spec, grid=grid, scalars={**spec.scalars, "PARTS": 1})
     spec = replace(spec, scalars={**spec.scalars, "PARTS": parts})

@@ -1,6 +1,7 @@
 """The split of a packed QKV tensor, an RMSNorm of each query and key head and RoPE, in one pass.
 
 A program takes whole tokens, and holds eight heads at a time as the two halves that RoPE pairs up.
+It rounds where the separate steps do, and names the fused multiply-adds that those compile to.
 """
 
 from typing import Any
@@ -36,6 +37,15 @@ def _store(
 
 
 @triton.jit
+def _head_sums(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """A column of each head's sum over both halves, added in the order of ``kernels.norm``."""
+    RUN: tl.constexpr = 8 if x.shape[1] > 8 else x.shape[1]
+    first = tl.sum(x.reshape(x.shape[0], x.shape[1] // RUN, RUN), 2)
+    second = tl.sum(y.reshape(y.shape[0], y.shape[1] // RUN, RUN), 2)
+    return tl.sum(first + second, 1)[:, None]
+
+
+@triton.jit
 def _heads(start: tl.tensor, where: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
     """Eight heads' offsets in the packed token, their rows in a separate tensor, and a mask."""
     token, groups, group_heads, head_stride = where
@@ -62,7 +72,7 @@ def _forward(
     for start in range(0, where[1] * COUNT, 8):
         at, rows, real = _heads(start, where, FIRST, COUNT)
         x, y = _load(packed + at, real, SIZE)
-        inverse = tl.rsqrt(tl.sum(x * x + y * y, 1)[:, None] / SIZE + eps)
+        inverse = tl.rsqrt(_head_sums(x * x, y * y) / SIZE + eps)
         if kept is not None:
             _store(kept + rows * SIZE, x, y, real, SIZE)
             tl.store(rstd + rows, inverse, real)
@@ -128,6 +138,7 @@ def _backward(
 ) -> tl.tuple:
     """Write one side's gradients, and add to the sums that are its gamma's."""
     gamma, grad, kept, rstd = pointers
+    dtype: tl.constexpr = grad.dtype.element_ty
     gamma_x, gamma_y = _load(gamma, tl.full((1, 1), True, tl.int1), SIZE)
     inside = tl.arange(0, sum_x.shape[1])[None, :] < SIZE // 2
     for start in range(0, where[1] * COUNT, 8):
@@ -135,13 +146,15 @@ def _backward(
         dx, dy = _load(grad + rows * SIZE, real, SIZE)
         x, y = _load(kept + rows * SIZE, real, SIZE)
         inverse = tl.load(rstd + rows, real, 0.0)
-        dx, dy = dx * turns[0] + dy * turns[1], dx * turns[2] + dy * turns[3]
+        dx, dy = tl.fma(dx, turns[0], dy * turns[1]), tl.fma(dx, turns[2], dy * turns[3])
         dx, dy = tl.where(inside, dx, 0.0), tl.where(inside, dy, 0.0)  # the turns are NaN outside
+        dx, dy = dx.to(dtype).to(tl.float32), dy.to(dtype).to(tl.float32)
         x, y = x * inverse, y * inverse
         sum_x, sum_y = sum_x + dx * x, sum_y + dy * y
         dx, dy = dx * (gamma_x + gamma_offset), dy * (gamma_y + gamma_offset)
-        along = tl.sum(dx * x + dy * y, 1)[:, None] / SIZE
-        _store(packed + at, (dx - x * along) * inverse, (dy - y * along) * inverse, real, SIZE)
+        along = _head_sums(dx * x, dy * y) / SIZE
+        dx, dy = tl.fma(x, -along, dx), tl.fma(y, -along, dy)
+        _store(packed + at, dx * inverse, dy * inverse, real, SIZE)
     return sum_x, sum_y
 
 
