@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -137,3 +138,40 @@ def test_kernels_named_ahead_compile_once_in_other_threads(gpu, monkeypatch, tmp
     for spec in specs:
         check(gpu, spec, *pointers)
     assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+def test_a_slow_kernels_launcher_is_built_while_it_compiles(gpu, monkeypatch, tmp_path):
+    from triton.backends.nvidia import driver as nvidia
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    from lamina.kernels import compile_queue
+
+    if not hasattr(nvidia, "make_launcher"):
+        pytest.skip("this release has one launcher for all kernels")
+    built, sources, utils = threading.Event(), set(), triton.runtime.driver.active.utils
+    lower = CUDABackend.make_ttir
+
+    def build(src, **_):
+        sources.add(src)
+        built.set()
+        return utils
+
+    def after_the_build(*arguments):
+        assert built.wait(60)
+        return lower(*arguments)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_queue, "_COMPILERS", ThreadPoolExecutor(2))
+    monkeypatch.setattr(nvidia, "compile_module_from_src", build)
+    monkeypatch.setattr(CUDABackend, "make_ttir", staticmethod(after_the_build))
+    view = TensorMap(
+        TensorDescriptor, {"shape": [9, 64], "strides": [64, 1], "block_shape": [8, 32]}
+    )
+    spec = KernelSpec(move, (1, 1, 1), (), {"row": 3}, maps={"source": view, "target": view})
+    pointers = Pointer(512), Pointer(32), Pointer(4096)
+    gpu.binary.compile_ahead(spec, pointers, "alike", nullcontext)
+    compile_queue.claim("another")
+    assert built.wait(60)
+    check(gpu, spec, *pointers)
+    assert len(sources) == 1

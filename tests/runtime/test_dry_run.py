@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 
 import lamina.pytorch as te
 from lamina.common import recipe
+from lamina.pytorch.matmul import reference
 from lamina.pytorch.module import dry_layer
 from lamina.pytorch.runtime import dry_run, launch, operator
 from tests.support import pretend
@@ -46,6 +47,35 @@ def test_every_kernel_of_a_layer_is_foreseen(level, options, chosen, monkeypatch
     y.backward(torch.ones_like(y))
     assert len(missed) > 10
     assert set(missed) <= {None, "update_scales"}  # which belongs to no operator
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("chosen", RECIPES, ids=lambda chosen: type(chosen).__name__)
+@pytest.mark.parametrize("lengths", [(1000, 9216), (9216, 1000)])
+def test_the_routes_of_other_lengths_are_foreseen(lengths, chosen, monkeypatch):
+    foreseen, launched = set(), {}
+
+    def key(spec, tensors):
+        return binary._identify(spec, len(tensors), launch._pointers(tensors, x.device)[1])[0]
+
+    def blank(a, b, shape, dtype, *_):
+        return a.data.new_empty(shape, dtype=dtype)
+
+    pretend.cpu_is_a_gpu(monkeypatch, (9, 0), processors=132)
+    monkeypatch.setattr(reference, "matmul", blank)
+    monkeypatch.setattr(dry_layer, "_seen", set())
+    monkeypatch.setattr(dry_layer, "wants_dry_run", lambda _: not dry_run.DRY_RUN.device)
+    monkeypatch.setattr(launch, "_compile", lambda *call: foreseen.add(key(*call[:2])))
+    monkeypatch.setattr(launch, "_run", lambda *call: launched.setdefault(key(*call[:2]), length))
+    options = LLAMA | {"num_gqa_groups": 4, "params_dtype": torch.bfloat16, "device": "cpu"}
+    layer = te.TransformerLayer(1024, 4096, 8, attn_input_format="bshd", **options)
+    for length in lengths:
+        x = torch.empty(1, length, 1024, dtype=torch.bfloat16, requires_grad=True)
+        with te.autocast(enabled=chosen is not None, recipe=chosen):
+            y = layer(x)
+        y.backward(x.detach())
+    assert set(launched.values()) == set(lengths)
+    assert {key[0].__name__ for key in launched.keys() - foreseen} <= {"update_scales"}
 
 
 def test_a_dry_run_writes_nothing_and_may_fail():

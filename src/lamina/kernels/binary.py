@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
 from itertools import compress
+from types import SimpleNamespace
 from typing import Any
 
 from triton import knobs
@@ -131,11 +132,16 @@ def compile_ahead(
     on_device: Callable[[], AbstractContextManager[Any]],
 ) -> None:
     """Have another thread put what :func:`bind` will need into Triton's cache."""
+    compile_queue.prepare()  # while the driver's first use runs a C compiler
     key, launcher = _identify(spec, len(tensors), kinds)[0], driver.active.launcher_cls
+
+    def build_early(source: Any) -> None:  # its C code needs no more of the metadata
+        launcher(source, SimpleNamespace(tensordesc_meta=[{}] * len(spec.maps)))
 
     def work() -> None:
         with on_device():
-            compile_queue.end_turn_after_ir(spec.kernel, driver.active.get_current_device())
+            device = driver.active.get_current_device()
+            compile_queue.end_turn_after_ir(spec.kernel, device, build_early if spec.maps else None)
             compiled = compile_spec(spec, tensors)
             compile_queue.end_turn()
             launcher(compiled.src, compiled.metadata)  # Triton 3.6 builds this with a C compiler

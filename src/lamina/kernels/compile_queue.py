@@ -12,11 +12,20 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
 
+from triton.runtime.cache import triton_key
+
 _COMPILERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 12), "lamina-compile")
 _TURNS = ThreadPoolExecutor(1, "lamina-compile-turns")
 _LOCK, _THREAD = threading.Lock(), threading.local()
 _named: dict[Hashable, tuple[bool, Callable[[], None]]] = {}
 _queued: dict[Hashable, Future[Future[None]]] = {}
+_hashing: list[Future[str]] = []
+
+
+def prepare() -> None:
+    """Start on the hash of Triton's 400 MB of files, which every compilation needs first."""
+    if not _hashing:
+        _hashing.append(_COMPILERS.submit(triton_key))
 
 
 def add(key: Hashable, slow: bool, work: Callable[[], None]) -> None:
@@ -28,6 +37,7 @@ def add(key: Hashable, slow: bool, work: Callable[[], None]) -> None:
 
 def claim(key: Hashable) -> None:
     """Start the other compilations. Wait for this one if it is running, and otherwise drop it."""
+    wait(_hashing)  # or each would work it out again
     with _LOCK:
         _named.pop(key, None)
         for other in sorted(_named, key=lambda other: not _named[other][0]):
@@ -56,8 +66,14 @@ def end_turn() -> None:
         _THREAD.ended.set()
 
 
-def end_turn_after_ir(kernel: Any, device: Hashable) -> None:
-    """Make the compilations of ``kernel`` end their turns as soon as they can."""
+def end_turn_after_ir(
+    kernel: Any, device: Hashable, beside: Callable[[Any], object] | None
+) -> None:
+    """Make the compilations of ``kernel`` end their turns as soon as they can.
+
+    Another thread then calls ``beside`` with the source of this thread's, and may fail.
+    """
+    _THREAD.beside = beside
     kernel.device_caches[device]  # the first lookup sets ASTSource
     if not hasattr(kernel.ASTSource, "ends_turn"):
         kernel.ASTSource = _ending_turn(kernel.ASTSource)
@@ -65,8 +81,10 @@ def end_turn_after_ir(kernel: Any, device: Hashable) -> None:
 
 @cache
 def _ending_turn(source: Any) -> type:
-    def make_ir(*arguments: Any, **keywords: Any) -> Any:
-        module = source.make_ir(*arguments, **keywords)
+    def make_ir(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        module = source.make_ir(self, *arguments, **keywords)
+        if beside := getattr(_THREAD, "beside", None):
+            _COMPILERS.submit(beside, self)
         end_turn()
         return module
 

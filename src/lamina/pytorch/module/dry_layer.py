@@ -12,10 +12,13 @@ from torch.nn.modules import module as torch_module
 
 from lamina.pytorch.linear.call import LinearState
 from lamina.pytorch.runtime.autocast_state import THREAD, Region
-from lamina.pytorch.runtime.dry_run import dry_run, meta_like, wants_dry_run
+from lamina.pytorch.runtime.dry_run import DRY_RUN, dry_run, meta_like, wants_dry_run
 from lamina.pytorch.runtime.inputs import autocast_dtype
 
 _seen: set[tuple[Any, ...]] = set()
+_PROCESSORS = 0, 1 << 16, 1
+"""Routes compare a call's tiles with the multiprocessors. So the GPU's own number, very many and
+one find the kernels of this call, of shorter ones and of longer ones."""
 
 
 def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments: Any) -> None:
@@ -35,9 +38,12 @@ def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments:
             Region(caller.region.key, False, None),
             caller.backend,
         )
-        with torch.set_grad_enabled(trains), torch.autocast("cuda", dtype, dtype is not None):
-            output = run(_meta_copy(layer), *blanks)
-        output.backward(torch.empty_like(output))
+        for processors in _PROCESSORS:
+            DRY_RUN.processors = processors
+            with torch.set_grad_enabled(trains), torch.autocast("cuda", dtype, dtype is not None):
+                output = run(_meta_copy(layer), *blanks)
+            if output.requires_grad:
+                output.backward(torch.empty_like(output))
 
     if all(map(_runs_no_user_code, layer.modules())):
         thread = threading.Thread(target=dry_run, args=(x.device, passes, x, *arguments))

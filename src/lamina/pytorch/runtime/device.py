@@ -39,7 +39,8 @@ def capabilities(device: torch.device) -> Capabilities:
 
 def _look_up(device: torch.device) -> Capabilities:
     if device.type == "meta":
-        return capabilities(DRY_RUN.device) if DRY_RUN.device else Capabilities()
+        facts = capabilities(DRY_RUN.device) if DRY_RUN.device else Capabilities()
+        return facts._replace(processors=DRY_RUN.processors or facts.processors)
     return KNOWN.setdefault(device, _inspect(device))
 
 

@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 class _Thread(threading.local):
     device: torch.device | None = None
     """The GPU that meta tensors stand for, during a dry run."""
+    processors = 0
+    """If not 0, the multiprocessors that it is taken to have."""
 
 
 DRY_RUN = _Thread()
