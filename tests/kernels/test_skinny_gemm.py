@@ -116,6 +116,7 @@ def test_pieces_are_read_in_vectors_as_wide_as_one_weights(monkeypatch, rows, in
 @pytest.mark.parametrize(
     "case",
     [(1, 4096, 8500, "silu", True, (8500,)), (1, 1101, 4200, "", True, ())]
+    + [(1, 14336, 4090, "", True, ())]
     + [(rows, 320, n, "silu", False, (n,)) for rows, n in ((48, 8500), (100, 4300))]
     + [(rows, 4096, n, "silu", True, (n,)) for rows, n in ((32, 14336), (64, 2048), (256, 2048))],
     ids=str,

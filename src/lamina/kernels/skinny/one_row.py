@@ -91,13 +91,14 @@ def skinny_one_row(
     tl.store(out + column, total.to(out.dtype.element_ty), column < n)
 
 
-def _choose_tile(rows: int, itemsize: int, processors: int) -> Tile:
+def _choose_tile(rows: int, k: int, itemsize: int, processors: int) -> Tile:
     """For a weight of so many ``rows``, as measured on Hopper at Llama-3-8B's sizes."""
     if itemsize == 1 and rows > processors * 128:  # with many waves, all is in flight
         return Tile(8, 1024, 4, 5, 1024)
     if itemsize == 1 and rows > 4096:  # so that one wave does it
         return Tile(16, 512, 4, 4, 1024)
-    return Tile(8, 1024, 4, 3, 1024)
+    # Long rows are those of an MLP's second weight, which waits while the first one's waves drain.
+    return Tile(8, 1024, 4, 3, 4096 if itemsize == 1 and k > 8192 else 1024)
 
 
 @cached_spec
@@ -111,7 +112,8 @@ def one_row_spec(
     processors: int,
 ) -> KernelSpec:
     """``pitch`` and ``itemsize`` are those of the weight, which is aligned."""
-    tile, overlap = _choose_tile(problem.weight_rows, itemsize, processors), can_overlap(capability)
+    tile = _choose_tile(problem.weight_rows, k, itemsize, processors)
+    overlap = can_overlap(capability)
     scalars = {
         **weight_scalars(problem),
         "eps": problem.eps,
