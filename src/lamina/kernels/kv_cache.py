@@ -21,6 +21,7 @@ from lamina.kernels.overlap import (
     overlap_options,
     release_next_kernel,
 )
+from lamina.kernels.prefetch import prefetch_unaligned
 from lamina.kernels.rope import pair_turns, rotate_pairs
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec, ceil_div
 
@@ -186,6 +187,9 @@ def rope_append(
     k_scales, v_scales = slot, slot
     if scales is not None:
         k_scales, v_scales = scales + 2 * slot, scales + 2 * slot + 1
+    if OVERLAP and k_angles is not None:
+        wanted = real & (block == 0) & (position < step.k_positions)
+        prefetch_unaligned(k_angles + token[2] * K_ROTARY + tl.arange(0, 1), wanted * K_ROTARY)
     await_previous_kernel(OVERLAP)
     if block < blocks:
         place = k_cache + slot * QK, k_scales, centers, apart, token, block, heads

@@ -25,3 +25,10 @@ def prefetch(rows: tl.tensor, sizes: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_unaligned(rows: tl.tensor, lengths: tl.tensor) -> None:
+    """:func:`prefetch` for any ``rows`` of so many elements. It may leave out their last bytes."""
+    sizes = lengths * (rows.dtype.element_ty.primitive_bitwidth // 8)
+    prefetch(rows.to(tl.int64) & -16, sizes & -16)

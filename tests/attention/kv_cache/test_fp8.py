@@ -42,7 +42,7 @@ def test_no_magnitude_needs_calibration(kernel_device, q_size, v_size):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("rotary", "interleaved"), [(48, False), (64, True)])
+@pytest.mark.parametrize(("rotary", "interleaved"), [(48, False), (64, True), (6, False)])
 def test_keys_are_rotated_before_they_are_scaled(kernel_device, rotary, interleaved):
     cache, module = build(kernel_device, None)
     q, k, v = (torch.randn(1, 2, n, 64, device=kernel_device).bfloat16() for n in (4, 2, 2))

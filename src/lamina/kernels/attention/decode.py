@@ -8,7 +8,8 @@ Long sequences are cut into pieces, which a second kernel joins. The cut follows
 device, in proportion to them, so one grid suits every step, however ragged.
 
 Both kernels read the lengths and the page table while the kernels before them still run. Those,
-of which the last is the append, must not have written them.
+of which the last is the append, must not have written them. The first keys and values go to L2
+meanwhile, where the append's writes reach them.
 
 An FP8 cache is multiplied in float16, to which it widens in one instruction, with its even and its
 odd channels apart. Its scales go to the scores and the weights, which are far fewer than its bytes.
@@ -27,6 +28,7 @@ from lamina.kernels.overlap import (
     follow_previous_kernel,
     release_next_kernel,
 )
+from lamina.kernels.prefetch import prefetch_unaligned
 from lamina.kernels.widen import float16_unit
 
 _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table", "kv_scales"]
@@ -34,11 +36,14 @@ _SMALL_INPUTS = ["cu_q", "cu_kv", "sinks", "slopes", "page_table", "kv_scales"]
 
 class Plan(NamedTuple):
     """All the keys make ``shares`` equal shares, of ``least`` keys or more. The grid has that many
-    places, and one more for each sequence."""
+    places, and one more for each sequence. The first ``eager`` places start before the append has
+    ended, and ask for up to ``ahead`` keys meanwhile."""
 
     shares: Any
     least: Any
     has_sinks: Any
+    eager: Any
+    ahead: Any
 
 
 @triton.jit
@@ -190,6 +195,13 @@ def attention_decode(
     row_count = tl.where(item == first, sequence.q.slot, sequence.q.length) * shape.group
 
     first_slots = pages.start_walk(page_table, pool, number, low, high, KEYS, IN_ONE_PAGE)
+    if OVERLAP and item < plan.eager:
+        soon, stop = low + tl.arange(0, 64), tl.minimum(low + plan.ahead, high)
+        spot = pool, pages.find_slots(page_table, pool, number, soon, stop), kv_head
+        for side in tl.static_range(2):
+            starts = pages.tile_pointers((k, v)[side], strides[1 + side], *spot, 64, False)
+            length = WIDTHS[side] if kv_scales is None else WIDTHS[side] // 2
+            prefetch_unaligned(starts, tl.where(soon < stop, length, 0))
     if row_count == 0:
         await_previous_kernel(OVERLAP)
 

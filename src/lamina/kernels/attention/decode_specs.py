@@ -26,6 +26,10 @@ class Decoding(NamedTuple):
     v_columns: int
     programs: int
     overlap: bool
+    eager: int
+    """The programs of the first wave, which ask for ``ahead`` keys while they wait."""
+    ahead: int
+    registers: int | None
 
 
 @cached_spec
@@ -45,7 +49,10 @@ def choose_decoding(call: Call, capability: tuple[int, int], processors: int) ->
         return None
     # A single warp needs no barriers. It has the registers for 2048 sums.
     warps = max(1, rows * widest // 2048)
-    return Decoding(rows, 16, warps, 3, qk, v, 8 * processors // warps, can_overlap(capability))
+    programs, overlap = 8 * processors // warps, can_overlap(capability)
+    # Unbounded, ptxas takes 255, which leaves the kernels before and after no room beside it.
+    registers = 192 if overlap and rows * widest <= 1024 else None
+    return Decoding(rows, 16, warps, 3, qk, v, programs, overlap, programs, 32, registers)
 
 
 @cached_spec
@@ -55,16 +62,18 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
     shares = max(1, config.programs // problem.kv_heads)
     if shares > 64:  # a few pieces over would cost the join another pass
         shares -= shares % 64
+    # Idle programs would keep the next kernels from starting.
+    shares = max(1, min(shares, ceil_div(batch * call.sizes.kv_rows, _LEAST_SHARE)))
     # The pieces that the join takes in one pass. It has a program for each head of each sequence,
     # so those of a large batch must be small.
     usual = min(shares // batch, call.sizes.kv_rows // _LEAST_SHARE)
     together = min(max(power_of_two(usual), 16), 128)
-    programs = (shares + batch) * problem.kv_heads
+    programs, eager = (shares + batch) * problem.kv_heads, config.eager // problem.kv_heads
     pool, in_one_page = pages.sealed_pool(call), pages.tiles_stay_in_one_page(call, config.keys)
     shared = arguments.shared_scalars(call, every_option=False)
     both = {
         "sealed_shape": shared["sealed_shape"],
-        "sealed_plan": seal(Plan(shares, _LEAST_SHARE, problem.sinks)),
+        "sealed_plan": seal(Plan(shares, _LEAST_SHARE, problem.sinks, eager, config.ahead)),
         "ROWS": config.rows,
         "KEYS": config.keys,
         "V": config.v_columns,
@@ -89,7 +98,12 @@ def decode_specs(call: Call, config: Decoding) -> tuple[KernelSpec, KernelSpec]:
             "STEPS": (call.k_strides[1], call.v_strides[1]),
             "GROUP": problem.heads // problem.kv_heads,
         },
-        {"num_warps": config.warps, "num_stages": config.stages, **overlap_options(config.overlap)},
+        {
+            "num_warps": config.warps,
+            "num_stages": config.stages,
+            "maxnreg": config.registers,
+            **overlap_options(config.overlap),
+        },
     )
     join = KernelSpec(
         attention_join,
