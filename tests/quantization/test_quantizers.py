@@ -262,7 +262,6 @@ def test_bad_input():
         (ValueError, r"is \[32\]", lambda: q.quantize_(x[0])),
         (ValueError, "both off", lambda: te.NVFP4Quantizer(rowwise=False, columnwise=False)(x)),
         (NotImplementedError, "with_post_rht_amax", lambda: te.NVFP4Quantizer(with_rht=True)),
-        (NotImplementedError, "NVFP4Tensor's constructor", lambda: te.NVFP4Tensor(shape=x.shape)),
         (ValueError, "_columnwise_data is", lambda: setattr(mx(x), "_columnwise_data", x)),
         (ValueError, "512 contiguous", lambda: utils.replace_raw_data(q, x.byte())),
         (NotImplementedError, "MXFP8", lambda: utils.replace_raw_data(mx(x), x.byte())),

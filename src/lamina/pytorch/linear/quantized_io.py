@@ -9,7 +9,7 @@ from lamina.common.formats import QuantFormat
 from lamina.pytorch.linear.plan import LinearPlan
 from lamina.pytorch.linear.tensor_parallel import gathers_input
 from lamina.pytorch.quantization.delayed.state import amax_to_record, gradient_scales
-from lamina.pytorch.quantization.encoding import Encoding, padded
+from lamina.pytorch.quantization.encoding import Encoding
 from lamina.pytorch.quantization.gemm_quantizers import GemmQuantizers
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.tensor import QuantizedTensor
@@ -24,7 +24,7 @@ def input_forms(x: QuantizedTensor, plan: LinearPlan) -> tuple[Any, ...]:
         return ()
     data, scale, _ = x._operand
     if x._fp8_t is not None and _is_rotated(plan.recipe_key) == x._format.rotated:
-        return data, scale, padded(x._fp8_t, x._encoding.shape[::-1], x._format), x._scale_t
+        return data, scale, *x._transposed()[:2]
     return data, scale, data[None], scale  # backward makes the copy
 
 

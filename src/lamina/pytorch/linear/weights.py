@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lamina.common.formats import BlockShape
-from lamina.pytorch.quantization.encoding import padded
+from lamina.pytorch.quantization.encoding import padded, padded_scales
 from lamina.pytorch.quantization.storage import Operand, QuantizedStorage
 from lamina.pytorch.quantization.tensor import QuantizedTensor
 from lamina.pytorch.runtime.autocast_state import SETTINGS
@@ -78,13 +78,14 @@ def stored_bytes(
     dgrad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in upstream)
     if weight._fp8 is None or not _takes_bytes(recipe_key, weight._format.block, dgrad):
         return weight.dequantize(), ()
-    fp8, scale = (
-        padded(weight._fp8, (weight.shape[0], weight.shape[1]), weight._format),
-        weight._scale,
-    )
+    shape, fmt = (weight.shape[0], weight.shape[1]), weight._format
+    fp8, scale = padded(weight._fp8, shape, fmt), padded_scales(weight._scale, shape, fmt)
     transposed: Any = None, None
-    if dgrad and weight._fp8_t is not None and not weight._format.rotated:
-        transposed = weight._fp8_t, weight._scale_t
+    if dgrad and weight._fp8_t is not None and not fmt.rotated:
+        flipped, shape = weight._fp8_t, (shape[1], shape[0])
+        if flipped.stride(1) == 1:  # else a trainer may gather it only for backward
+            flipped = padded(flipped, shape, fmt)
+        transposed = flipped, padded_scales(weight._scale_t, shape, fmt)
     elif dgrad:  # backward makes the copy, so that nothing but the weight lives until then
         transposed = fp8[None], scale
     return Outline.apply(weight) if is_traced(fp8) else weight, (fp8, scale, *transposed)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lamina.common.formats import QuantFormat, Usage
+from lamina.common.formats import ROW_BLOCKS, QuantFormat, Usage
 from lamina.kernels.spec import ceil_div
 from lamina.pytorch.quantization.cast import cast
 from lamina.pytorch.quantization.float8 import decode_bytes
@@ -27,9 +27,9 @@ TENSORS = ("data", "scale", "data_t", "scale_t")
 class Encoding:
     """A matrix of ``shape``, its transpose, or both; each as in an :class:`Operand`.
 
-    Bytes in a caller's buffer lack their padding, and those of ``data_t`` lie untransposed there. A
-    format that is ``transposable`` holds no transpose, which could only go stale: that is made when
-    it is needed.
+    Bytes and scales in a caller's buffers lack their padding, and MXFP8's transpose lies
+    untransposed there. A format that is ``transposable`` holds no transpose, which could only go
+    stale: that is made when it is needed.
     """
 
     format: QuantFormat
@@ -81,11 +81,13 @@ class Encoding:
             return unpadded(self.data_t, self.shape[::-1], self.format).t()
         return unpadded(self.data, self.shape, self.format)
 
-    def operand(self) -> Operand:
-        """The matrix, for a GEMM."""
-        if self.data is None:
+    def operand(self, columnwise: bool = False) -> Operand:
+        """The matrix, or the transpose that is held, for a GEMM."""
+        data, scale = (self.data_t, self.scale_t) if columnwise else (self.data, self.scale)
+        if data is None:
             raise RuntimeError("this tensor has no row-wise data; quantize it with rowwise=True")
-        return Operand(padded(self.data, self.shape, self.format), self.scale, self.format.block)
+        fmt, shape = self.format, self.shape[::-1] if columnwise else self.shape
+        return Operand(padded(data, shape, fmt), padded_scales(scale, shape, fmt), fmt.block)
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         """The matrix in new memory."""
@@ -95,8 +97,7 @@ class Encoding:
         elif self.data is not None:
             values = dequantize(self.operand()).to(dtype)
         else:
-            data = padded(self.data_t, (columns, rows), fmt)
-            values = dequantize(Operand(data, self.scale_t, fmt.block))
+            values = dequantize(self.operand(columnwise=True))
             values = (rotate(values, undo=True) if fmt.rotated else values).t().to(dtype)
         if values.shape == self.shape and values.is_contiguous():
             return values
@@ -152,7 +153,9 @@ class Encoding:
             target, new = getattr(self, name), getattr(source, name)
             if target is None:
                 setattr(self, name, new)
-            elif "data" not in name or (target.shape, self.shape) == (new.shape, source.shape):
+            elif "scale" in name:
+                write_scales(target, new)
+            elif (target.shape, self.shape) == (new.shape, source.shape):
                 target.copy_(new)
             else:
                 own = self.bytes(name == "data_t")
@@ -187,9 +190,11 @@ class Encoding:
         )
         for data, scale, shape in forms:  # kernels trust these, and a file may hold anything
             least = shape[0], ceil_div(shape[1], fmt.packing)
+            lent = [scale_blocks(shape, fmt)] if fmt.blocked and fmt.packing == 1 else []
             if data is not None and (
                 (data.dtype, unpadded(data, shape, fmt).shape) != (torch.uint8, least)
-                or (scale.dtype, scale.shape) != (DTYPES[fmt.scale_dtype], fmt.scale_shape(*shape))
+                or scale.dtype is not DTYPES[fmt.scale_dtype]
+                or scale.shape not in (fmt.scale_shape(*shape), *lent)
             ):
                 raise ValueError(f"the saved bytes or scales do not fit a quantized {list(shape)}")
 
@@ -216,3 +221,28 @@ def padded(data: Tensor, shape: tuple[int, int], fmt: QuantFormat) -> Tensor:
         return data if data.stride(-1) == 1 else data.contiguous()
     edges = 0, columns - data.shape[-1], 0, rows - data.shape[-2]
     return F.pad(data.view(torch.uint8), edges).view(data.dtype)
+
+
+def padded_scales(scale: Any, shape: tuple[int, int], fmt: QuantFormat) -> Any:
+    """The same for one matrix's scales, if there are any."""
+    if scale is None or not fmt.blocked:
+        return scale
+    rows, columns = fmt.scale_shape(*shape)
+    if scale.shape != (rows, columns):
+        scale = F.pad(scale, (0, columns - scale.shape[1], 0, rows - scale.shape[0]))
+    return scale.contiguous()
+
+
+def scale_blocks(shape: tuple[int, int], fmt: QuantFormat) -> tuple[int, int]:
+    """The shape of a matrix's block scales without their padding."""
+    down = shape[0] if fmt.microscaled else ceil_div(shape[0], fmt.block[0])
+    across = ceil_div(shape[1], fmt.block[1])
+    return (across, down) if fmt.block == ROW_BLOCKS else (down, across)
+
+
+def write_scales(target: Tensor, source: Tensor) -> None:
+    """Copy scales, of which either side may lack its padding."""
+    if target.shape != source.shape and target.dim() == source.dim() == 2:
+        corner = tuple(map(slice, map(min, target.shape, source.shape)))
+        target, source = target[corner], source[corner]
+    target.copy_(source)

@@ -132,7 +132,7 @@ class FP4Quantizer(_Microscaled):
         pairs = (even & 15) | (odd << 4), (even >> 4) | (odd & 0xF0)
         flipped = torch.stack([half.t() for half in pairs], 1).flatten(0, 1)
         scale = _transposed_scales(scales[:, :-NVFP4_TAIL], NVFP4_BLOCK)
-        tails = scales[:1, -NVFP4_TAIL:].expand(len(scale), -1)
+        tails = scales[:1, -NVFP4_TAIL:].sum(0, dtype=torch.uint8).expand(len(scale), -1)
         return Operand(flipped, torch.cat([scale, tails], 1), block)
 
     def _encode(self, values: Tensor) -> Forms:

@@ -29,7 +29,7 @@ from lamina.common.recipe import (
 from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.quantization import quantizer as internal
 from lamina.pytorch.quantization.encoded import plain_values
-from lamina.pytorch.quantization.encoding import Encoding
+from lamina.pytorch.quantization.encoding import Encoding, matrix_shape
 from lamina.pytorch.quantization.float8 import FixedScaleQuantizer
 from lamina.pytorch.quantization.registry import quantizer_for
 from lamina.pytorch.quantization.tensor import QuantizedTensor
@@ -303,6 +303,11 @@ class MXFP8Quantizer(Quantizer):
     @property
     def format(self) -> QuantFormat:
         return QuantFormat(fp8_name(self.dtype), MXFP8_BLOCKS[bool(self.with_2d_quantization)])
+
+    def get_scale_shape(self, shape: Any, columnwise: bool) -> tuple[int, ...]:
+        """That of one form's scales, padding included, for a tensor of ``shape``."""
+        step = -1 if columnwise else 1
+        return self.format.scale_shape(*matrix_shape(shape)[::step])[::step]
 
 
 class NVFP4Quantizer(Quantizer):

@@ -140,7 +140,7 @@ class QuantizedTensor(Encoded):
     def _transposed(self) -> Operand:
         if self._fp8_t is None:
             return transpose(self._operand, self._format)
-        return Operand(self._fp8_t, self._scale_t, self._format.block)
+        return self._encoding.operand(columnwise=True)
 
     @property
     def _master(self) -> Tensor | None:

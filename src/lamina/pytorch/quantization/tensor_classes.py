@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lamina.common.errors import check_choice, refuse_unbuilt
 from lamina.common.formats import (
     BLOCK,
+    FP4,
     MXFP8_BLOCKS,
     NVFP4_BLOCK,
     NVFP4_BLOCKS,
@@ -23,6 +25,7 @@ from lamina.common.formats import (
 )
 from lamina.kernels.spec import ceil_div, round_up
 from lamina.pytorch.quantization.encoding import Encoding, matrix_shape, unpadded
+from lamina.pytorch.quantization.fields import Form, encoding_of
 from lamina.pytorch.quantization.master import Master
 from lamina.pytorch.quantization.nvfp4_amax import amax_field
 from lamina.pytorch.quantization.public import (
@@ -35,7 +38,7 @@ from lamina.pytorch.quantization.public import (
 from lamina.pytorch.quantization.registry import quantizer_for
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.quantization.tensor import QuantizedTensor
-from lamina.pytorch.runtime.device import DTYPES
+from lamina.pytorch.runtime.device import DTYPES, DeviceLike
 
 FSDP_MARK = "__fsdp_param__"
 """The attribute that Megatron-FSDP sets on its parameters."""
@@ -44,11 +47,32 @@ FSDP_MARK = "__fsdp_param__"
 class _Fields(QuantizedTensor):
     _first_values: Any
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(
-            f"Lamina does not support {cls.__name__}'s constructor, since it lays the fields out "
-            "in its own way; call a quantizer, or its make_empty"
-        )
+    @classmethod
+    def _from_forms(
+        cls,
+        shape: Any,
+        dtype: torch.dtype,
+        fmt: QuantFormat,
+        forms: tuple[Form, Form],
+        quantizer: Quantizer | None,
+        with_gemm_swizzled_scales: bool = False,
+        requires_grad: bool = False,
+        device: DeviceLike = None,
+    ) -> QuantizedTensor:
+        """A block tensor. Its ``quantizer`` gives the format, which must agree with ``fmt``."""
+        refuse_unbuilt(with_gemm_swizzled_scales=with_gemm_swizzled_scales)
+        if quantizer is not None:
+            fmt, named = quantizer.format, fmt
+            same = cls._class_for(fmt) is cls if fmt.microscaled else fmt.block == named.block
+            if fmt.dtype != named.dtype or not same:
+                raise ValueError(f"quantizer is a {type(quantizer).__name__} of another format")
+        encoding = encoding_of(fmt, matrix_shape(shape), forms)
+        encoding.quantizer = quantizer and quantizer.copy()
+        self = QuantizedTensor.around(encoding, shape, dtype)
+        if device is not None and torch.empty(0, device=device).device != self.device:
+            raise ValueError(f"device is {device}, and the data is on {self.device}")
+        self._shared.external, self.requires_grad = fmt.dtype != FP4, requires_grad
+        return self
 
     @property
     def _quantizer(self) -> Quantizer:
@@ -109,6 +133,13 @@ class _Fields(QuantizedTensor):
         shown = self._encoding.rowwise
         return self._scales(self._scale, *matrix_shape(self.shape)) if shown else None
 
+    @_rowwise_scale_inv.setter
+    def _rowwise_scale_inv(self, scale: Tensor) -> None:
+        raise NotImplementedError(
+            "_rowwise_scale_inv can be written in place, and cannot be replaced. Megatron-Core's "
+            "experimental FSDP replaces it in weights stored in MXFP8; leave fp8_param off"
+        )
+
     @property
     def _columnwise_scale_inv(self) -> Tensor | None:
         flipped, (rows, columns) = self._columnwise(), matrix_shape(self.shape)
@@ -118,7 +149,9 @@ class _Fields(QuantizedTensor):
         return scale
 
     def _columnwise(self) -> Operand | None:
-        return self._transposed() if self._encoding.columnwise else None
+        if self._fp8_t is None:
+            return self._transposed() if self._encoding.columnwise else None
+        return Operand(self._fp8_t, self._scale_t) if self._encoding.columnwise else None
 
 
 class Float8Tensor(_Fields, blocks=[PER_TENSOR]):
@@ -185,7 +218,30 @@ class Float8Tensor(_Fields, blocks=[PER_TENSOR]):
 
 
 class Float8BlockwiseQTensor(_Fields, blocks=[ROW_BLOCKS, SQUARE_BLOCKS]):
-    """FP8 values with a float32 scale for each 1x128 or 128x128 block."""
+    """FP8 values with a float32 scale for each 1x128 or 128x128 block.
+
+    The constructor shares the memory of its tensors, which have the shapes of the fields, with or
+    without the scales' padding. It also takes ``requires_grad`` and ``device``.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        shape: Any,
+        dtype: torch.dtype,
+        *,
+        rowwise_data: Tensor | None = None,
+        rowwise_scale_inv: Tensor | None = None,
+        columnwise_data: Tensor | None = None,
+        columnwise_scale_inv: Tensor | None = None,
+        fp8_dtype: DType,
+        quantizer: Quantizer | None = None,
+        is_2D_scaled: bool,
+        **more: Any,
+    ) -> QuantizedTensor:
+        block = SQUARE_BLOCKS if is_2D_scaled else ROW_BLOCKS
+        fmt = QuantFormat(fp8_name(fp8_dtype), block, power_of_two=True)
+        forms = Form(rowwise_data, rowwise_scale_inv), Form(columnwise_data, columnwise_scale_inv)
+        return cls._from_forms(shape, dtype, fmt, forms, quantizer, **more)
 
     dequantize = QuantizedTensor.dequantize
 
@@ -198,7 +254,27 @@ class Float8BlockwiseQTensor(_Fields, blocks=[ROW_BLOCKS, SQUARE_BLOCKS]):
 
 
 class MXFP8Tensor(_Fields, blocks=MXFP8_BLOCKS):
-    """FP8 values with an E8M0 scale for each 32. The column-wise form shows untransposed."""
+    """FP8 values with an E8M0 scale for each 32. The column-wise form shows untransposed.
+
+    The constructor is like :class:`Float8BlockwiseQTensor`'s. Square blocks need their quantizer.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        shape: Any,
+        dtype: torch.dtype,
+        *,
+        rowwise_data: Tensor | None = None,
+        rowwise_scale_inv: Tensor | None = None,
+        columnwise_data: Tensor | None = None,
+        columnwise_scale_inv: Tensor | None = None,
+        fp8_dtype: DType,
+        quantizer: Quantizer | None = None,
+        **more: Any,
+    ) -> QuantizedTensor:
+        fmt = QuantFormat(fp8_name(fp8_dtype), MXFP8_BLOCKS[0])
+        forms = Form(rowwise_data, rowwise_scale_inv), Form(columnwise_data, columnwise_scale_inv)
+        return cls._from_forms(shape, dtype, fmt, forms, quantizer, **more)
 
     dequantize = QuantizedTensor.dequantize
 
@@ -237,7 +313,33 @@ class MXFP8Tensor(_Fields, blocks=MXFP8_BLOCKS):
 
 
 class NVFP4Tensor(_Fields, blocks=NVFP4_BLOCKS):
-    """E2M1 values, two to a byte, with an E4M3 scale for each 16 and an amax for all."""
+    """E2M1 values, two to a byte, with an E4M3 scale for each 16 and an amax for all.
+
+    The constructor is like :class:`Float8BlockwiseQTensor`'s, but copies its tensors. It needs the
+    ``quantizer`` that made them, which says whether they are rotated and how they are scaled.
+    """
+
+    def __new__(  # type: ignore[misc]
+        cls,
+        shape: Any,
+        dtype: torch.dtype,
+        *,
+        rowwise_data: Tensor | None = None,
+        rowwise_scale_inv: Tensor | None = None,
+        columnwise_data: Tensor | None = None,
+        columnwise_scale_inv: Tensor | None = None,
+        amax_rowwise: Tensor | None = None,
+        amax_columnwise: Tensor | None = None,
+        fp4_dtype: DType = DType.kFloat4E2M1,
+        quantizer: Quantizer,
+        **more: Any,
+    ) -> QuantizedTensor:
+        check_choice("fp4_dtype", fp4_dtype, (DType.kFloat4E2M1,))
+        if not isinstance(quantizer, Quantizer):
+            raise TypeError(f"quantizer is {quantizer!r}; it must be an NVFP4Quantizer")
+        rowwise = Form(rowwise_data, rowwise_scale_inv, amax_rowwise)
+        forms = rowwise, Form(columnwise_data, columnwise_scale_inv, amax_columnwise)
+        return cls._from_forms(shape, dtype, QuantFormat(FP4), forms, quantizer, **more)
 
     dequantize = QuantizedTensor.dequantize
     _fp4_dtype = DType.kFloat4E2M1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lamina.common.formats import MXFP8_BLOCKS, Usage
 from lamina.pytorch.comm.collectives import Group
-from lamina.pytorch.quantization.encoding import Encoding
+from lamina.pytorch.quantization.encoding import Encoding, write_scales
 from lamina.pytorch.quantization.float8 import FixedScaleQuantizer, scale_for
 from lamina.pytorch.quantization.grouped_tensor import GroupedTensor
 from lamina.pytorch.quantization.microscaled import FP4Quantizer
@@ -85,8 +85,9 @@ def post_all_gather_processing(model_weights: Tensor | Sequence[Tensor]) -> None
         weight._shared.values, encoding = None, weight._encoding
         if _derives_transpose(encoding):
             flipped = transpose(encoding.operand(), encoding.format)
-            encoding.data_t.copy_(flipped.data)
-            encoding.scale_t.copy_(flipped.scale)
+            rows, columns = encoding.data_t.shape
+            encoding.data_t.copy_(flipped.data[:rows, :columns])
+            write_scales(encoding.scale_t, flipped.scale)
 
 
 def _derives_transpose(encoding: Encoding) -> bool:
@@ -186,7 +187,7 @@ def _write_blocks(slices: list[_Slice], group: Any, columnwise: bool = False) ->
         part = slice(piece.start // fmt.packing, piece.stop // fmt.packing)
         piece.store(new.bytes(columnwise).flatten()[part], columnwise)
         scale = "scale_t" if columnwise else "scale"
-        getattr(piece.weight._encoding, scale).copy_(getattr(new, scale))
+        write_scales(getattr(piece.weight._encoding, scale), getattr(new, scale))
 
 
 class _FourOrSix(FP4Quantizer):
