@@ -15,7 +15,8 @@ from megatron.core.extensions import transformer_engine as extensions
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig, cuda_graphs
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
+from torch.distributed.tensor import Shard
 from transformer_engine.pytorch.distributed import (
     gather_along_first_dim,
     reduce_scatter_along_first_dim,
@@ -23,7 +24,7 @@ from transformer_engine.pytorch.distributed import (
 
 import lamina.pytorch as te
 from compat.tests.stand_ins import stand_in_for_cuda
-from lamina.common.recipe import DelayedScaling
+from lamina.common.recipe import DelayedScaling, MXFP8BlockScaling
 from lamina.pytorch.optimizers import FusedAdam
 from lamina.pytorch.router import fused_moe_aux_loss
 from tests.parallel.sharding import cut
@@ -270,6 +271,54 @@ def test_a_weight_that_the_layer_would_have_to_gather_is_refused():
 
     with pytest.raises(NotImplementedError, match="distributed_weight"):
         Sharded()
+
+
+NEWEST = pytest.mark.skipif(
+    not hasattr(TransformerConfig, "attention_cp_layout"), reason="needs Megatron-Core 0.21"
+)
+
+
+@NEWEST
+@pytest.mark.parametrize("op_fuser", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("attention_cp_layout", "contiguous"),
+        ("moe_paged_stash", True),
+        ("moe_virtual_expert_load_balance", True),
+    ],
+)
+def test_an_option_that_is_not_built_names_itself(device, name, value, op_fuser):
+    """The config would take the last two only with dispatchers that need several GPUs."""
+    model = gpt(device, **EXPERTS, op_fuser=op_fuser, use_transformer_engine_op_fuser=op_fuser)
+    setattr(model.config, name, value)
+    experts = model.decoder.layers[0].mlp.submodules.experts
+    with pytest.raises(NotImplementedError, match=f"{name}={value!r}"):
+        if name.startswith("moe"):
+            experts(4, model.config, pg_collection=model.pg_collection)
+        else:
+            GPTModel(model.config, model.transformer_layer_spec, VOCABULARY, LENGTH)
+
+
+@NEWEST
+def test_the_ncclep_dispatcher_names_itself(device):
+    config = gpt(device, **EXPERTS).config
+    with pytest.raises(ImportError, match="ncclep"):
+        token_dispatcher._NCCLEPManager(dist.group.WORLD, 4, 2, 4, config)
+
+
+@NEWEST
+def test_the_experimental_fsdp_refuses_mxfp8(device):
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import experimental as fsdp
+
+    with te.quantized_model_init(True, MXFP8BlockScaling(), preserve_high_precision_init_val=True):
+        layer = te.Linear(128, 128, bias=False, params_dtype=torch.bfloat16, device=device)
+    mesh, shards = dist.init_device_mesh(device.type, (1,)), [Shard(0)]
+    with (
+        pytest.raises(NotImplementedError, match="experimental FSDP"),
+        fsdp.fully_shard_context(fsdp.FsdpContext(torch.device("cuda", 0))),
+    ):
+        fsdp.fully_shard(layer, mesh, fsdp.Placements([0], shards, shards, shards))
 
 
 def test_its_inference_layer_gives_the_training_layers_output(device):

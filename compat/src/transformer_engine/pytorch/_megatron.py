@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lamina.common.errors import refuse_unbuilt
+from lamina.pytorch import DotProductAttention
 from lamina.pytorch.module.gemm_module import GemmModule
 from lamina.pytorch.quantization.delayed import extra_state
 from lamina.pytorch.quantization.delayed.state import FORWARD_SLOTS, SLOTS
@@ -21,6 +22,27 @@ def _adapt(cls: Any) -> None:
     cls.__init__ = _with_whole_weights(cls.__init__)
     if hasattr(cls, "_split_extra_state"):  # its own versions unpickle
         cls._split_extra_state, cls._load_from_state_dict = _split_experts, _load_experts
+        cls.__init__ = _refusing(
+            cls.__init__, moe_paged_stash=True, moe_virtual_expert_load_balance=True
+        )
+
+
+def _adapt_attention(cls: Any) -> None:
+    if cls.__module__.startswith("megatron."):
+        cls.__init__ = _refusing(cls.__init__, attention_cp_layout="contiguous")
+
+
+def _refusing(init: Any, **settings: Any) -> Any:
+    """Its config's ``settings`` that would do nothing, or fail later without naming themselves."""
+
+    @wraps(init)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> None:
+        config = kwargs.get("config", args[0] if args else None)
+        for name, value in settings.items():
+            refuse_unbuilt(**{f"{name}={value!r}": getattr(config, name, None) == value})
+        init(self, *args, **kwargs)
+
+    return checked
 
 
 def _with_whole_weights(init: Any) -> Any:
@@ -75,3 +97,4 @@ def _load_experts(self: Any, state_dict: Any, prefix: str, *rest: Any) -> None:
 
 
 GemmModule.__init_subclass__ = classmethod(_adapt)  # type: ignore[assignment, method-assign]
+DotProductAttention.__init_subclass__ = classmethod(_adapt_attention)  # type: ignore[assignment, method-assign]
