@@ -63,6 +63,21 @@ def test_the_kernels_follow_the_oracle(kernel_device, width, smoothing):
     assert te.parallel_cross_entropy(logits, target.to(kernel_device))[0, 3].isnan()
 
 
+@pytest.mark.parametrize("ignored", [-100, 1, 2**40])
+def test_many_rows_with_ignored_and_unknown_targets(kernel_device, monkeypatch, ignored):
+    monkeypatch.setattr(vocabulary, "may_inspect", lambda _: False)
+    logits = torch.randn(1, 515, 7).to(kernel_device).requires_grad_()
+    wide, target = doubled(logits), torch.randint(7, (1, 515))
+    target[0, -1] = ignored
+    expected = F.cross_entropy(wide.transpose(1, 2), target, ignore_index=ignored, reduction="none")
+    target = torch.cat([torch.tensor([[-1, 7]]), target[:, 2:]], 1)
+    loss = te.parallel_cross_entropy(logits, target.to(kernel_device), ignore_idx=ignored)
+    for each in (loss, expected):
+        each.sum().backward()  # a gradient whose stride is zero
+    for found, wanted in ((loss, expected), (logits.grad, wide.grad)):
+        assert found[0, :2].isnan().all() and error(found[0, 2:], wanted[0, 2:]) < 1e-6
+
+
 def test_masked_logits_and_ignored_rows(device):
     logits, target = problem(device)
     with torch.no_grad():

@@ -125,6 +125,49 @@ def rows_spec(
     return KernelSpec(softmax_rows, (num_rows, 1, 1), (parts,), scalars, options)
 
 
+@triton.jit(do_not_specialize=["num_rows", "stride", "size", "ignored"])
+def row_terms(
+    parts: tl.tensor,
+    target: tl.tensor,
+    grad: tl.tensor,
+    terms: tl.tensor,
+    log_sums: tl.tensor,
+    num_rows: tl.tensor,
+    stride: tl.tensor,
+    size: tl.tensor,
+    ignored: tl.tensor,
+    smoothing: tl.tensor,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * 512 + tl.arange(0, 512)
+    real, parts = rows < num_rows, parts + rows
+    num_rows = num_rows.to(tl.int64)
+    log_sum = tl.log(tl.load(parts + num_rows, real, 1.0))
+    if grad is None:
+        label = tl.load(parts + 3 * num_rows, real) - tl.load(parts, real)
+        if smoothing is not None:
+            below = tl.load(parts + 2 * num_rows, real)
+            label = (1 - smoothing) * label + smoothing * (below / size)
+        values = log_sum - label
+    else:
+        values = tl.load(grad + rows * stride, real)
+        tl.store(log_sums + rows, log_sum, real)
+    column = tl.load(target + rows, real)
+    values = tl.where((column >= 0) & (column < size), values, float("nan"))
+    tl.store(terms + rows, tl.where(column == ignored, 0.0, values), real)
+
+
+@cached_spec
+def terms_spec(
+    num_rows: int, size: int, ignored: int, smoothing: float, stride: int | None
+) -> KernelSpec:
+    """From the statistics and the targets to the losses. Given the losses' gradient, which has a
+    ``stride``, it writes the rows' factors and the logs of their sums instead."""
+    scalars = {"num_rows": num_rows, "stride": stride or 0, "size": size, "ignored": ignored}
+    rows, grid = Buffer((num_rows,), "float32"), (ceil_div(num_rows, 512), 1, 1)
+    outputs = rows, None if stride is None else rows
+    return KernelSpec(row_terms, grid, outputs, {**scalars, "smoothing": smoothing or None})
+
+
 @triton.jit
 def scale_gradient(sums: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.tensor) -> None:
     at = tl.program_id(0).to(tl.int64) * 4096 + tl.arange(0, 4096)

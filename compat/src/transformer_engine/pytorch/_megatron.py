@@ -20,6 +20,7 @@ def _adapt(cls: Any) -> None:
     cls._trainer_sums = True
     cls.disable_parameter_transpose_cache = property(_casts_always, _set_casts_always)
     cls.__init__ = _with_whole_weights(cls.__init__)
+    cls.__setattr__ = _with_quick_flag(cls.__setattr__)
     if hasattr(cls, "_split_extra_state"):  # its own versions unpickle
         cls._split_extra_state, cls._load_from_state_dict = _split_experts, _load_experts
         cls.__init__ = _refusing(
@@ -55,6 +56,17 @@ def _with_whole_weights(init: Any) -> Any:
         refuse_unbuilt(**{"distributed_weight, which GTP weight sharding needs": sharded})
 
     return checked
+
+
+def _with_quick_flag(assign: Any) -> Any:
+    """It sets ``is_first_microbatch`` at every call, and a module's assignments are slow."""
+
+    @wraps(assign)
+    def quick(self: Any, name: str, value: Any) -> None:
+        if name != "is_first_microbatch" or getattr(self, name, "") is not value:
+            assign(self, name, value)
+
+    return quick
 
 
 def _casts_always(self: Any) -> bool:

@@ -9,7 +9,9 @@ from lamina.common.precision import Gemms, Precision
 from lamina.common.prologue import activation_of
 from lamina.common.router_problem import RouterProblem
 from lamina.pytorch.checks.check import SIDES, Check, Pick, Results
+from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.loss.softmax import Gradient, Softmax, scaled, softmax_rows
+from lamina.pytorch.loss.vocabulary import Loss, Vocabulary, row_terms
 from lamina.pytorch.moe import maps, router, routing
 from lamina.pytorch.moe.comparison import compare
 from lamina.pytorch.moe.gate import Gate, weighted_gate
@@ -73,7 +75,7 @@ def _router(problem: RouterProblem, device: torch.device) -> tuple[Results, Resu
 
 
 def _softmax(softmax: Softmax, dtype: torch.dtype, device: torch.device) -> tuple[Results, Results]:
-    """The statistics, the gradient in one call and in two, and a scaled matrix."""
+    """The statistics, the gradient in one call and in two, the rows' terms and a scaled matrix."""
     logits, width = (3 * torch.randn(3, 70016, device=device)).bfloat16(), 70001
     column, factor = torch.tensor([width - 1, -5, 0], device=device), logits[:, 0].float() * 512
     floor = factor.new_full((), 1e-6) if softmax.smoothing else None
@@ -84,7 +86,10 @@ def _softmax(softmax: Softmax, dtype: torch.dtype, device: torch.device) -> tupl
         parts = rows(first, width, column, softmax, Gradient(fused, factor, floor))
         top, total, _, _ = rows(logits, width, column, softmax)
         rows(logits, width, column, softmax, Gradient(second, factor, floor, top, total.log()))
-        return [*parts, fused, second, pick(scaled)(logits.float(), factor[0], torch.bfloat16)]
+        own = Vocabulary(Loss(*softmax, -5), Group("", 1, 0), width, 0, width)
+        terms = [t for grad in (None, factor) for t in pick(row_terms)(parts, column, own, grad)]
+        product = pick(scaled)(logits.float(), factor[0], torch.bfloat16)
+        return [*parts, fused, second, *terms, product]
 
     return run(SIDES[0]), run(SIDES[1])
 

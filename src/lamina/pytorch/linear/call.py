@@ -1,6 +1,7 @@
 """``linear``: the one way into the linear operator, for parameters of any owner."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from lamina.pytorch.linear.operator import linear_operator
 from lamina.pytorch.linear.plan import (
     HEAD,
     Extras,
+    Inputs,
     LinearOptions,
     LinearPlan,
     check_call,
@@ -78,6 +80,8 @@ class Planned(NamedTuple):
     left_out: slice | None
     """The pieces of the bias that the caller adds."""
     has_extras: bool
+    stored: bool
+    """Whether a parameter is a quantized tensor."""
 
 
 _PLANS: dict[tuple[Any, ...], Planned] = {}
@@ -119,7 +123,7 @@ def linear(
     else:
         key = (*call, x.shape[-1:], x.dtype, x.device, *layouts_of(parameters))
         planned = _PLANS.get(key) or remember(_PLANS, key, plan_call(x, parameters, False, *call))
-    plan, passed, left_out, has_extras = planned
+    plan, passed, left_out, has_extras, stored = planned
     bias = None if left_out is None else _stacked(parameters[left_out]).to(plan.dtype)
     if passed is not None:
         parameters = [p if used else None for p, used in zip(parameters, passed, strict=False)]
@@ -138,7 +142,7 @@ def linear(
     )
     mode = None
     if has_extras or forms:
-        arguments = plan, inputs, forms, first_microbatch, traced
+        arguments = plan, inputs, forms, first_microbatch, traced, stored
         plan, inputs, mode = _with_extras(options, state, *arguments)
     output, normed, again = linear_operator(plan, *inputs, local=mode)
     if fp8_output and uses_fp8(recipe_key):
@@ -201,14 +205,15 @@ def plan_call(
         _remakes(options, recipe_key, slopes),
         slopes,
     )
+    stored = any(isinstance(p, QuantizedTensor) for p in parameters)
     has_extras = (
         options.main_grad
         or options.delay_wgrad
         or (len(rows) > 1 if traced else first_microbatch is not None and uses_fp8(recipe_key))
-        or any(isinstance(p, QuantizedTensor) for p in parameters)
+        or stored
     )
     all_passed = all(used or p is None for p, used in zip(parameters, passed, strict=True))
-    return Planned(plan, None if all_passed else passed, left_out, has_extras)
+    return Planned(plan, None if all_passed else passed, left_out, has_extras, stored)
 
 
 def _remakes(options: LinearOptions, recipe_key: str, slopes: bool) -> int:
@@ -232,22 +237,16 @@ def _with_extras(
     given: Sequence[Any],
     first: bool | None,
     traced: bool,
+    stored: bool,
 ) -> tuple[LinearPlan, Any, WeightGradMode]:
     """A call whose weights or input (``given``) are in FP8, or whose gradients avoid autograd."""
     head, gemms = unpack(len(plan.rows), len(plan.in_features), inputs)
     weights, biases = [list(gemm.weights) for gemm in gemms], [gemm.biases for gemm in gemms]
-    quantized = any(isinstance(w, QuantizedTensor) for pieces in weights for w in pieces)
+    quantized = stored and any(isinstance(w, QuantizedTensor) for each in weights for w in each)
     forms: list[Sequence[Any]] = [()] * len(gemms)
     if first is not None and not (traced or quantized) and uses_fp8(plan.recipe_key):
-        scaling = head.scales, amax_to_record(head.handle), plan.first_gemm
-        q = GemmQuantizers.of(plan.recipe_key, plan.dtype, *scaling)
-        forms = state.weight_cache.forms(
-            plan.first_gemm,
-            (plan.recipe_key, plan.dtype),
-            weights,
-            lambda n, pieces: cast_stacked(pieces, plan.dtype, q.weight(n, for_backward=True)),
-            renew=first,
-        )
+        cast, settings = partial(_cast_weight, plan, head), (plan.recipe_key, plan.dtype)
+        forms = state.weight_cache.forms(plan.first_gemm, settings, weights, cast, renew=first)
     if len(plan.rows) > 1 and (traced or quantized or options.delay_wgrad):
         weights[0], biases[0] = [_stacked(weights[0])], [_stacked(biases[0])]
         plan = plan._replace(rows=(sum(plan.rows),))
@@ -255,7 +254,7 @@ def _with_extras(
     proxies, mode = weight_grad_mode(options, state.backlog, owners, bool(first), traced)
     flat, upstream = [*inputs[:HEAD]], [head.x, head.gamma, head.beta]
     for n, pieces in enumerate(weights):
-        if isinstance(pieces[0], QuantizedTensor):
+        if quantized and isinstance(pieces[0], QuantizedTensor):
             pieces[0], forms[n] = stored_bytes(pieces[0], plan.recipe_key, upstream)
         flat += [*(pieces if proxies[n] is None else [pieces[0].detach()]), *biases[n]]
         upstream += [owners[n], *biases[n]]
@@ -263,7 +262,13 @@ def _with_extras(
         flat += [*Extras(proxy, *(form or [None] * 4), *given)]
         given = ()
         plan = plan if proxy is None else plan._replace(wgrad_dtype=proxy.dtype)
-    return plan._replace(recast=plan.recast and not any(map(len, forms))), flat, mode
+    return plan._replace(recast=False) if plan.recast and any(map(len, forms)) else plan, flat, mode
+
+
+def _cast_weight(plan: LinearPlan, head: Inputs, index: int, pieces: list[Tensor]) -> Any:
+    scaling = head.scales, amax_to_record(head.handle), plan.first_gemm
+    q = GemmQuantizers.of(plan.recipe_key, plan.dtype, *scaling)
+    return cast_stacked(pieces, plan.dtype, q.weight(index, for_backward=True))
 
 
 def _stacked(pieces: Sequence[Any]) -> Any:

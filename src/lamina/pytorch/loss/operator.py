@@ -7,7 +7,7 @@ import torch
 
 from lamina.pytorch.comm.collectives import Group
 from lamina.pytorch.loss.softmax import Gradient, softmax_rows
-from lamina.pytorch.loss.vocabulary import Loss, Vocabulary
+from lamina.pytorch.loss.vocabulary import Loss, Vocabulary, row_terms
 from lamina.pytorch.runtime.operator import Operator, Tensors
 
 
@@ -23,9 +23,9 @@ def _forward(
 ) -> tuple[Tensors, Tensors]:
     logits, target = inputs
     vocabulary = Vocabulary.of(*options, logits.shape[1], target)
-    column = target - vocabulary.first
+    column = vocabulary.columns(target)
     whole = vocabulary.join(softmax_rows(logits, logits.shape[1], column, options.loss.softmax))
-    return (vocabulary.losses(target, whole),), (logits, target, whole)
+    return row_terms(whole, target, vocabulary)[:1], (logits, target, whole)
 
 
 def _backward(
@@ -33,9 +33,10 @@ def _backward(
 ) -> Tensors:
     logits, target, whole = saved
     vocabulary = Vocabulary.of(*options, logits.shape[1], target)
-    out, factor = logits.new_empty(logits.shape), vocabulary.mask(target, grads[0])
-    gradient = Gradient(out, factor, vocabulary.floor(whole), whole[0], whole[1].log())
-    softmax_rows(logits, logits.shape[1], target - vocabulary.first, options.loss.softmax, gradient)
+    out, column = logits.new_empty(logits.shape), vocabulary.columns(target)
+    factor, log_sum = row_terms(whole, target, vocabulary, grads[0])
+    gradient = Gradient(out, factor, vocabulary.floor(whole), whole[0], log_sum)
+    softmax_rows(logits, logits.shape[1], column, options.loss.softmax, gradient)
     return out, None
 
 

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lamina import kernels
 from lamina.pytorch.comm.collectives import Group, may_inspect
 from lamina.pytorch.loss.softmax import Softmax
+from lamina.pytorch.runtime.dispatch import kernel_for
+from lamina.pytorch.runtime.launch import launch
 
 
 class Loss(NamedTuple):
@@ -50,6 +53,10 @@ class Vocabulary(NamedTuple):
                 )
         return cls(loss, group, width, first, size)
 
+    def columns(self, target: Tensor) -> Tensor:
+        """The targets, counted from this rank's first class."""
+        return target - self.first if self.group.size > 1 else target
+
     def mask(self, target: Tensor, values: Tensor) -> Tensor:
         """Zero for the ignored rows, and NaN for those whose target is outside the vocabulary."""
         known = (target >= 0) & (target < self.size)
@@ -76,3 +83,20 @@ class Vocabulary(NamedTuple):
         if smoothing:
             label = (1 - smoothing) * label + smoothing * (below / self.size)
         return self.mask(target, total.log() - label)
+
+
+def _row_terms(whole: Tensor, target: Tensor, vocabulary: Vocabulary, grad: Any = None) -> Any:
+    """The losses and ``None``; or from their ``grad``, each row's factor and the log of its sum."""
+    if grad is None:
+        return vocabulary.losses(target, whole), None
+    return vocabulary.mask(target, grad), whole[1].log()
+
+
+@kernel_for(_row_terms)
+def row_terms(whole: Tensor, target: Tensor, vocabulary: Vocabulary, grad: Any = None) -> Any:
+    if vocabulary.group.size > 1:  # the size is then a tensor
+        return _row_terms(whole, target, vocabulary, grad)
+    loss, stride = vocabulary.loss, None if grad is None else grad.stride(0)
+    numbers = whole.shape[1], vocabulary.size, loss.ignored, loss.smoothing, stride
+    spec = kernels.softmax.terms_spec(*numbers)
+    return launch(spec, whole.contiguous(), target.contiguous(), grad)

@@ -240,7 +240,7 @@ def scale_blocks(shape: tuple[int, int], fmt: QuantFormat) -> tuple[int, int]:
     return (across, down) if fmt.block == ROW_BLOCKS else (down, across)
 
 
-def write_scales(target: Tensor, source: Tensor) -> None:
+def write_scales(target: Tensor, source: Any) -> None:
     """Copy scales, of which either side may lack its padding."""
     if target.shape != source.shape and target.dim() == source.dim() == 2:
         corner = tuple(map(slice, map(min, target.shape, source.shape)))

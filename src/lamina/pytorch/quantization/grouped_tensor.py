@@ -36,7 +36,7 @@ class _Stack(Encoding):
     def _each(self) -> tuple[int, int]:
         return self.shape[0] // len(self.scale), self.shape[1]
 
-    def operand(self) -> Operand:
+    def operand(self, columnwise: bool = False) -> Operand:
         raise NotImplementedError("a GroupedTensor is not one matrix; pass its dequantize()")
 
     def decode(self, dtype: torch.dtype) -> Tensor:
