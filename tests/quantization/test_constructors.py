@@ -102,6 +102,17 @@ def test_the_callers_memory_is_shared_both_ways(device, name, shape):
             assert error(other.dequantize(), source) < 0.06
 
 
+def test_backward_notices_a_write_to_the_callers_memory():
+    q = QUANTIZERS["mxfp8"](values(128, 128))
+    layer, given = te.Linear(128, 128, bias=False, device="cpu"), fields(q)
+    layer.weight = torch.nn.Parameter(built(q, given))
+    with te.autocast(recipe=recipe.MXFP8BlockScaling()):
+        y = layer(values(32, 128).requires_grad_())
+    given["columnwise_data"].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_nvfp4_copies():
     q = QUANTIZERS["nvfp4"](values(32, 64))
     made = built(q, given := fields(q))

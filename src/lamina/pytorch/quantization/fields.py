@@ -49,12 +49,12 @@ def _read(
     width = ceil_div(columns, fmt.packing)
     _check(f"{side}_data", data, torch.uint8, device, rows * width)
     turned = side == "columnwise" and fmt.block in MXFP8_BLOCKS  # both fields are untransposed
-    data = data.data.view(width, rows).t() if turned else data.data.view(rows, width)
+    data = data.view(width, rows).t() if turned else data.view(rows, width)
     least = scale_blocks(shape, fmt)[:: -1 if turned else 1]
     _check(f"{side}_scale_inv", scale, DTYPES[fmt.scale_dtype], device)
     if scale.dim() != 2 or scale.shape[0] < least[0] or scale.shape[1] < least[1]:
         raise ValueError(f"{side}_scale_inv is {list(scale.shape)}; it must cover {list(least)}")
-    scale = scale.data[: least[0], : least[1]]
+    scale = scale.detach()[: least[0], : least[1]]
     if fmt.dtype != FP4:
         return data.view(DTYPES[fmt.dtype]), scale.t() if turned else scale
     count = rows if fmt.row_scaled and side == "rowwise" else None
