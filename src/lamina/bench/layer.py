@@ -68,7 +68,7 @@ def contenders(shape: Workload, names: Sequence[str]) -> dict[str, Contender]:
     return field
 
 
-def run(workloads: Sequence[str], json: Path | None) -> None:
+def run(workloads: Sequence[str], seconds: float, json: Path | None) -> None:
     """Time each workload. A column "vs PEER" is that peer's time over the row's."""
     fields = {
         name: contenders(WORKLOADS[name], [*RECIPES, *EXTRAS[name], *PEERS[name]])
@@ -76,7 +76,8 @@ def run(workloads: Sequence[str], json: Path | None) -> None:
     }
     rows = []
     for workload, field in fields.items():
-        times = timing.interleaved({name: contender.step for name, contender in field.items()})
+        steps = {name: contender.step for name, contender in field.items()}
+        times = timing.interleaved(steps, seconds=seconds)
         for name, contender in field.items():
             row = {"workload": workload, "layer": name, "ms": times[name]}
             ratios = {f"vs {peer}": times[peer] / times[name] for peer in PEERS[workload]}

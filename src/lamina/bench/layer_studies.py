@@ -18,7 +18,7 @@ PAIR = BF16, FP8 = "lamina bf16", "lamina delayed"
 TOKENS = (1024, 2048, 4096, 8192, 16384, 65536, 163840)
 
 
-def compiled(workloads: Sequence[str], json: Path | None) -> None:
+def compiled(workloads: Sequence[str], seconds: float, json: Path | None) -> None:
     """Each layer under ``torch.compile(fullgraph=True)``, beside a copy that runs eagerly."""
     rows = []
     for workload in workloads:
@@ -28,14 +28,14 @@ def compiled(workloads: Sequence[str], json: Path | None) -> None:
             compiling.layer.compile(fullgraph=True)
             # After an idle spell the clocks swing for seconds, by more than these two differ.
             times = timing.interleaved(
-                {"eager ms": eager.step, "compiled ms": compiling.step}, 9, 0.3
+                {"eager ms": eager.step, "compiled ms": compiling.step}, 9, seconds
             )
             ratio = times["compiled ms"] / times["eager ms"]
             rows.append({"workload": workload, "layer": name, **times, "time ratio": ratio})
     report.publish("One layer, eager and compiled", rows, json)
 
 
-def scaling(workloads: Sequence[str], json: Path | None) -> None:
+def scaling(workloads: Sequence[str], seconds: float, json: Path | None) -> None:
     """Time and held memory for each token, as the batch grows, and the size from which FP8 pays."""
     rows: list[report.Row] = []
     summary: report.Row = {}
@@ -45,7 +45,7 @@ def scaling(workloads: Sequence[str], json: Path | None) -> None:
             length = min(tokens, WORKLOADS[workload].length)
             shape = WORKLOADS[workload]._replace(batch=tokens // length, length=length)
             field = contenders(shape, PAIR)
-            times = timing.interleaved({name: field[name].step for name in PAIR})
+            times = timing.interleaved({name: field[name].step for name in PAIR}, seconds=seconds)
             for name in PAIR:
                 row = {"workload": workload, "tokens": tokens, "layer": name, "ms": times[name]}
                 row["µs a token"] = 1e3 * times[name] / tokens

@@ -33,8 +33,8 @@ PEER = "transformers, generate_batch"
 Contenders = dict[str, Callable[[], list[list[int]]]]
 
 
-def contenders(memory_share: float | None = None) -> Contenders:
-    """Each gives every prompt's answer. ``memory_share`` is the peer's ``max_memory_percent``."""
+def contenders() -> Contenders:
+    """Each gives every prompt's answer."""
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**SHAPE)
         peer: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -43,8 +43,7 @@ def contenders(memory_share: float | None = None) -> Contenders:
 
     def batched() -> list[list[int]]:
         greedy = transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1)
-        limits = transformers.ContinuousBatchingConfig(max_memory_percent=memory_share)
-        results = peer.generate_batch(prompts, greedy, limits, progress_bar=False)
+        results = peer.generate_batch(prompts, greedy, progress_bar=False)
         return [result.generated_tokens for result in results.values()]
 
     serve = partial(hf.generate, ours, prompts, NEW_TOKENS, stop_tokens=())

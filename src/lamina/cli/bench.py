@@ -215,6 +215,7 @@ def layer(
         Literal["speed", "compiled", "scaling", "start"],
         typer.Option(help="Speed; or Lamina alone: compiled, at other sizes, or its first step."),
     ] = "speed",
+    seconds: Seconds = 0.4,
     json: JsonPath = None,
 ) -> None:
     """One Transformer layer, forward and backward, beside PyTorch and torchao."""
@@ -223,14 +224,19 @@ def layer(
         raise typer.BadParameter(f"{unknown} is not llama, gpt or small", param_hint="--workload")
     require_gpu(json)
     if measure != "speed":
-        getattr(import_module("lamina.bench.layer_studies"), measure)(workloads, json)
+        from lamina.bench import layer_studies
+
+        if measure == "start":
+            layer_studies.start(workloads, json)
+        else:
+            getattr(layer_studies, measure)(workloads, seconds, json)
         return
     if set(workloads) != {"small"} and find_spec("torchao") is None:
         typer.echo("The FP8 peer is missing: pip install torchao", err=True)
         raise typer.Exit(1)
     from lamina.bench.layer import run
 
-    run(workloads, json)
+    run(workloads, seconds, json)
 
 
 @app.command()
