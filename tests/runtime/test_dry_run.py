@@ -50,9 +50,14 @@ def test_every_kernel_of_a_layer_is_foreseen(level, options, chosen, monkeypatch
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("chosen", RECIPES, ids=lambda chosen: type(chosen).__name__)
+@pytest.mark.parametrize(
+    "chosen",
+    [*RECIPES, recipe.DelayedScaling(fp8_dpa=True)],
+    ids=["off", "delayed", "current", "dpa"],
+)
 @pytest.mark.parametrize("lengths", [(1000, 9216), (9216, 1000)])
-def test_the_routes_of_other_lengths_are_foreseen(lengths, chosen, monkeypatch):
+@pytest.mark.parametrize("heads", [8, 32], ids=["narrow qkv", "wide qkv"])
+def test_the_routes_of_other_lengths_are_foreseen(heads, lengths, chosen, monkeypatch):
     foreseen, launched = set(), {}
 
     def key(spec, tensors):
@@ -68,11 +73,14 @@ def test_the_routes_of_other_lengths_are_foreseen(lengths, chosen, monkeypatch):
     monkeypatch.setattr(launch, "_compile", lambda *call: foreseen.add(key(*call[:2])))
     monkeypatch.setattr(launch, "_run", lambda *call: launched.setdefault(key(*call[:2]), length))
     options = LLAMA | {"num_gqa_groups": 4, "params_dtype": torch.bfloat16, "device": "cpu"}
-    layer = te.TransformerLayer(1024, 4096, 8, attn_input_format="bshd", **options)
+    layer = te.TransformerLayer(
+        1024, 4096, heads, kv_channels=128, attn_input_format="bshd", **options
+    )
+    angles = te.RotaryPositionEmbedding(128)(max(lengths)).cpu()
     for length in lengths:
         x = torch.empty(1, length, 1024, dtype=torch.bfloat16, requires_grad=True)
         with te.autocast(enabled=chosen is not None, recipe=chosen):
-            y = layer(x)
+            y = layer(x, rotary_pos_emb=angles)
         y.backward(x.detach())
     assert set(launched.values()) == set(lengths)
     assert {key[0].__name__ for key in launched.keys() - foreseen} <= {"update_scales"}

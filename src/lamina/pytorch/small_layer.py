@@ -27,6 +27,7 @@ from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.quantization.delayed.state import amax_to_record, gradient_scales
 from lamina.pytorch.quantization.recompute import active_key, begin_call
 from lamina.pytorch.runtime.device import DTYPE_NAMES
+from lamina.pytorch.runtime.dry_run import DRY_RUN
 from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
@@ -94,7 +95,8 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
         return None
     modules = qkv, proj, mlp
     options, parameters = zip(*[module._operands() for module in modules], strict=True)
-    if x.numel() > _most_elements(options, MOST_BYTES // x.element_size()):
+    elements = {None: x.numel(), True: 1, False: MOST_BYTES}[DRY_RUN.small]
+    if elements > _most_elements(options, MOST_BYTES // x.element_size()):
         return None
     tables = () if call.rotary_pos_emb is None else rope_tables(call.rotary_pos_emb)
     heads = attention._heads, attention._groups

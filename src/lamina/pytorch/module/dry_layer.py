@@ -4,6 +4,7 @@ import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
@@ -11,14 +12,14 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 
 from lamina.pytorch.linear.call import LinearState
-from lamina.pytorch.runtime.autocast_state import THREAD, Region
+from lamina.pytorch.runtime.autocast_state import SETTINGS, THREAD, Region
 from lamina.pytorch.runtime.dry_run import DRY_RUN, dry_run, meta_like, wants_dry_run
 from lamina.pytorch.runtime.inputs import autocast_dtype
 
 _seen: set[tuple[Any, ...]] = set()
-_PROCESSORS = 0, 1 << 16, 1
-"""Routes compare a call's tiles with the multiprocessors. So the GPU's own number, very many and
-one find the kernels of this call, of shorter ones and of longer ones."""
+_LENGTHS = (0, None), (1 << 16, True), (1, False)
+"""The multiprocessors, and whether the input is small. Routes compare a call's tiles with those,
+so these find the kernels of this call, of shorter ones and of longer ones."""
 
 
 def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments: Any) -> None:
@@ -33,20 +34,24 @@ def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments:
     _seen.add(key)
     dtype, trains = autocast_dtype(x), torch.is_grad_enabled()
 
-    def passes(*blanks: Any) -> None:
-        THREAD.state.region, THREAD.state.backend = (
-            Region(caller.region.key, False, None),
-            caller.backend,
-        )
-        for processors in _PROCESSORS:
-            DRY_RUN.processors = processors
-            with torch.set_grad_enabled(trains), torch.autocast("cuda", dtype, dtype is not None):
-                output = run(_meta_copy(layer), *blanks)
-            if output.requires_grad:
-                output.backward(torch.empty_like(output))
+    backends = [caller.backend]
+    if not caller.backend and SETTINGS[key[1]].precision.attention:
+        backends += "fp8", "hopper"  # the length decides between them
+
+    def both_passes(*blanks: Any) -> None:
+        with torch.set_grad_enabled(trains), torch.autocast("cuda", dtype, dtype is not None):
+            output = run(_meta_copy(layer), *blanks)
+        if output.requires_grad:
+            output.backward(torch.empty_like(output))
+
+    def at_every_length() -> None:
+        THREAD.state.region = Region(key[1], False, None)
+        for backend, length in product(backends, _LENGTHS):
+            THREAD.state.backend, (DRY_RUN.processors, DRY_RUN.small) = backend, length
+            dry_run(x.device, both_passes, x, *arguments)
 
     if all(map(_runs_no_user_code, layer.modules())):
-        thread = threading.Thread(target=dry_run, args=(x.device, passes, x, *arguments))
+        thread = threading.Thread(target=at_every_length)
         thread.start()
         thread.join()
 

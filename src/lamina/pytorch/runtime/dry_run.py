@@ -20,6 +20,8 @@ class _Thread(threading.local):
     """The GPU that meta tensors stand for, during a dry run."""
     processors = 0
     """If not 0, the multiprocessors that it is taken to have."""
+    small: bool | None = None
+    """If set, whether a layer's input is taken to be small, whatever its size."""
 
 
 DRY_RUN = _Thread()
