@@ -284,6 +284,7 @@ NEWEST = pytest.mark.skipif(
     ("name", "value"),
     [
         ("attention_cp_layout", "contiguous"),
+        ("batch_invariant_mode", True),
         ("moe_paged_stash", True),
         ("moe_virtual_expert_load_balance", True),
     ],

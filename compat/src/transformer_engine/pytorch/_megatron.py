@@ -19,7 +19,7 @@ def _adapt(cls: Any) -> None:
     # It sums the marked gradients itself, and lends these parameters to code that would not.
     cls._trainer_sums = True
     cls.disable_parameter_transpose_cache = property(_casts_always, _set_casts_always)
-    cls.__init__ = _with_whole_weights(cls.__init__)
+    cls.__init__ = _refusing(_with_whole_weights(cls.__init__), batch_invariant_mode=True)
     cls.__setattr__ = _with_quick_flag(cls.__setattr__)
     if hasattr(cls, "_split_extra_state"):  # its own versions unpickle
         cls._split_extra_state, cls._load_from_state_dict = _split_experts, _load_experts
