@@ -102,6 +102,37 @@ def test_the_callers_memory_is_shared_both_ways(device, name, shape):
             assert error(other.dequantize(), source) < 0.06
 
 
+@pytest.mark.parametrize("role", ["weight", "input"])
+@pytest.mark.parametrize("field", ["data", "fp8_scale_inv"])
+def test_a_write_to_a_float8_tensors_fields_never_changes_its_gradients(role, field):
+    def gradient(write):
+        torch.manual_seed(0)
+        data = torch.randn(64, 64).to(torch.float8_e4m3fn).view(torch.uint8).clone()
+        given = {"data": data, "fp8_scale_inv": torch.ones(1)}
+        made = te.Float8Tensor(data.shape, torch.float32, fp8_dtype=E4, **given)
+        layer, x = te.Linear(64, 64, device="cpu"), values(64, 64).requires_grad_()
+        if role == "weight":
+            layer.weight = torch.nn.Parameter(made)
+        with te.autocast():
+            y = layer(x if role == "weight" else made)
+        if write:
+            given[field].zero_()
+        return torch.autograd.grad(y.sum(), x if role == "weight" else layer.weight)[0]
+
+    try:
+        assert torch.equal(gradient(True), gradient(False))
+    except RuntimeError as refusal:
+        assert "modified by an inplace operation" in str(refusal)
+
+
+def test_a_layer_converts_a_quantized_weight_that_it_was_given():
+    layer, q = te.Linear(128, 128, device="cpu"), QUANTIZERS["mxfp8"](values(128, 128))
+    layer.weight = torch.nn.Parameter(q)
+    expected = q.dequantize().bfloat16()
+    layer.to(torch.bfloat16)
+    assert type(layer.weight) is type(q) and torch.equal(layer.weight.dequantize(), expected)
+
+
 def test_backward_notices_a_write_to_the_callers_memory():
     q = QUANTIZERS["mxfp8"](values(128, 128))
     layer, given = te.Linear(128, 128, bias=False, device="cpu"), fields(q)

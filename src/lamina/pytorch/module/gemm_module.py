@@ -236,11 +236,12 @@ class GemmModule(ParameterModule):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
         self._linear_state.weight_cache.clear()
-        if self._weight_storage is None:
+        if self._weight_storage is None and not quantized_weights.quantized_parameters(self):
             return super()._apply(fn, recurse)
         lent = quantized_weights.lent_weights(self)
         quantized_weights.apply_to(self, partial(super()._apply, recurse=recurse), fn)
-        quantized_weights.quantize_weights(self, self._weight_storage, lent)
+        if self._weight_storage is not None:
+            quantized_weights.quantize_weights(self, self._weight_storage, lent)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

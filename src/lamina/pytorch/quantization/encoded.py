@@ -159,9 +159,10 @@ def prepare_write(target: Encoded, overwrites: bool) -> None:
         raise NotImplementedError("a compiled graph cannot change a QuantizedTensor in place")
     if weight._shared.external and target.numel() < weight.numel():
         raise NotImplementedError(
-            f"a write to a part of {weight} would change a scale that other ranks' bytes depend "
-            "on; use quantize_master_weights. In Megatron-Core, fp8_param_gather with the "
-            "precision-aware optimizer needs a recipe other than delayed scaling"
+            f"a write to a part of {weight} would change a scale that other bytes of the caller's "
+            "buffer depend on; write all of it, or use quantize_master_weights. In Megatron-Core, "
+            "fp8_param_gather with the precision-aware optimizer needs a recipe other than "
+            "delayed scaling"
         )
     if weight._shared.observe(weight).is_needed(overwrites):
         weight._take_master()
@@ -170,6 +171,7 @@ def prepare_write(target: Encoded, overwrites: bool) -> None:
 def write(weight: Any, values: Tensor, quantizer: Any) -> None:
     weight._shared.note_write()
     weight._encoding.write(values, weight.dtype, quantizer)
+    weight._note_bytes()
 
 
 def _views(source: Encoded, view: Callable[[Tensor], Any]) -> Any:

@@ -91,7 +91,7 @@ class _Share(Master):
 
     def __init__(self, whole: Master, index: int) -> None:
         super().__init__()
-        self._whole, self._index = whole, index
+        self._whole, self._index, self.shown = whole, index, True
 
     @property
     def values(self) -> Tensor | None:
@@ -100,7 +100,15 @@ class _Share(Master):
     @values.setter
     def values(self, values: Tensor | None) -> None:
         if self._whole is not None:
-            self._whole.values = None
+            self._whole.drop()
+
+    @property
+    def rounded(self) -> Tensor | None:
+        return None if self._whole.rounded is None else self._whole.rounded[self._index]
+
+    @rounded.setter
+    def rounded(self, rounded: Tensor | None) -> None:
+        """It is written in place, and dropped with the values."""
 
     def is_needed(self, overwrites: bool) -> bool:
         return False
@@ -146,6 +154,7 @@ class GroupedTensor(QuantizedTensor):
     @property
     def rowwise_data(self) -> Tensor:
         """All members' bytes, flat. An assignment makes the caller's buffer the storage."""
+        self._show()
         return self._encoding.bytes().view(-1)
 
     @rowwise_data.setter
@@ -165,6 +174,7 @@ class GroupedTensor(QuantizedTensor):
 
     def split_into_quantized_tensors(self) -> list[QuantizedTensor]:
         """Each expert's matrix on this memory, outside autograd."""
+        self._show()
         return [
             QuantizedTensor.around(part, part.shape, self.dtype, _Share(self._shared, index))
             for index, part in enumerate(self._encoding.parts())

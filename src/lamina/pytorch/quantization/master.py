@@ -15,6 +15,10 @@ class Master:
     """The copy, which a weight shares with aliases such as ``weight.data``, and what decides it."""
 
     _frozen, _was_read, _updates = False, False, 0
+    shown = False
+    """Whether a caller has been given a field, and so may write to the bytes."""
+    rounded: Tensor | None = None
+    """If a caller may write to the bytes, what they held when they last agreed with the copy."""
 
     def __init__(self, values: Tensor | None = None) -> None:
         self.values, self._trains = values, False
@@ -23,6 +27,17 @@ class Master:
         self._gradient: tuple[int, int] | None = None
         """Names the weight's gradient as it now stands, and so the step."""
         self._read_with: tuple[int, int] | None = None
+
+    def drop(self) -> None:
+        """The bytes are all that is known of the values."""
+        self.values = self.rounded = None
+
+    def follow(self, stored: Tensor) -> None:
+        """Take each of the ``stored`` values that a caller has written, and keep the others."""
+        assert self.values is not None and self.rounded is not None
+        values, stored = self.values.data, stored.view(self.values.shape)
+        torch.where(stored == self.rounded, values, stored, out=values)
+        self.rounded.copy_(stored)
 
     def observe(self, alias: Tensor) -> Self:
         """Learn whether the weight trains, if ``alias`` is the parameter itself."""

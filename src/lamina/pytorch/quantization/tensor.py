@@ -72,19 +72,23 @@ class QuantizedTensor(Encoded):
         self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
     ) -> None:
         """Drop a form, or add one that follows exactly from the other."""
+        has_master = self._master is not None  # which takes in what has been written so far
         self._encoding.show(rowwise_usage, columnwise_usage)
+        if has_master:
+            self._note_bytes()
 
     def _overwrite(self, tensor: Tensor, quantizer: Any) -> "QuantizedTensor":
         if tensor.shape != self.shape:
             raise ValueError(f"the tensor is {list(tensor.shape)}; it must be like {self}")
         write(self, plain_values(tensor).to(self.device), quantizer)
-        self._shared.values = None
+        self._shared.drop()
         return self
 
     def _adopt_bytes(self, data: Tensor, name: str, columnwise: bool = False) -> None:
         """Make the caller's buffer the data of one form, as it stands."""
         self._encoding.adopt(data, name, columnwise)
-        self._shared.values, self._shared.external = None, True
+        self._shared.drop()
+        self._shared.external = True
 
     def _exact(self) -> Tensor:
         """An ordinary copy of all that is known of the values."""
@@ -145,12 +149,31 @@ class QuantizedTensor(Encoded):
     @property
     def _master(self) -> Tensor | None:
         values = self._shared.values
+        if values is not None and self._shared.rounded is not None and not is_traced(values):
+            self._shared.follow(decode(self, values.dtype))
         return values if values is None or values.shape == self.shape else values.view(self.shape)
 
     def _take_master(self) -> None:
         if self._master is None:
             with torch.inference_mode(False):
                 self._shared.values = decode(self, self.dtype)
+            self._note_bytes()
+
+    def _show(self) -> None:
+        """A field is about to be handed out."""
+        self._shared.shown = True
+        if self._shared.rounded is None:
+            self._note_bytes()
+
+    def _note_bytes(self) -> None:
+        """The bytes are the master copy's rounding, so any later change to them is a caller's."""
+        shared = self._shared
+        if shared.values is None or not (shared.shown or shared.external):
+            return
+        with torch.inference_mode(False):
+            stored = decode(self, self.dtype).view(shared.values.shape)
+            # A CUDA graph may hold the address.
+            shared.rounded = stored if shared.rounded is None else shared.rounded.copy_(stored)
 
     def _alias(self, shape: Sequence[int]) -> "QuantizedTensor":
         self._shared.observe(self)
@@ -164,6 +187,8 @@ class QuantizedTensor(Encoded):
         master = Master(None if self._master is None else move(self._master).to(dtype))
         moved = self.around(self._encoding.map(move), self.shape, dtype, master)
         moved._reshaped = self._reshaped
+        if moved._inner is self._inner and (self._shared.shown or self._shared.external):
+            moved._show()
         return moved
 
     def _keeps_form(self, shape: Sequence[int]) -> bool:

@@ -102,6 +102,7 @@ class _Fields(QuantizedTensor):
     def _rowwise_data(self) -> Tensor | None:
         if not self._encoding.rowwise:
             return None
+        self._show()
         data = unpadded(self._fp8, matrix_shape(self.shape), self._format)
         shape = (*self.shape[:-1], data.shape[1]) if self.dim() else ()
         return data.view(shape).detach()  # Megatron-FSDP checks that it has no base
@@ -130,6 +131,7 @@ class _Fields(QuantizedTensor):
 
     @property
     def _rowwise_scale_inv(self) -> Tensor | None:
+        self._show()
         shown = self._encoding.rowwise
         return self._scales(self._scale, *matrix_shape(self.shape)) if shown else None
 
@@ -149,6 +151,7 @@ class _Fields(QuantizedTensor):
         return scale
 
     def _columnwise(self) -> Operand | None:
+        self._show()
         if self._fp8_t is None:
             return self._transposed() if self._encoding.columnwise else None
         return Operand(self._fp8_t, self._scale_t) if self._encoding.columnwise else None
@@ -183,6 +186,7 @@ class Float8Tensor(_Fields, blocks=[PER_TENSOR]):
         encoding = Encoding(fmt, matrix, blank, scale.detach().view(1), quantizer=quantizer)
         self = QuantizedTensor.around(encoding, shape, dtype)
         self._adopt_bytes(data, "data")
+        encoding.data = data.view(matrix).view(blank.dtype)  # with its version, for backward
         self.requires_grad = requires_grad
         return self
 
@@ -191,12 +195,13 @@ class Float8Tensor(_Fields, blocks=[PER_TENSOR]):
 
     @property
     def _scale_inv(self) -> Tensor:
+        self._show()
         return self._scale
 
     @_scale_inv.setter
     def _scale_inv(self, inverse: Tensor) -> None:
         self._scale.copy_(inverse.detach().view(1))
-        self._shared.values = None
+        self._shared.drop()
 
     @property
     def _transpose(self) -> Tensor | None:
@@ -346,6 +351,7 @@ class NVFP4Tensor(_Fields, blocks=NVFP4_BLOCKS):
 
     @property
     def _amax_rowwise(self) -> Tensor | None:
+        self._show()
         rows = matrix_shape(self.shape)[0] if self._format.row_scaled else None
         return amax_field(self._scale, self._format, rows) if self._encoding.rowwise else None
 

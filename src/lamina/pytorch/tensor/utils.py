@@ -68,7 +68,7 @@ def quantize_master_weights(
             _write_blocks(both, group, columnwise=True)
     for piece in slices:
         encoding = piece.weight._encoding
-        piece.weight._shared.values = None
+        piece.weight._shared.drop()
         encoding.note_change()
         if _derives_transpose(encoding) and not manual_post_all_gather_processing:
             encoding.data_t, encoding.scale_t, encoding.columnwise = None, None, False
@@ -82,7 +82,8 @@ def post_all_gather_processing(model_weights: Tensor | Sequence[Tensor]) -> None
     for weight in [model_weights] if isinstance(model_weights, Tensor) else model_weights:
         if not isinstance(weight, QuantizedTensor):
             continue
-        weight._shared.values, encoding = None, weight._encoding
+        weight._shared.drop()
+        encoding = weight._encoding
         if _derives_transpose(encoding):
             flipped = transpose(encoding.operand(), encoding.format)
             rows, columns = encoding.data_t.shape
