@@ -265,3 +265,13 @@ def test_dropout_and_lora_follow_an_explicit_mesh():
     with jax.set_mesh(mesh), te.autocast(mesh_resource=resource):
         found = step(jax.random.key(0), *jax.device_put(list(arrays), Spec(None, "cp")))
     assert_near(found, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["RING", "ALL_GATHER"])
+def test_a_split_program_has_no_empty_index(strategy):
+    """JAX 0.11.2 crashes while it compiles one, and the releases around it do not."""
+    options = {"context_parallel_axis": "cp", "context_parallel_strategy": strategy}
+    attend, q = te.flax.DotProductAttention(8, 2, **options).apply, np.ones((2, 16, 2, 8), "f")
+    with jax.set_mesh(mesh_of()):
+        program = jax.jit(jax.grad(lambda q: attend({}, q, q, q).sum())).lower(q).as_text()
+    assert "manual_computation" in program and "tensor<0xi32>" not in program

@@ -149,7 +149,7 @@ def forward(
             own, before = jnp.where(block.seeing, own, -jnp.inf), lse[..., block.queries]
             both = jnp.logaddexp(before, own)
             merged = out[:, block.queries] * _share(before, both) + part * _share(own, both)
-            out, lse = out.at[:, block.queries].set(merged), lse.at[..., block.queries].set(both)
+            out, lse = _put(out, merged, block.queries), _put(lse, both, block.queries, axis=2)
         return out, lse
 
     def turn(step: Array, state: Any) -> Any:
@@ -164,6 +164,11 @@ def forward(
     else:
         out, lse = visit(results, shard.gathered(), None)
     return out.astype(problem.dtype), lse
+
+
+def _put(whole: Array, part: Array, place: slice, axis: int = 1) -> Array:
+    """Over a whole axis, ``.at[place]`` has an empty index, on which JAX 0.11.2's XLA crashes."""
+    return jax.lax.dynamic_update_slice_in_dim(whole, part, place.start, axis)
 
 
 def _share(lse: Array, whole: Array) -> Array:
@@ -181,8 +186,8 @@ def backward(
             at, seeing = block.queries, block.seeing[:, 0, :, None, None]
             own = out[:, at], lse[..., at], jnp.where(seeing, dout[:, at], 0)
             grads = attend("backward", block.problem, block.inputs, *own)
-            dq = dq.at[:, at].add(grads[0])
-            dkv = [x.at[:, block.keys].add(grad) for x, grad in zip(dkv, grads[1:3], strict=True)]
+            dq, pairs = _put(dq, dq[:, at] + grads[0], at), zip(dkv, grads[1:3], strict=True)
+            dkv = [_put(x, x[:, block.keys] + grad, block.keys) for x, grad in pairs]
         return dq, dkv
 
     def turn(step: Any, state: Any) -> Any:
