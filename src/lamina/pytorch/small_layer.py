@@ -95,8 +95,8 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
         return None
     modules = qkv, proj, mlp
     options, parameters = zip(*[module._operands() for module in modules], strict=True)
-    elements = {None: x.numel(), True: 1, False: MOST_BYTES}[DRY_RUN.small]
-    if elements > _most_elements(options, MOST_BYTES // x.element_size()):
+    most, small = _most_elements(options, MOST_BYTES // x.element_size()), DRY_RUN.small
+    if small is False or (1 if small else x.numel()) > most:
         return None
     tables = () if call.rotary_pos_emb is None else rope_tables(call.rotary_pos_emb)
     heads = attention._heads, attention._groups
