@@ -74,7 +74,7 @@ def _load_together(names: tuple[str, ...], owner: Any, state: Any, prefix: str, 
     found = {prefix + key: child.weight for child, key in (_base(owner, name) for name in names)}
     for key, weight in found.items():
         fits = type(state.get(key)) in (Tensor, nn.Parameter) and state[key].shape == weight.shape
-        if not fits or not isinstance(weight, QuantizedTensor) or weight._master is not None:
+        if not fits or not isinstance(weight, QuantizedTensor) or weight._has_master:
             return
     values = [state[key].detach().to(weight.device, weight.dtype) for key in found]
     state.update(zip(found, _quantize(values, weight._format), strict=True))
@@ -123,7 +123,7 @@ class Joiner:
 
 def _changes_unseen(weight: Any) -> bool:
     """Inference tensors have no version, and fused optimizers raise none."""
-    return weight.is_inference() or weight._scale.is_inference() or weight._master is not None
+    return weight.is_inference() or weight._scale.is_inference() or weight._has_master
 
 
 def through_stored(

@@ -41,7 +41,7 @@ def lent_weights(module: Any) -> set[str]:
 
 def has_masters(module: nn.Module) -> bool:
     """Whether any of the module's own parameters has a master copy."""
-    return any(weight._master is not None for weight in quantized_parameters(module).values())
+    return any(weight._has_master for weight in quantized_parameters(module).values())
 
 
 def restore_masters(module: nn.Module, values: dict[str, Any]) -> None:

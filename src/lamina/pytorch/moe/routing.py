@@ -103,7 +103,7 @@ def _moves_encoded(x: Tensor) -> bool:
     """Whether ``x`` is quantized with scales that follow its rows, and is no more than that."""
     if not isinstance(x, QuantizedTensor):
         return False
-    return x._format.block[0] <= 1 and x._scale is not None and x._master is None
+    return x._format.block[0] <= 1 and x._scale is not None and not x._has_master
 
 
 def _gather_encoded(x: Any, origins: Tensor, slots: int) -> Tensor:

@@ -127,7 +127,7 @@ def decode(weight: Any, dtype: torch.dtype) -> Tensor:
 
 def _values(weight: Any) -> Tensor:
     """What operators run on: the master copy itself, or else a decoded one."""
-    return decode(weight, weight.dtype) if weight._master is None else weight._master
+    return decode(weight, weight.dtype) if (master := weight._master) is None else master
 
 
 class _Dequantize(torch.autograd.Function):

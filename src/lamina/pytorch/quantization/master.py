@@ -28,6 +28,11 @@ class Master:
         """Names the weight's gradient as it now stands, and so the step."""
         self._read_with: tuple[int, int] | None = None
 
+    @property
+    def is_exposed(self) -> bool:
+        """Whether a caller may write to the bytes."""
+        return self.shown or self.external
+
     def drop(self) -> None:
         """The bytes are all that is known of the values."""
         self.values = self.rounded = None

@@ -92,7 +92,7 @@ class QuantizedTensor(Encoded):
 
     def _exact(self) -> Tensor:
         """An ordinary copy of all that is known of the values."""
-        return decode(self, self.dtype) if self._master is None else self._master.clone()
+        return decode(self, self.dtype) if (master := self._master) is None else master.clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         name, types = type(self).__name__, f"{self.dtype} in {self._format.dtype}"
@@ -147,14 +147,19 @@ class QuantizedTensor(Encoded):
         return self._encoding.operand(columnwise=True)
 
     @property
+    def _has_master(self) -> bool:
+        return self._shared.values is not None
+
+    @property
     def _master(self) -> Tensor | None:
+        """The master copy, with what a caller has written. Finding that decodes the bytes."""
         values = self._shared.values
         if values is not None and self._shared.rounded is not None and not is_traced(values):
             self._shared.follow(decode(self, values.dtype))
         return values if values is None or values.shape == self.shape else values.view(self.shape)
 
     def _take_master(self) -> None:
-        if self._master is None:
+        if not self._has_master:
             with torch.inference_mode(False):
                 self._shared.values = decode(self, self.dtype)
             self._note_bytes()
@@ -168,7 +173,7 @@ class QuantizedTensor(Encoded):
     def _note_bytes(self) -> None:
         """The bytes are the master copy's rounding, so any later change to them is a caller's."""
         shared = self._shared
-        if shared.values is None or not (shared.shown or shared.external):
+        if shared.values is None or not shared.is_exposed:
             return
         with torch.inference_mode(False):
             stored = decode(self, self.dtype).view(shared.values.shape)
@@ -184,10 +189,10 @@ class QuantizedTensor(Encoded):
 
     def _map(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Any:
         """A tensor of its own, with ``move`` applied to each tensor inside this one."""
-        master = Master(None if self._master is None else move(self._master).to(dtype))
+        master = Master(None if (values := self._master) is None else move(values).to(dtype))
         moved = self.around(self._encoding.map(move), self.shape, dtype, master)
         moved._reshaped = self._reshaped
-        if moved._inner is self._inner and (self._shared.shown or self._shared.external):
+        if moved._inner is self._inner and self._shared.is_exposed:
             moved._show()
         return moved
 
@@ -248,10 +253,10 @@ def _selects_all(func: Any, weight: QuantizedTensor, *args: Any) -> bool:
 def _copy(weight: QuantizedTensor, source: Any) -> None:
     prepare_write(weight, overwrites=True)
     alike = isinstance(source, type(weight)) and source._encoding.usage == weight._encoding.usage
-    if alike and source.shape == weight.shape and weight._master is None:
+    if alike and source.shape == weight.shape and not weight._has_master:
         weight._shared.note_write()
         return weight._encoding.store(source._encoding)
     values = plain_values(source).to(weight.device, weight.dtype).expand(weight.shape)
-    if weight._master is not None:
-        weight._master.copy_(values)
+    if (master := weight._master) is not None:
+        master.copy_(values)
     write(weight, values, weight._encoding.quantizer)
