@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 import lamina.pytorch as te
 from lamina.bench import report
@@ -24,7 +25,10 @@ SHAPE: dict[str, Any] = {
     "max_position_embeddings": 8192,
 }
 PROMPT, SHORT, LONG = 512, 8, 136
-PEER = ("transformers, compiled", 1)
+BATCHES, DEVICE = (1, 32), "cuda"
+PEER = "transformers, compiled"
+COMPILE = transformers.CompileConfig(dynamic=False)
+"""By default, the second batch size would be compiled for dynamic shapes, which is slower."""
 
 Contenders = dict[tuple[str, int], Callable[[int], object]]
 """By name and batch size, a function that generates so many tokens for each prompt."""
@@ -32,26 +36,20 @@ Contenders = dict[tuple[str, int], Callable[[int], object]]
 
 def contenders() -> Contenders:
     """Every contender on the same weights and prompts, warmed up."""
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         ours = hf.convert(_model())
-    peer, in_fp8 = _sharing(ours), _sharing(ours)
+    in_fp8 = _sharing(ours)
     with te.quantized_model_init():
         hf.convert(in_fp8)
-    prompts = torch.randint(1000, (32, PROMPT), device="cuda")
-
-    def compiled(tokens: int) -> object:
-        limits = {"max_new_tokens": tokens, "min_new_tokens": tokens}
-        return peer.generate(
-            prompts[:1], do_sample=False, cache_implementation="static", pad_token_id=0, **limits
-        )
-
+    prompts = torch.randint(1000, (max(BATCHES), PROMPT), device=DEVICE)
     field: Contenders = {}
     for name, model in (("lamina", ours), ("lamina, FP8 weights", in_fp8)):
-        for batch in (1, 32):
+        for batch in BATCHES:
             field[name, batch] = partial(
                 hf.generate, model, prompts[:batch].tolist(), stop_tokens=()
             )
-    field[PEER] = compiled
+    for batch in BATCHES:
+        field[PEER, batch] = _compiled(_sharing(ours), prompts[:batch])
     for generate in field.values():
         generate(LONG)
         generate(SHORT)
@@ -61,6 +59,7 @@ def contenders() -> Contenders:
 def measure(field: Contenders, rounds: int, json: Path | None) -> None:
     """A token's time is the difference of a long and a short call, which leaves out the prompt."""
     turns: dict[tuple[str, int], list[tuple[float, float]]] = {key: [] for key in field}
+    graphs = counters["stats"]["unique_graphs"]
     for number in range(rounds):
         for key in reversed(field) if number % 2 else field:
             long, short = (_milliseconds(field[key], tokens) for tokens in (LONG, SHORT))
@@ -76,12 +75,44 @@ def measure(field: Contenders, rounds: int, json: Path | None) -> None:
             "ms a step": step,
             "tokens a second": round(1e3 * batch / step),
             "whole call, ms": whole,
-            "vs compiled": medians[PEER][0] / step if batch == 1 else None,
+            "vs compiled": medians[PEER, batch][0] / step,
+            "whole call vs compiled": medians[PEER, batch][1] / whole,
         }
         for (name, batch), (step, whole) in medians.items()
     ]
     title = f"Llama-3-8B shape, {LONG} new tokens after {PROMPT}"
-    report.publish(title, rows, json, {"transformers": transformers.__version__})
+    summary = {
+        "transformers": transformers.__version__,
+        "graphs compiled before timing": graphs,
+        "graphs compiled while timing": counters["stats"]["unique_graphs"] - graphs,
+        "graphs left out of CUDA graphs": counters["inductor"]["cudagraph_skips"],
+    }
+    report.publish(title, rows, json, summary)
+
+
+def _compiled(model: Any, prompts: torch.Tensor) -> Callable[[int], object]:
+    """``model.generate`` on one static cache, which every call reuses.
+
+    ``cache_implementation="static"`` would allocate one in each call, and CUDA graphs are
+    recorded again when its addresses change.
+    """
+    cache = transformers.StaticCache(model.config, max_cache_len=PROMPT + LONG)
+    mask = torch.ones_like(prompts)  # or the pad token would count as padding
+
+    def generate(tokens: int) -> object:
+        cache.reset()
+        return model.generate(
+            prompts,
+            attention_mask=mask,
+            past_key_values=cache,
+            compile_config=COMPILE,
+            do_sample=False,
+            pad_token_id=0,
+            max_new_tokens=tokens,
+            min_new_tokens=tokens,
+        )
+
+    return generate
 
 
 def _model() -> Any:
