@@ -1,6 +1,7 @@
 """Measure the manual's figures again at one commit: ``./run measure [NAME ...]``.
 
 The commands come from docs/performance.md, where each stands before the link to its results.
+One that has the argument ``MODEL`` runs for each of ``MODELS``, and its results share a file.
 """
 
 import json
@@ -10,12 +11,18 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 DOCS = Path(__file__).resolve().parents[1]
 COMMAND = re.compile(r"`lamina (bench [^`]+)`\s+\(\[figures\]\(results/([\w-]+)\.json\)")
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "distilbert/distilgpt2",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+)
 
 app = typer.Typer(add_completion=False)
 
@@ -32,6 +39,28 @@ def benchmark(arguments: list[str], path: Path) -> bool:
     return subprocess.run(command, check=False).returncode == 0
 
 
+def results(arguments: list[str]) -> dict[str, Any] | None:
+    """What the benchmark stores, or ``None`` if it failed."""
+    if "MODEL" in arguments:
+        return for_each_model(arguments)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "results.json")
+        return json.loads(path.read_bytes()) if benchmark(arguments, path) else None
+
+
+def for_each_model(arguments: list[str]) -> dict[str, Any] | None:
+    """One record for all ``MODELS``, whose rows and summaries name theirs."""
+    rows, summary = [], {}
+    for model in MODELS:
+        record = results([model if word == "MODEL" else word for word in arguments])
+        if record is None:
+            return None
+        rows += [{"model": model, **row} for row in record["rows"]]
+        summary[model] = record["summary"]
+        record["title"] = record["title"].replace(model, "Each model")
+    return record and {**record, "rows": rows, "summary": summary}
+
+
 @app.command()
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Such as te. Default: all.")] = None,
@@ -46,12 +75,11 @@ def main(
     commit = commit or subprocess.check_output(describe, cwd=DOCS, text=True).strip()
     failed = []
     for name in names or known:
-        with TemporaryDirectory() as folder:
-            if not benchmark(known[name], fresh := Path(folder, f"{name}.json")):
-                failed.append(name)
-                continue
-            record = {**json.loads(fresh.read_bytes()), "commit": commit}
-            (into / fresh.name).write_text(json.dumps(record, indent=1) + "\n")
+        if (record := results(known[name])) is None:
+            failed.append(name)
+            continue
+        record["commit"] = commit
+        (into / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     if failed:
         typer.echo(f"Not measured: {', '.join(failed)}", err=True)
         raise typer.Exit(1)

@@ -38,6 +38,24 @@ def test_a_failed_benchmark_keeps_its_old_results_and_the_others_run(tmp_path, m
     assert json.loads((tmp_path / "decode.json").read_text()) == {"rows": [1], "commit": "abc"}
 
 
+@pytest.mark.parametrize("failing", [None, measure.MODELS[1]])
+def test_all_models_share_a_file_or_none_is_stored(failing, tmp_path, monkeypatch):
+    def benchmark(arguments, path):
+        model = arguments[2]
+        path.write_text(json.dumps({"title": model, "rows": [{"a": model}], "summary": model}))
+        return model != failing
+
+    monkeypatch.setattr(measure, "benchmark", benchmark)
+    (stored := tmp_path / "perplexity.json").write_text("old")
+    CliRunner().invoke(measure.app, ["perplexity", "--commit", "abc", "--into", str(tmp_path)])
+    if failing:
+        assert stored.read_text() == "old"
+    else:
+        record = json.loads(stored.read_text())
+        assert record["rows"] == [{"model": model, "a": model} for model in measure.MODELS]
+        assert record["summary"] == {model: model for model in measure.MODELS}
+
+
 def test_an_unknown_name_is_refused_before_anything_runs():
     result = CliRunner().invoke(measure.app, ["te", "nothing"])
     assert result.exit_code == 2 and "nothing" in result.output

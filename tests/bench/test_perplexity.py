@@ -44,6 +44,19 @@ def test_every_token_is_scored_once(run, tmp_path):
     assert 0 < abs(row["rise, %"]) < 10
 
 
+def test_a_model_that_refuses_the_cache_is_scored_without_it(run, tmp_path, monkeypatch):
+    from lamina.pytorch.hf import key_offsets
+
+    monkeypatch.setattr(key_offsets, "_has_biases", lambda _: True)
+    monkeypatch.setattr(key_offsets, "_MOST_NOISE", 0.0)
+    result = run("m text --tokens 50 --context 20 --json out")
+    assert result.exit_code == 0, result.output
+    record = json.loads((tmp_path / "out").read_text())
+    assert set(record["rows"][-1]) == {"text", "tokens", "perplexity"}
+    assert "2 of 2 layers are too large" in record["summary"]["refused"]
+    assert record["summary"]["layers in FP8"] == 0
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

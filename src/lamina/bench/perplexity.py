@@ -42,7 +42,10 @@ def losses(model: Any, tokens: list[int], cache_dtype: torch.dtype | None) -> tu
 
 
 def run(name: str, texts: Mapping[str, str], tokens: int, context: int, json: Path | None) -> None:
-    """Score the first ``tokens`` of each text, in pieces of ``context`` that start afresh."""
+    """Score the first ``tokens`` of each text, in pieces of ``context`` that start afresh.
+
+    A model that refuses the FP8 cache is scored on its own, and the summary has the reason.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = {key: tokenizer(text, verbose=False)["input_ids"] for key, text in texts.items()}
     if short := [key for key, found in ids.items() if len(found) < 3]:
@@ -50,26 +53,38 @@ def run(name: str, texts: Mapping[str, str], tokens: int, context: int, json: Pa
     device, dtype = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     model, both = hf.convert(model.to(device)), {}
+    refusal, layers = None, 0
     for key, found in ids.items():
         text, pairs = found[: tokens + 1], []
         for start in range(0, len(text) - 1, context):
             piece = text[start : start + context + 1]
-            in_fp8, layers = losses(model, piece, FP8)
-            pairs.append(torch.stack([losses(model, piece, None)[0], in_fp8]))
+            pair = [losses(model, piece, None)[0]]
+            try:
+                in_fp8, layers = losses(model, piece, FP8)
+                pair.append(in_fp8)
+            except ValueError as error:
+                if layers:  # a refusal depends on the model alone, so this is something else
+                    raise
+                refusal = str(error)
+            pairs.append(torch.stack(pair))
         both[key] = torch.cat(pairs, 1)
     both["all"] = torch.cat(list(both.values()), 1)
     rows = [{"text": key, **_figures(*pair)} for key, pair in both.items()]
     summary = {"dtype": dtype, "context": context, "layers in FP8": layers}
     summary["layers"] = model.config.get_text_config().num_hidden_layers
     summary["transformers"] = transformers.__version__
+    if refusal:
+        summary["refused"] = refusal
     report.publish(f"{name} with an FP8 cache", rows, json, summary)
 
 
-def _figures(plain: Tensor, in_fp8: Tensor) -> report.Row:
+def _figures(plain: Tensor, in_fp8: Tensor | None = None) -> report.Row:
+    row = {"tokens": len(plain), "perplexity": plain.mean().exp().item()}
+    if in_fp8 is None:
+        return row
     rises = in_fp8 - plain
     return {
-        "tokens": len(plain),
-        "perplexity": plain.mean().exp().item(),
+        **row,
         "with FP8": in_fp8.mean().exp().item(),
         "rise, %": 100 * rises.mean().expm1().item(),
         "standard error, %": 100 * rises.std().item() / len(rises) ** 0.5,
