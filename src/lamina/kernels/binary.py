@@ -130,8 +130,12 @@ def compile_ahead(
     tensors: Sequence[Any],
     kinds: Hashable,
     on_device: Callable[[], AbstractContextManager[Any]],
+    spare: bool = False,
 ) -> None:
-    """Have another thread put what :func:`bind` will need into Triton's cache."""
+    """Have another thread put what :func:`bind` will need into Triton's cache.
+
+    If the launch is ``spare``, all others come first.
+    """
     compile_queue.prepare()  # while the driver's first use runs a C compiler
     key, launcher = _identify(spec, len(tensors), kinds)[0], driver.active.launcher_cls
 
@@ -147,7 +151,7 @@ def compile_ahead(
             launcher(compiled.src, compiled.metadata)  # Triton 3.6 builds this with a C compiler
 
     if key not in _binaries:  # kernels with descriptors take ten times as long as the others
-        compile_queue.add(key, bool(spec.maps), work)
+        compile_queue.add(key, bool(spec.maps), work, spare)
 
 
 def _load(key: Hashable, spec: KernelSpec, tensors: Sequence[Any]) -> _Binary:
