@@ -113,7 +113,12 @@ def test_the_decoding_kernel(build, kernel_device, name, in_fp8, monkeypatch):
     with te.quantized_model_init(in_fp8):
         ours = hf.convert(build(name, num_hidden_layers=1).to(kernel_device, torch.float16))
     rows, linear = Counter(), skinny.skinny_linear
-    monkeypatch.setattr(skinny, "skinny_linear", lambda *a: rows.update([len(a[0])]) or linear(*a))
+
+    def counted(x, *rest):
+        rows.update([] if x.is_meta else [len(x)])  # a dry run is no call
+        return linear(x, *rest)
+
+    monkeypatch.setattr(skinny, "skinny_linear", counted)
     prompts = [[5, 6, 7], [8]]
     outputs = hf.generate(ours, prompts, [2, 3])
     monkeypatch.undo()

@@ -20,6 +20,7 @@ _SWITCHES = {
 }
 _VARIABLES = tuple(dict.fromkeys(_SWITCHES.values()))
 _LOGGER = logging.getLogger("DotProductAttention")
+_SILENT = logging.Logger("silent", logging.CRITICAL)
 
 
 def switched_off() -> str:
@@ -50,9 +51,15 @@ def ranked(problem: AttentionProblem, sizes: Sizes, major: int) -> tuple[str, ..
     return ("hopper", *middle, "reference")
 
 
-def choose(problem: AttentionProblem, sizes: Sizes, names: Iterable[str], ask: Objections) -> str:
+def choose(
+    problem: AttentionProblem,
+    sizes: Sizes,
+    names: Iterable[str],
+    ask: Objections,
+    quiet: bool = False,
+) -> str:
     """The first of ``names`` that takes the problem. Later ones are not asked."""
-    logger = _logger()
+    logger = _SILENT if quiet else _logger()
     logger.debug("Running with %s, %s", problem, sizes)
     refusals = []
     for name in [problem.forced] if problem.forced else names:

@@ -27,7 +27,7 @@ from lamina.pytorch.module.linear import Linear
 from lamina.pytorch.quantization.delayed.state import amax_to_record, gradient_scales
 from lamina.pytorch.quantization.recompute import active_key, begin_call
 from lamina.pytorch.runtime.device import DTYPE_NAMES
-from lamina.pytorch.runtime.dry_run import DRY_RUN
+from lamina.pytorch.runtime.dry_run import DRY_RUN, by_length
 from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.offloading import saves_little
 from lamina.pytorch.runtime.operator import Operator, Tensors, is_traced
@@ -68,6 +68,7 @@ class _Known(NamedTuple):
 
 
 _PLANS: dict[tuple[Any, ...], _Known] = {}
+_shared_plan = lru_cache(maxsize=256)(LayerPlan)
 
 
 def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Tensor | None:
@@ -95,8 +96,9 @@ def run_small(layer: Any, x: Tensor, call: Call, checked: Checked | None) -> Ten
         return None
     modules = qkv, proj, mlp
     options, parameters = zip(*[module._operands() for module in modules], strict=True)
-    most, small = _most_elements(options, MOST_BYTES // x.element_size()), DRY_RUN.small
-    if small is False or (1 if small else x.numel()) > most:
+    most = _most_elements(options, MOST_BYTES // x.element_size())
+    large = x.numel() > most
+    if by_length("layer", large, most < 1, True) if DRY_RUN.device else large:
         return None
     tables = () if call.rotary_pos_emb is None else rope_tables(call.rotary_pos_emb)
     heads = attention._heads, attention._groups
@@ -169,7 +171,7 @@ def _plan(
     norms = [qkv.plan.norm, parts[2].plan.norm, *compress((split.q_norm, split.k_norm), normed)]
     pads = problem.q_format == "thd" and min(norm.eps for norm in norms) >= _LEAST_EPS
     pads = pads and (stays_zero or not any(recipes))
-    plan = LayerPlan(qkv.plan, proj.plan, parts[2].plan, attends, tuple(starts), pads)
+    plan = _shared_plan(qkv.plan, proj.plan, parts[2].plan, attends, tuple(starts), pads)
     return _Known(plan, [part.passed for part in parts])
 
 

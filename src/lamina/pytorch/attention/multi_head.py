@@ -16,6 +16,7 @@ from lamina.pytorch.attention.plan import Plan
 from lamina.pytorch.attention.qk_norm import fused_operands, make_qk_norm
 from lamina.pytorch.attention.rope import check_table, locate, rotate_heads
 from lamina.pytorch.fused.heads import NO_TABLES, NO_WEIGHTS, Split, split_heads
+from lamina.pytorch.module.dry_layer import compile_layer
 from lamina.pytorch.module.fusion import can_fuse
 from lamina.pytorch.module.layernorm_linear import LayerNormLinear
 from lamina.pytorch.module.linear import Linear
@@ -24,6 +25,7 @@ from lamina.pytorch.module.parameters import Initializer
 from lamina.pytorch.module.tensor_parallel import group_size, overlap_flags
 from lamina.pytorch.runtime.device import DeviceLike, resolve
 from lamina.pytorch.runtime.inputs import autocast_dtype, check_input
+from lamina.pytorch.runtime.operator import is_traced
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
 Rotary = Tensor | tuple[Tensor, Tensor] | None
@@ -283,11 +285,22 @@ class MultiheadAttention(torch.nn.Module):
         call = Call(core, encoder_output, is_first_microbatch, rotary_pos_emb, *longest)
         layer = (self.layer_number or 1) if self.attention_type == "self" else None
         with watch(inference_params, layer):
-            context, normed, _ = self._attend(hidden_states, call, self._check(hidden_states, call))
+            checked = self._check(hidden_states, call)
+            # How the projection casts its gradient depends on whether a length attends in FP8.
+            fp8 = checked.plan is not None and checked.plan.problem.fp8
+            if fp8 and inference_params is None and not is_traced(hidden_states):
+                compile_layer(self, MultiheadAttention._rehearse, hidden_states, call)
+            context, normed, _ = self._attend(hidden_states, call, checked)
             projected = self.proj(context, is_first_microbatch=is_first_microbatch)
         if not self.return_layernorm_output:
             return projected
         return (*projected, normed) if self.return_bias else (projected, normed)
+
+    def _rehearse(self, x: Tensor, call: Call) -> Tensor:
+        """What a dry run does in place of :meth:`forward`."""
+        context = self._attend(x, call, self._check(x, call))[0]
+        projected = self.proj(context, is_first_microbatch=call.is_first_microbatch)
+        return projected[0] if self.return_bias else projected
 
     def _check(self, x: Tensor, call: Call, dtype: torch.dtype | None = None) -> Checked:
         """Raise for bad arguments before anything runs, so that no FP8 state changes.

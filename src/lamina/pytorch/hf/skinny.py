@@ -13,11 +13,15 @@ from lamina.pytorch.quantization.recompute import may_be_replayed
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.quantization.tensor import QuantizedTensor
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
+from lamina.pytorch.runtime.dry_run import dry_run, for_other_lengths, wants_dry_run
 from lamina.pytorch.runtime.inputs import autocast_dtype
 from lamina.pytorch.runtime.operator import is_traced
 
 _MOST_PLAIN_ROWS, _MOST_ROWS_OF_PIECES = 32, 128
 """Beyond these, a 16-bit weight is left to cuBLASLt, which takes a launch for each piece."""
+_HEIGHTS = 1, 16, 32, 64, 128, MOST_ROWS
+"""One number of rows for each tile that the kernels have."""
+_seen: set[tuple[Any, ...]] = set()
 
 
 def takes(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], norm: Any = None) -> bool:
@@ -33,11 +37,15 @@ def takes(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], norm: Any = 
         return False
     stored = [weight for weight in weights if isinstance(weight, QuantizedTensor)]
     if not stored:
-        tuned = len(weights) > 1 and capabilities(x.device).capability == (9, 0)
-        return x.numel() <= (_MOST_ROWS_OF_PIECES if tuned else _MOST_PLAIN_ROWS) * x.shape[-1]
+        return x.numel() <= _most_plain_rows(x, weights) * x.shape[-1]
     formats = {weight._format for weight in stored}
     alike = len(stored) == len(weights) and len(formats) == 1
     return alike and not formats.pop().blocked and not capabilities(x.device).no_fp8
+
+
+def _most_plain_rows(x: Tensor, weights: Sequence[Any]) -> int:
+    tuned = len(weights) > 1 and capabilities(x.device).capability == (9, 0)
+    return _MOST_ROWS_OF_PIECES if tuned else _MOST_PLAIN_ROWS
 
 
 def multiply(
@@ -57,12 +65,27 @@ def multiply(
         x = norm(x)
     shape = *x.shape[:-1], problem.out_features
     late = addend is not None and (addend.dtype != x.dtype or addend.shape != shape)
-    output = skinny_linear(
+    call = (
         x.reshape(-1, x.shape[-1]),
         problem,
         [w._operand if isinstance(w, QuantizedTensor) else Operand(w) for w in weights],
         gamma,
         () if biases[0] is None else biases,
         None if addend is None or late else addend.reshape(-1, shape[-1]),
-    ).view(shape)
+    )
+    if (key := (problem, x.shape[-1], x.dtype, type(weights[0]))) not in _seen and wants_dry_run(x):
+        _seen.add(key)
+        dry_run(x.device, _at_every_height, *call)
+    output = skinny_linear(*call).view(shape)
     return output if addend is None or not late else addend + output
+
+
+def _at_every_height(x: Tensor, problem: SkinnyProblem, weights: list[Operand], *rest: Any) -> None:
+    """A dry run of ``skinny_linear``, and then of the other numbers of rows that it may get."""
+    skinny_linear(x, problem, weights, *rest)
+    gamma, biases, addend = rest
+    most = _most_plain_rows(x, weights) if weights[0].scale is None else MOST_ROWS
+    with for_other_lengths():
+        for rows in filter(most.__ge__, _HEIGHTS):
+            term = None if addend is None else addend.new_empty(rows, addend.shape[1])
+            skinny_linear(x.new_empty(rows, x.shape[1]), problem, weights, gamma, biases, term)

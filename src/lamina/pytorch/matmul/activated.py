@@ -22,6 +22,7 @@ from lamina.pytorch.matmul.epilogues import (
 from lamina.pytorch.quantization.quantizer import Quantizer
 from lamina.pytorch.quantization.storage import QuantizedStorage
 from lamina.pytorch.runtime.device import capabilities, runs_kernels
+from lamina.pytorch.runtime.dry_run import DRY_RUN, by_length
 from lamina.pytorch.runtime.self_check import require_near, self_check
 
 _TOLERANCE = 0.05
@@ -74,7 +75,10 @@ def _suits(x: Product, width: int, transposed: bool = False) -> bool:
     if not runs_kernels(a) or x.dtype.itemsize != 2:
         return False
     facts = capabilities(a.device)
-    if not epilogue_pays(x.shape, a.shape[1], width, facts.processors):
+    pays = epilogue_pays(x.shape, a.shape[1], width, facts.processors)
+    if DRY_RUN.device:  # beside a long enough call, the multiprocessors are as good as none
+        pays = by_length("epilogue", pays, False, epilogue_pays(x.shape, a.shape[1], width, 0))
+    if not pays:
         return False
     aligned = not (a.data_ptr() | b.data_ptr() | a.shape[1] * a.itemsize) & 15
     return aligned and a.is_contiguous() and b.is_contiguous() and facts.capability == (9, 0)

@@ -18,7 +18,7 @@ from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
 def is_usable(a: Operand, b: Operand) -> bool:
     """Whether the GPU multiplies such operands, and has been seen to do it right."""
     facts = capabilities(a.data.device)
-    if facts.capability < (10, 0) or facts.no_fp8 or len(a.data) % 128:
+    if facts.capability < (10, 0) or facts.no_fp8 or len(a.data) % 128 or a.data.is_meta:
         return False
     return _passes(a.data.device, a.data.dtype, b.data.dtype, (1, a.block[1]))
 

@@ -11,6 +11,7 @@ from lamina.pytorch.matmul.routes import ROUTES
 from lamina.pytorch.quantization.registry import quantizer_of
 from lamina.pytorch.quantization.storage import Operand
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities, runs_kernels
+from lamina.pytorch.runtime.dry_run import for_other_lengths
 from lamina.pytorch.runtime.launch import launch, new_buffer
 from lamina.pytorch.runtime.replay import allocate
 
@@ -42,12 +43,13 @@ def matmul(
     x = a.data
     if x.dtype is torch.int8 and not isinstance(x, FakeTensor) and x.shape[1] >= _INT32_DEPTH:
         return _without_overflow(x, b.data, shape, out)
-    if not x.is_cuda or isinstance(x, FakeTensor) or x.dtype is torch.float64:
+    on_gpu = x.is_cuda or (x.is_meta and runs_kernels(x))  # the latter in a dry run
+    if not on_gpu or isinstance(x, FakeTensor) or x.dtype is torch.float64:
         return reference.matmul(a, b, shape, dtype, bias, addend, out)
     device, k = x.device, x.shape[1]
     if not k or 0 in shape:
         return _finish(x.new_zeros(shape, dtype=dtype), shape, dtype, bias, addend, out)
-    if torch._C._cuda_getDevice() != device.index:
+    if (index := device.index) is not None and torch._C._cuda_getDevice() != index:
         with torch.cuda.device(device):
             options = {"bias": bias, "addend": addend, "out": out}
             return matmul(a, b, shape, dtype, **options, fast_accumulation=fast_accumulation)
@@ -65,10 +67,13 @@ def matmul(
     if k > DEEPEST and a.block == PER_TENSOR:
         product = _in_slices(a, b, padded, fast_accumulation)
         return _finish(product, shape, dtype, bias, addend, out)
+    wide = dtype if bias is None and addend is None else torch.float32
     # cuBLASLt has no float32 bias for FP8 operands.
     if padded == shape and (bias is None or dtype is not torch.float32):
+        if index is None and a.block != PER_TENSOR:
+            with for_other_lengths():  # whose rows are padded
+                _finish(x.new_empty(shape, dtype=wide), shape, dtype, bias, addend, out)
         return _multiply(a, b, shape, dtype, bias, addend, out, fast_accumulation)
-    wide = dtype if bias is None and addend is None else torch.float32
     product = _multiply(a, b, padded, wide, None, None, None, fast_accumulation)
     return _finish(product, shape, dtype, bias, addend, out)
 
@@ -97,8 +102,10 @@ def _multiply(
     fast_accumulation: bool,
 ) -> torch.Tensor:
     x, weight = a.data, b.data
+    if (index := x.get_device()) < 0:  # a dry run
+        return x.new_empty(shape, dtype=dtype) if out is None else out
     route = ROUTES.find(
-        x.get_device(),
+        index,
         shape,
         x.shape[1],
         (x.dtype, a.block, x.stride()),

@@ -4,7 +4,6 @@ import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import product
 from typing import Any
 
 import torch
@@ -12,14 +11,11 @@ from torch import Tensor
 from torch.nn.modules import module as torch_module
 
 from lamina.pytorch.linear.call import LinearState
-from lamina.pytorch.runtime.autocast_state import SETTINGS, THREAD, Region
-from lamina.pytorch.runtime.dry_run import DRY_RUN, dry_run, meta_like, wants_dry_run
+from lamina.pytorch.runtime.autocast_state import THREAD, Region
+from lamina.pytorch.runtime.dry_run import dry_run, meta_like, wants_dry_run
 from lamina.pytorch.runtime.inputs import autocast_dtype
 
 _seen: set[tuple[Any, ...]] = set()
-_LENGTHS = (0, None), (1 << 16, True), (1, False)
-"""The multiprocessors, and whether the input is small. Routes compare a call's tiles with those,
-so these find the kernels of this call, of shorter ones and of longer ones."""
 
 
 def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments: Any) -> None:
@@ -28,15 +24,11 @@ def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments:
     That is on a copy of the layer and in a thread of its own, so no state of the caller's changes.
     """
     caller = THREAD.state
-    key = layer.hidden_size, caller.region.key, torch.is_grad_enabled()
+    key = layer.hidden_size, caller.region.key, torch.is_grad_enabled(), run
     if key in _seen or not wants_dry_run(x):
         return
     _seen.add(key)
     dtype, trains = autocast_dtype(x), torch.is_grad_enabled()
-
-    backends = [caller.backend]
-    if not caller.backend and SETTINGS[key[1]].precision.attention:
-        backends += "fp8", "hopper"  # the length decides between them
 
     def both_passes(*blanks: Any) -> None:
         with torch.set_grad_enabled(trains), torch.autocast("cuda", dtype, dtype is not None):
@@ -44,14 +36,12 @@ def compile_layer(layer: Any, run: Callable[..., Tensor], x: Tensor, *arguments:
         if output.requires_grad:
             output.backward(torch.empty_like(output))
 
-    def at_every_length() -> None:
-        THREAD.state.region = Region(key[1], False, None)
-        for backend, length in product(backends, _LENGTHS):
-            THREAD.state.backend, (DRY_RUN.processors, DRY_RUN.small) = backend, length
-            dry_run(x.device, both_passes, x, *arguments)
+    def in_thread() -> None:
+        THREAD.state.region, THREAD.state.backend = Region(key[1], False, None), caller.backend
+        dry_run(x.device, both_passes, x, *arguments)
 
     if all(map(_runs_no_user_code, layer.modules())):
-        thread = threading.Thread(target=at_every_length)
+        thread = threading.Thread(target=in_thread)
         thread.start()
         thread.join()
 

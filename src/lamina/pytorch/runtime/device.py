@@ -39,8 +39,7 @@ def capabilities(device: torch.device) -> Capabilities:
 
 def _look_up(device: torch.device) -> Capabilities:
     if device.type == "meta":
-        facts = capabilities(DRY_RUN.device) if DRY_RUN.device else Capabilities()
-        return facts._replace(processors=DRY_RUN.processors or facts.processors)
+        return capabilities(DRY_RUN.device) if DRY_RUN.device else Capabilities()
     return KNOWN.setdefault(device, _inspect(device))
 
 

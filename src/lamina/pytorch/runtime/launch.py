@@ -73,7 +73,8 @@ def _compile(spec: KernelSpec, tensors: Sequence[Any], _: torch.device) -> None:
     from lamina.kernels.binary import compile_ahead
 
     device: Any = DRY_RUN.device
-    compile_ahead(spec, tensors, _pointers(tensors, device)[1], partial(torch.cuda.device, device))
+    kinds, on_device = _pointers(tensors, device)[1], partial(torch.cuda.device, device)
+    compile_ahead(spec, tensors, kinds, on_device, DRY_RUN.spare)
 
 
 def _pointers(tensors: Sequence[Any], device: torch.device) -> tuple[list[Any], tuple[Any, ...]]:

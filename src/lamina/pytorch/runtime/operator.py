@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lamina.pytorch.runtime.dry_run import dry_run, wants_dry_run
+from lamina.pytorch.runtime.dry_run import DRY_RUN, dry_run, wants_dry_run
 from lamina.pytorch.runtime.replay import plainly, replayed
 
 Tensors = Sequence[Any]
@@ -37,6 +37,8 @@ _SCHEMA_TYPES = {
 _MARKER = torch.int16
 _ORDINARY = frozenset({type(None), torch.Tensor, torch.nn.Parameter})
 _MOST_DRY_RUNS = 64
+_seen: dict["Operator", set[tuple[Any, ...]]] = {}
+"""The options and needs that have had their dry run."""
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _saved_tensors = vars(torch._C._FunctionBase)["saved_tensors"].__get__
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -93,7 +95,8 @@ class Operator:
       nothing else: never a view of an argument. Outputs are never inputs when traced.
     - The bodies also run on fake tensors, unless ``fakes`` replaces them for that. Real and fake
       results agree in shapes and strides, and in which of them are arguments.
-    - The first call on a GPU with each ``options`` is preceded by a dry run of both bodies.
+    - The first call on a GPU with each ``options`` is preceded by a dry run of both bodies. A
+      body whose kernels depend on the length says so through ``dry_run.by_length``.
     - ``torch.autocast`` is off inside the bodies. The first input is always present.
 
     A subclass extends :meth:`forward` and :meth:`backward` with what must happen at every call.
@@ -114,7 +117,7 @@ class Operator:
         fakes: tuple[Forward, Backward] | None = None,
         replays: bool = True,
     ) -> None:
-        seen: set[tuple[Any, ...]] = set()
+        seen = _seen[self] = set()
 
         def both(options: Any, needs: Sequence[bool], inputs: Tensors) -> None:
             results, saved = forward(options, inputs, needs, None)
@@ -128,6 +131,8 @@ class Operator:
             if is_new and wants_dry_run(inputs[0]):
                 seen.add((options, needs))
                 dry_run(inputs[0].device, partial(both, options, needs), inputs)
+            elif is_new and DRY_RUN.device:  # that of a whole layer serves as this operator's
+                DRY_RUN.on_success.append(partial(seen.add, (options, needs)))
             results, saved = forward(options, inputs, needs, local)
             return *results, *saved
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lamina.common.attention_problem import AttentionProblem, Sizes, row_strides
 from lamina.kernels.attention.hopper import calls
+from lamina.kernels.attention.hopper.passes import add_shares_spec
 from lamina.kernels.spec import round_up
 from lamina.pytorch.attention.backends.comparison import compare
 from lamina.pytorch.attention.backends.protocol import (
@@ -16,6 +17,7 @@ from lamina.pytorch.attention.backends.protocol import (
     like_q,
 )
 from lamina.pytorch.runtime.device import DTYPE_NAMES, capabilities
+from lamina.pytorch.runtime.dry_run import DRY_RUN, for_other_lengths
 from lamina.pytorch.runtime.launch import launch
 from lamina.pytorch.runtime.self_check import self_check
 
@@ -61,6 +63,9 @@ def backward(
     dq, dk, dv, dbias = calls.backward(
         launch, problem, sizes, processors, readable, out, lse, dout, bias_type, sums
     )
+    if DRY_RUN.device and problem.heads > problem.kv_heads:  # some lengths split each group
+        with for_other_lengths():
+            launch(add_shares_spec(dk.shape, problem.dtype, problem.heads, problem.v_size), dk, dv)
     if dq.dtype is not dk.dtype:
         dq = Sums(like_q(problem, dq))
     bias = inputs.bias

@@ -9,11 +9,20 @@ from lamina.planning import attention_choice
 from lamina.pytorch.attention import backends
 from lamina.pytorch.attention.backends.protocol import Backend
 from lamina.pytorch.runtime.device import Capabilities, capabilities
+from lamina.pytorch.runtime.dry_run import DRY_RUN, by_length
+
+_LONG = 1 << 16
+"""If FP8 attention is not the faster one at this length, it never is."""
 
 
 def select(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> Backend:
     """The fastest back end that takes the call. Equal arguments give the same one."""
-    return _select(problem, sizes, device, capabilities(device))
+    facts = capabilities(device)
+    backend = _select(problem, sizes, device, facts)
+    if problem.fp8 and DRY_RUN.device:
+        ends = [_select(problem, Sizes(1, rows, rows), device, facts) for rows in (1, _LONG)]
+        return by_length("attention", backend, *ends)
+    return backend
 
 
 def explain(problem: AttentionProblem, sizes: Sizes, device: torch.device) -> str:
@@ -53,4 +62,4 @@ def _select(
 ) -> Backend:
     ask = partial(objections, problem, sizes, device)
     names = _ranked(problem, sizes, facts)
-    return backends.load(attention_choice.choose(problem, sizes, names, ask))
+    return backends.load(attention_choice.choose(problem, sizes, names, ask, bool(DRY_RUN.device)))
