@@ -57,7 +57,7 @@ def measure(workload: str, peers: Sequence[str], seconds: float) -> list[report.
     steps = {f"{p} {s}": training_step(workload, p, s) for s in scalings for p in peers}
     for step in 4 * list(steps.values()):  # the first few compile, and make what lasts
         step()
-    times = timing.interleaved(steps, seconds=seconds)
+    times = timing.interleaved(steps, 5, seconds)
     peaks = {name: timing.peak_mib(step) for name, step in steps.items()}  # with replay at work
     rows = []
     for scaling in scalings:

@@ -14,7 +14,8 @@ def interleaved(
 ) -> dict[str, float]:
     """Milliseconds per call of each step: the median over ``rounds`` turns of about ``seconds``.
 
-    The order reverses every round, so that a drift in clocks or temperature favours nobody.
+    The order reverses every round, so that a drift in clocks or temperature favours nobody. One
+    more round goes first and does not count: the clocks dip for a moment in a load's first second.
     ``count`` fixes the calls in a turn, which ranks that talk to each other must agree on.
     """
     for step in steps.values():
@@ -23,10 +24,10 @@ def interleaved(
         name: count or max(2, round(seconds * 1e3 / _turn(step, 2))) for name, step in steps.items()
     }
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(rounds):
+    for number in range(-1, rounds):
         for name in reversed(list(steps)) if number % 2 else steps:
             times[name].append(_turn(steps[name], calls[name]))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return {name: statistics.median(turns[1:]) for name, turns in times.items()}
 
 
 def graphed(step: Step, calls: int = 1) -> Step:
