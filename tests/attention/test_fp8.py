@@ -23,8 +23,9 @@ KINDS = {
     "holes": Scenario("sbhd", "padding_causal", torch.float16, heads=(6, 1), padding="holes"),
 }
 # One rounding errs by 2.7% in E4M3 and by 5.3% in E5M2, and errors add up in squares. The output
-# and dV have four of the first kind behind them; dQ and dK have five, and one of the second.
-BOUNDS = {"out": 0.06, "dv": 0.06, "dq": 0.09, "dk": 0.09}
+# and dV have two of the first kind behind them; dQ and dK have three, and one of the second. The
+# scores add under 2%.
+BOUNDS = {"out": 0.045, "dv": 0.045, "dq": 0.085, "dk": 0.085}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.hopper])])
@@ -87,7 +88,9 @@ def with_one_scale_a_tensor(q, k, v, dout):
     return oracle.causal_sequences(*map(qdq, (q, k, v)), qdq(dout, torch.float8_e5m2), [0])
 
 
-@pytest.mark.parametrize("outliers", ["spikes", "channels", "other_channels", "offset"])
+@pytest.mark.parametrize(
+    "outliers", ["spikes", "channels", "other_channels", "offset", "tokens", "sharp"]
+)
 def test_outliers_cost_less_than_with_one_scale_a_tensor(outliers, device):
     q, k, _, _ = tensors = sample(device)
     for seed, t in enumerate((q, k)):
@@ -101,11 +104,27 @@ def test_outliers_cost_less_than_with_one_scale_a_tensor(outliers, device):
             t[..., 5::64] *= 6
         elif outliers == "other_channels":
             t[..., 5 + seed :: 64] *= 16
+        elif outliers == "tokens":
+            t[:, 20 + seed :: 100] *= 10
+        elif outliers == "sharp":
+            t *= 3
     if outliers == "offset":
         k[..., 3::16] += 20
     ours = errors(both_ways(attention(), *tensors), *tensors)
     floor = errors(with_one_scale_a_tensor(*tensors), *tensors)
     assert all(a < b for a, b in zip(ours, floor, strict=True)), (ours, floor)
+
+
+@pytest.mark.parametrize("gain", [3, 30, 1000])
+def test_a_huge_key_costs_its_neighbours_no_precision(gain, device):
+    """It is the last, which the mask hides from all the queries that count."""
+    q, k, v, dout = tensors = sample(device, 120)
+    k[:, -1] *= gain
+    dout[:, -1] = 0
+    results = both_ways(attention(), *tensors)
+    exact = oracle.causal_sequences(q, k, v, dout, [0])
+    for name, found, wanted in zip(("out", "dq", "dk", "dv"), results, exact, strict=True):
+        assert error(found[:, :-1], wanted[:, :-1]) < BOUNDS[name], name
 
 
 def test_magnitudes_do_not_matter(device):

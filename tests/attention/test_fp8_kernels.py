@@ -1,6 +1,7 @@
 """What is particular to the FP8 kernels: the copies' bytes, long schedules and compiling once."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -31,6 +32,7 @@ def packed(lengths, device, size=128, dtype=torch.bfloat16):
     q, k, v = (torch.randn(sum(lengths), n, size, device=device).to(dtype) for n in (4, 2, 2))
     k[..., 7] += 9
     k[..., 8] *= 4
+    k[500::700] *= 8  # a block with such a key has a step for each
     return AttentionInputs(q, k, v, cu_q=cu, cu_kv=cu, starts_q=cu, starts_kv=cu)
 
 
@@ -66,6 +68,7 @@ def test_every_copy_holds_the_emulated_values(kernel_device, size, keeps):
         PACKED._replace(qk_size=size, v_size=size),
         packed((0, 140), kernel_device, size),
     )
+    inputs.k[100, 1] *= 20  # so that its block cannot share a step
     given = {}
 
     def spy(spec, *tensors):
@@ -94,13 +97,15 @@ def test_every_copy_holds_the_emulated_values(kernel_device, size, keeps):
         assert not x[:, :128].any() and not x[:, 268:].any()
         return x[None, :, 128:268] * unit.repeat_interleave(len(x) // 2, 0)
 
-    assert (
-        error(rows(forward["q"], units[0]) / torch.tensor(0.1 / 0.6931471806).frexp()[0], batch.q)
-        < 2e-3
-    )
-    assert error(rows(forward["k"], units[1]), batch.k) < 2e-3
-    for name in "qk":
-        assert torch.equal(rows(forward[name], units[0]), rows(backward[name], units[0]))
+    q, k = (forward[name] * forward[f"{name}_steps"][:, None] for name in "qk")
+    assert error(rows(q, math.log(2) / problem.scale / units[1]), batch.q) < 2e-3
+    assert error(rows(k, units[1]), batch.k) < 2e-3
+    assert (forward["k_steps"].view(2, 3, 128)[:, 1:, 0] > 0).tolist() == [
+        [True] * 2,
+        [False, True],
+    ]
+    for name in ("q", "q_steps", "k", "k_steps"):
+        assert torch.equal(forward[name], backward[name])
     assert torch.equal(rows(forward["v"], units[2], 128), batch.v)
     assert torch.equal(rows(backward["v"], units[2]), batch.v)
     assert error(rows(backward["k_transposed"], units[1], 64, (2, 1)), batch.plain_k) < 2e-3

@@ -148,18 +148,20 @@ def test_the_check_passes_right_results_and_no_others(factor, monkeypatch):
 
 
 @pytest.mark.parametrize("place", ["interpreter"])
+@pytest.mark.parametrize("outlier", [1, 16])
 @pytest.mark.slow
-def test_the_casts_have_the_bits_of_the_kernels_and_of_pytorch(place, monkeypatch):
+def test_the_casts_have_the_bits_of_the_kernels_and_of_pytorch(place, outlier, monkeypatch):
     problem, given = PACKED._replace(heads=2, kv_heads=1, qk_size=64, v_size=64), {}
     q, k, v = (noise(n, 1, 80, heads, 64, dtype="bfloat16") for n, heads in enumerate((2, 1, 1)))
     k[..., 7] += 9
     k[..., 8] *= 8
+    k[:, 9, :, 10:] *= outlier
     spans = Spans(np.int32([[70]]), np.int32([[6]]))
     inputs = AttentionInputs((q, k, v), q_spans=spans, kv_spans=spans)
 
     def bind(spec, refs, ordinal):  # the interpreter does not run the main kernel
         def keep(stream, pointers):
-            for name, ref, at in zip(spec.kernel.arg_names, refs, pointers[:4], strict=False):
+            for name, ref, at in zip(spec.kernel.arg_names, refs, pointers[:6], strict=False):
                 given[name] = as_float64(interpreted._tensor(at, ref.dtype, *ref.shape))
 
         return keep if spec.maps else interpreted._kernel(spec, refs, ordinal)
@@ -176,12 +178,15 @@ def test_the_casts_have_the_bits_of_the_kernels_and_of_pytorch(place, monkeypatc
     given["v"] = given["v"].reshape(64, 8, 4, 2, 2).transpose(1, 3, 2, 4, 0)
     tensors = (torch.tensor(as_float64(x[:, 6:76])).float().transpose(1, 2) for x in (q, k, v))
     batch = Fp8Batch(problem, protocol.AttentionInputs(*tensors), None)
-    batch.q *= np.frexp(problem.scale * np.log2(np.e))[0]
+    mantissa, exponent = np.frexp(problem.scale * np.log2(np.e))
+    batch.q, power = batch.q * mantissa, 2.0**exponent
     np.testing.assert_array_equal(units, given["records"][0, :3])
+    assert (given["k_steps"][0] < 0) == (outlier > 1)
+    given["q"] *= given["q_steps"][:, None] / (units[0] * units[1] * power)
+    given["k"] *= given["k_steps"][:, None]
     for name, copy, unit in zip("qkv", copies, units, strict=True):
         np.testing.assert_array_equal(copy, given[name].reshape(-1, 128, 64)[:, :70])
-        in_pytorch = (getattr(batch, name)[0] / unit).to(torch.float8_e4m3fn)
-        np.testing.assert_array_equal(copy, as_float64(in_pytorch))
+        np.testing.assert_allclose(copy, as_float64(getattr(batch, name)[0] / unit), rtol=3e-7)
 
 
 @pytest.mark.compiles

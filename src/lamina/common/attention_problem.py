@@ -19,6 +19,10 @@ from lamina.common.dropout import Rate
 QKV_FORMATS = ("sbhd", "bshd", "thd")
 FP8_RECORD = 512
 """The float32 numbers that FP8 attention keeps for backward, for each sequence and key head."""
+INT8_LEAST_STEP = 2.0**-24
+"""Of a row of its 8-bit integers. float16, through which the row goes, has no smaller number."""
+INT8_SPREAD = 6
+"""A block of its keys shares a step if each then reaches 127 over this, and so beats E4M3."""
 
 
 class AttentionProblem(NamedTuple):

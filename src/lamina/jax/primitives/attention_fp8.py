@@ -12,7 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lamina.common.attention_problem import FP8_RECORD, AttentionProblem
+from lamina.common.attention_problem import (
+    FP8_RECORD,
+    INT8_LEAST_STEP,
+    INT8_SPREAD,
+    AttentionProblem,
+)
 from lamina.jax.primitives.attention_inputs import AttentionInputs, unpacked
 from lamina.jax.primitives.reference import widen
 from lamina.jax.primitives.sequences import Spans, Tokens, hidden_pairs
@@ -63,7 +68,7 @@ class _Side:
 
 
 class Casts:
-    """One call's q, k and v as FP8 numbers, which their sequence's units turn into values.
+    """One call's q, k and v as 8-bit numbers, which their sequence's units turn into values.
 
     The numbers are finite, so a unit that is NaN spoils its own sequence and no other.
     """
@@ -85,7 +90,10 @@ class Casts:
         q, k = q / queries.spread(self.q_unit), k / keys.spread(self.k_unit)
         mantissa = math.frexp(problem.scale * math.log2(math.e))[0]
         self.plain_q, self.plain_k = _rounded(q), _rounded(k)
-        self.q, self.k = _rounded(_rotated(q * q_gain) * mantissa), _rounded(_rotated(k * k_gain))
+        q, k = _rotated(q * q_gain), _rotated(k * k_gain)
+        q_steps = _step_for(abs(q).max(4, keepdims=True) * mantissa, 1)
+        k_steps = jax.vmap(_key_steps)(abs(k).max(4, keepdims=True), keys.tokens.position)
+        self.q, self.k = _in_steps(q, q_steps / mantissa) * q_steps, _in_steps(k, k_steps) * k_steps
         self.v = _rounded(v / keys.spread(self.v_unit))
         self.hidden = hidden_pairs(problem, queries.tokens, keys.tokens)[:, None]
         self.score_unit = self.q_unit * self.k_unit * (problem.scale / mantissa)
@@ -199,9 +207,27 @@ def _rotated(x: Array) -> Array:
     i, j = np.indices((64, 64))
     odd = np.unpackbits((i & (j ^ (i >> 1))).astype(np.uint8)[..., None], -1).sum(-1) % 2
     runs = _rounded(x, jnp.float16).reshape(*x.shape[:4], -1, 64)
-    return _product("...i,ij->...j", runs, np.where(odd, -1, 1).astype(x.dtype) / 8).reshape(
-        x.shape
-    )
+    matrix = np.where(odd, -1, 1).astype(x.dtype) / 8
+    return _product("...i,ij->...j", runs, matrix).reshape(x.shape)
+
+
+def _step_for(largest: Array, bits: int) -> Array:
+    lost = (1 << 24 - bits) - 1
+    least = jnp.maximum(largest.astype(jnp.float32) * (1 / 127), INT8_LEAST_STEP)
+    return ((least.view(jnp.int32) + lost) & ~lost).view(jnp.float32).astype(largest.dtype)
+
+
+def _key_steps(sizes: Array, positions: Array) -> Array:
+    """For one row: a step for each block whose keys are alike in size, and else for each key."""
+    blocks = (positions % _BLOCK == 0).cumsum()
+    largest = jax.ops.segment_max(sizes, blocks, len(blocks) + 1)[blocks]
+    least = jax.ops.segment_min(jnp.where(sizes > 0, sizes, jnp.inf), blocks, len(blocks) + 1)
+    common = _step_for(largest, 3)
+    return jnp.where(least[blocks] * INT8_SPREAD >= common * 127, common, _step_for(sizes, 3))
+
+
+def _in_steps(x: Array, steps: Array) -> Array:
+    return jnp.round(x * (1 / steps))
 
 
 def _rounded(x: Array, dtype: Any = jnp.float8_e4m3fn) -> Array:

@@ -17,7 +17,6 @@ from lamina.kernels.attention.fp8.backward_feed import (
     KEYS_LEFT,
     LOW,
     PLACE,
-    SCALE,
     STAGES,
     Keys,
     Queries,
@@ -138,12 +137,7 @@ def _hide(scores: gl.tensor, low: gl.tensor, high: gl.tensor, keys_left: gl.tens
 
 @jit
 def _step(
-    shared: Shared,
-    dq_target: Value,
-    state: Value,
-    scale: gl.tensor,
-    step: gl.tensor,
-    GROUP: gl.constexpr,
+    shared: Shared, dq_target: Value, state: Value, step: gl.tensor, GROUP: gl.constexpr
 ) -> Value:
     dk, dv, turn, slot = state
     SIZE: gl.constexpr = dk.shape[1]
@@ -157,8 +151,12 @@ def _step(
     low = read_note(shared.notes, notes + LOW) + GROUP * 64
     high = read_note(shared.notes, notes + HIGH) + GROUP * 64
     keys_left = read_note(shared.notes, notes + KEYS_LEFT) - GROUP * 64
-    scores = _hide(warpgroup_mma_wait(1, deps=[scoring]), low, high, keys_left)
-    p = gl.exp2(scores * scale - queries.lse.index(stage).load(BY_QUERY)[None, :])
+    key_steps = shared.keys.steps.index(GROUP).load(gl.SliceLayout(1, BY_QUERY.parent))
+    scores = warpgroup_mma_wait(1, deps=[scoring]).to(gl.float32) * key_steps[:, None]
+    scores = (
+        _hide(scores, low, high, keys_left) * queries.steps.index(stage).load(BY_QUERY)[None, :]
+    )
+    p = gl.exp2(scores - queries.lse.index(stage).load(BY_QUERY)[None, :])
     dp, p = warpgroup_mma_wait(0, deps=[weighing, p])
     ds = p * (dp * (DS_GAIN / TOP) - queries.delta.index(stage).load(BY_QUERY)[None, :])
     p, ds = to_words(as_factor(p, SIZE), "e4m3"), to_words(as_factor(ds, SIZE), "e5m2")
@@ -166,7 +164,7 @@ def _step(
     # Once the other warpgroup has stored its last dS, it has also finished reading this slot.
     await_turn(shared.ds_full, turn - 1)
     _share_ds(shared, ds, slot, GROUP)
-    p, ds = from_words(p, k.dtype), from_words(ds, gl.float8e5)
+    p, ds = from_words(p, v.dtype), from_words(ds, gl.float8e5)
     summing_dq = _start_dq(shared, slot, GROUP)
     q = queries.q_transposed.index(stage).permute((1, 0))
     summing_dk = warpgroup_mma(ds, q, dk, is_async=True)
@@ -250,13 +248,10 @@ def _differentiate(
         dk = gl.zeros([64, SIZE], gl.float32, product_layout(SIZE))
         dv = gl.zeros([64, SIZE], gl.float32, product_layout(SIZE))
         await_turn(shared.keys_full, number)
-        scale = read_float(shared.notes, tile_notes(number) + SCALE)
         for first in range(0, steps, run):
             dk, dv = gl.zeros_like(dk), gl.zeros_like(dv)
             for step in range(first, gl.minimum(first + run, steps)):
-                dk, dv, turn, slot = _step(
-                    shared, targets[0], (dk, dv, turn, slot), scale, step, GROUP
-                )
+                dk, dv, turn, slot = _step(shared, targets[0], (dk, dv, turn, slot), step, GROUP)
             dk = _end_run(dk, parked, first == 0, first + run >= steps, 2 * GROUP)
             dv = _end_run(dv, parked, first == 0, first + run >= steps, 2 * GROUP + 1)
         _finish(shared, targets, (dk, dv, turn, slot), number, GROUP)
@@ -270,12 +265,14 @@ _VARYING = ["q_starts", "kv_starts", "q_places", "kv_places", "batch_step", "row
 @jit(do_not_specialize=[*Walk._fields, *_VARYING, "run", "members", "triangular"])
 def fp8_attention_backward(
     q: Value,
+    q_steps: Value,
     dout: Value,
     q_transposed: Value,
     dout_transposed: Value,
     lse: Value,
     delta: Value,
     k: Value,
+    k_steps: Value,
     v: Value,
     k_transposed: Value,
     records: gl.tensor,
@@ -289,7 +286,6 @@ def fp8_attention_backward(
     parked: gl.tensor,
     run: gl.tensor,
     scale: gl.tensor,
-    power: gl.tensor,
     q_places: gl.tensor,
     kv_places: gl.tensor,
     members: gl.tensor,
@@ -327,11 +323,17 @@ def fp8_attention_backward(
     shared = Shared(
         allocate_board(),
         allocate_notes(64),
-        Keys(allocate_boxes(k, 1), allocate_boxes(v, 1), allocate_boxes(k_transposed, 2)),
+        Keys(
+            allocate_boxes(k, 1),
+            allocate_boxes(k_steps, 2),
+            allocate_boxes(v, 1),
+            allocate_boxes(k_transposed, 2),
+        ),
         allocate_barriers(1, 1),
         allocate_barriers(1, 2),
         Queries(
             allocate_boxes(q, STAGES),
+            allocate_boxes(q_steps, STAGES),
             allocate_boxes(dout, STAGES),
             allocate_boxes(q_transposed, STAGES),
             allocate_boxes(dout_transposed, STAGES),
@@ -346,9 +348,9 @@ def fp8_attention_backward(
     )
     fence_async_shared()
     targets = (dq, dk, dv, lanes, batch_step, row_step)
-    keys = Keys(k, v, k_transposed)
-    queries = Queries(q, dout, q_transposed, dout_transposed, lse, delta)
-    numbers = (scale, power, q_places, kv_places, members, triangular)
+    keys = Keys(k, k_steps, v, k_transposed)
+    queries = Queries(q, q_steps, dout, q_transposed, dout_transposed, lse, delta)
+    numbers = (scale, q_places, kv_places, members, triangular)
     gl.warp_specialize(
         [
             (_differentiate, (shared, targets, parked, run, members, gl.constexpr(0))),

@@ -37,12 +37,13 @@ def _cast(
         launch(raise_spec(keys, k.stride(), K.value), k, records, *kv_offsets)
         launch(raise_spec(keys, v.stride(), V.value), v, records, *kv_offsets)
     spec = keys_spec(keys, k.stride(), v.stride(), *wanted)
-    k, v_transposed, v, k_transposed = launch(spec, k, v, records, *kv_offsets)
+    k, k_steps, v_transposed, v, k_transposed = launch(spec, k, v, records, *kv_offsets)
     if measures:
         launch(raise_spec(queries, q.stride(), Q.value), q, records, *q_offsets)
     spec = queries_spec(queries, q.stride(), problem.scale, *wanted)
-    q, lse, q_transposed, shifts = launch(spec, q, records, *q_offsets)
-    return (q, k, v_transposed, lse), (q, q_transposed, shifts, k, v, k_transposed)
+    q, q_steps, lse, q_transposed, shifts = launch(spec, q, records, *q_offsets)
+    kept = q, q_steps, q_transposed, shifts, k, k_steps, v, k_transposed
+    return (q, q_steps, k, k_steps, v_transposed, lse), kept
 
 
 def forward(
@@ -58,9 +59,9 @@ def forward(
     spec = survey_spec(*tokens_of(problem, sizes), inputs.q.stride(), inputs.k.stride())
     offsets = inputs.cu_q, inputs.starts_q, inputs.cu_kv, inputs.starts_kv
     records, counter = launch(spec, inputs.q, inputs.k, *offsets)
-    (q, k, v, lse), copies = _cast(launch, problem, sizes, inputs, records, True, keeps)
+    (*factors, lse), copies = _cast(launch, problem, sizes, inputs, records, True, keeps)
     plan = launch(planner, inputs.cu_q, None, inputs.cu_kv, None)[0] if planner else None
-    (out,) = launch(main, q, k, v, records, inputs.starts_q, inputs.starts_kv, plan, counter, lse)
+    (out,) = launch(main, *factors, records, inputs.starts_q, inputs.starts_kv, plan, counter, lse)
     if planner:
         shape = (sizes.batch, sizes.q_rows, problem.heads, problem.v_size)
         launch(clear_spec(problem.q_format, *shape), out, None, lse, inputs.cu_q, inputs.starts_q)
@@ -80,7 +81,7 @@ def _differentiate(
     (out, lse, kept, *copies), queries = results, tokens_of(problem, sizes)[0]
     planner, main = backward_specs(problem, sizes, processors)
     records, counter = launch(copy_spec(kept.shape[0]), kept)
-    q, q_transposed, shifts, *of_keys = (
+    q, q_steps, q_transposed, shifts, *of_keys = (
         copies or _cast(launch, problem, sizes, inputs, records, False, True)[1]
     )
     offsets = inputs.cu_q, inputs.starts_q
@@ -90,7 +91,7 @@ def _differentiate(
         spec, dout, out, lse, shifts, records, *offsets
     )
     plan = launch(planner, inputs.cu_kv, None, inputs.cu_q, None)[0] if planner else None
-    factors = q, dout, q_transposed, dout_transposed, lse, delta, *of_keys
+    factors = q, q_steps, dout, q_transposed, dout_transposed, lse, delta, *of_keys
     starts = inputs.starts_q, inputs.starts_kv
     dk, dv, _ = launch(main, *factors, records, *starts, plan, counter, sums)
     return sums, records, dk, dv

@@ -1,4 +1,4 @@
-"""The passes that write FP8 copies, and the one that decodes dQ.
+"""The passes that write the 8-bit copies, and the one that decodes dQ.
 
 FP8 products want both factors contiguous along the sum, so some copies are transposed: in chunks of
 tokens, each ``[size, chunk]``. Within each 16, tokens are in the order in which a warpgroup's
@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 
 from lamina.common.attention_problem import row_strides
+from lamina.kernels.attention.fp8.integers import in_steps, key_steps, rotate, step_for
 from lamina.kernels.attention.fp8.units import (
     BLOCK,
     CENTRE,
     DOUT,
     K_BALANCE,
+    LEAST_UNIT,
     Q_BALANCE,
     RECORD,
     ROWS,
@@ -32,6 +34,7 @@ from lamina.kernels.attention.fp8.units import (
     find_part,
     in_lse,
     load_part,
+    moved,
 )
 from lamina.kernels.spec import Buffer, KernelSpec, cached_spec
 
@@ -44,19 +47,6 @@ STEP_ELEMENTS = tl.constexpr(8192)
 _E4M3 = "float8_e4m3fn"
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOG2_TOP = tl.constexpr(math.log2(TOP.value))
-
-
-@triton.jit
-def _parity(bits: tl.tensor) -> tl.tensor:
-    return (0x6996 >> ((bits ^ (bits >> 4)) & 15)) & 1
-
-
-@triton.jit
-def _rotated(x: tl.tensor) -> tl.tensor:
-    """Each 64 channels times a Hadamard matrix. Mixed signs keep a constant row spread out too."""
-    i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    matrix = tl.where(_parity(i & (j ^ (i >> 1))) == 0, 0.125, -0.125).to(tl.float16)
-    return tl.dot(x.to(tl.float16).reshape(x.numel // 64, 64), matrix).reshape(x.shape)
 
 
 @triton.jit
@@ -98,12 +88,14 @@ def _cast_queries(
     cu: tl.tensor,
     starts: tl.tensor,
     rotated: tl.tensor,
+    steps: tl.tensor,
     lse: tl.tensor,
     transposed: tl.tensor,
     shifts: tl.tensor,
     strides: tl.tuple,
     scale: tl.tensor,
     mantissa: tl.tensor,
+    power: tl.tensor,
     sequences: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
@@ -122,32 +114,62 @@ def _cast_queries(
         if transposed is not None:
             tl.store(shifts + part.place + i, shift)
             _store_transposed(transposed, x * gain, part, STEP_ELEMENTS // SIZE)
-        mixed = _rotated(x * (gain * balance)) * mantissa
-        tl.store(rotated + _at(part, SIZE), mixed.to(rotated.dtype.element_ty))
+        mixed = rotate(x * (gain * balance))
+        step = step_for(tl.max(tl.abs(mixed), 1) * mantissa, 1)
+        tl.store(rotated + _at(part, SIZE), in_steps(mixed, step / mantissa))
+        step *= _unit(records, part, Q) * _unit(records, part, K) * power
+        # Zero would spoil the -inf of a hidden score.
+        tl.store(steps + part.place + i, tl.where(step < LEAST_UNIT, LEAST_UNIT, step))
 
 
-def split_scale(scale: float) -> tuple[float, float]:
-    """The scale in base 2, as a factor that goes into Q and a power of two that is exact later."""
-    mantissa, exponent = math.frexp(scale * _LOG2_E.value)
-    return mantissa, 2.0**exponent
+def _integers(tokens: Tokens) -> tuple[Buffer, Buffer]:
+    """A rotated copy and its steps."""
+    return Buffer((tokens.places, tokens.size), "int8"), Buffer((tokens.places,), "float32")
 
 
 @cached_spec
 def queries_spec(
     queries: Tokens, strides: tuple[int, ...], scale: float, forward: bool, backward: bool
 ) -> KernelSpec:
-    """Takes q, the records and the offsets, and gives the rotated copy.
+    """Takes q, the records and the offsets, and gives the rotated copy and its steps.
 
+    Those include both units and the scale, so they give scores in base 2.
     What centring the keys takes from each row's scores follows for ``forward``, laid out like
     ``lse``. For ``backward``, a transposed copy follows, and the same numbers laid out like a copy.
     """
     copy = Buffer((queries.places, queries.size), _E4M3)
     later = (copy, Buffer(copy.shape[:1], "float32")) if backward else (None, None)
-    outputs = copy, queries.lse if forward else None, *later
-    steps = row_strides(queries.layout, strides)
+    outputs = *_integers(queries), queries.lse if forward else None, *later
+    mantissa, exponent = math.frexp(scale * _LOG2_E.value)
+    numbers = {"scale": scale, "mantissa": mantissa, "power": 2.0**exponent}
     return queries.launch(
-        _cast_queries, outputs, strides=steps, scale=scale, mantissa=split_scale(scale)[0]
+        _cast_queries, outputs, strides=row_strides(queries.layout, strides), **numbers
     )
+
+
+@triton.jit
+def _write_keys(
+    k: tl.tensor,
+    strides: tl.tuple,
+    records: tl.tensor,
+    halves: tl.tuple,
+    rotated: tl.tensor,
+    steps: tl.tensor,
+    transposed: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    mixed: tl.tuple = ()
+    for half in tl.static_range(2):
+        part = halves[half]
+        x = centred(load_part(k, strides, part, SIZE), records, part)
+        x *= 1 / _unit(records, part, K)
+        if transposed is not None:
+            _store_transposed(transposed, x, part, 64, True)
+        mixed += (rotate(x * by_channel(records, part, K_BALANCE, SIZE)),)
+    found = key_steps(tl.max(tl.abs(mixed[0]), 1), tl.max(tl.abs(mixed[1]), 1))
+    for half in tl.static_range(2):
+        tl.store(rotated + _at(halves[half], SIZE), in_steps(mixed[half], found[half]))
+        tl.store(steps + halves[half].place + tl.arange(0, ROWS), found[half])
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -158,6 +180,7 @@ def _cast_keys(
     cu: tl.tensor,
     starts: tl.tensor,
     rotated: tl.tensor,
+    steps: tl.tensor,
     v_transposed: tl.tensor,
     values: tl.tensor,
     transposed: tl.tensor,
@@ -173,16 +196,18 @@ def _cast_keys(
 ) -> None:
     part = find_part(_reversed(), cu, starts, sequences, rows, blocks, heads, group)
     if part.live:
-        x, y = load_part(k, k_strides, part, SIZE), load_part(v, v_strides, part, SIZE)
-        x = centred(x, records, part) * (1 / _unit(records, part, K))
-        y *= 1 / _unit(records, part, V)
-        if v_transposed is not None:
-            _store_transposed(v_transposed, y * one, part, BLOCK)
-        if transposed is not None:
-            tl.store(values + _at(part, SIZE), y.to(values.dtype.element_ty))
-            _store_transposed(transposed, x, part, 64, True)
-        mixed = _rotated(x * by_channel(records, part, K_BALANCE, SIZE))
-        tl.store(rotated + _at(part, SIZE), mixed.to(rotated.dtype.element_ty))
+        # Of a block's two programs, one takes its keys and the other its values.
+        if part.place % BLOCK == 0:
+            halves = part, moved(part, ROWS)
+            _write_keys(k, k_strides, records, halves, rotated, steps, transposed, SIZE)
+        else:
+            for half in tl.static_range(2):
+                own = moved(part, -half * ROWS)
+                x = load_part(v, v_strides, own, SIZE) * (1 / _unit(records, own, V))
+                if v_transposed is not None:
+                    _store_transposed(v_transposed, x * one, own, BLOCK)
+                if values is not None:
+                    tl.store(values + _at(own, SIZE), x.to(values.dtype.element_ty))
 
 
 @cached_spec
@@ -195,13 +220,13 @@ def keys_spec(
 ) -> KernelSpec:
     """Takes k, v, the records and the offsets.
 
-    It gives rotated keys; for ``forward``, transposed values; and for ``backward``, values and
-    transposed keys.
+    It gives rotated keys and their steps; for ``forward``, transposed values; and for ``backward``,
+    values and transposed keys.
     """
     copy = Buffer((keys.places, keys.size), _E4M3)
     return keys.launch(
         _cast_keys,
-        tuple(copy if wanted else None for wanted in (True, forward, backward, backward)),
+        (*_integers(keys), *(copy if wanted else None for wanted in (forward, backward, backward))),
         one=1.0,
         k_strides=row_strides(keys.layout, k_strides),
         v_strides=row_strides(keys.layout, v_strides),

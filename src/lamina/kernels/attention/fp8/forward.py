@@ -19,13 +19,13 @@ from lamina.kernels.attention.fp8.operands import (
     pass_lead,
     product_layout,
     read_float,
-    score_scale,
     start_product,
     take_lead,
     to_words,
 )
 from lamina.kernels.attention.fp8.units import BLOCK, RECORD, V
 from lamina.kernels.attention.hopper.memory import (
+    NOTES,
     allocate_barriers,
     allocate_notes,
     allocate_tiles,
@@ -53,6 +53,7 @@ from lamina.kernels.attention.hopper.shim import (
     gl,
     jit,
     mbarrier,
+    reinterpret,
     tma_load,
     tma_store_wait,
     warpgroup_mma_wait,
@@ -63,7 +64,7 @@ _LN_2 = gl.constexpr(0.6931471805599453)
 # A finite first maximum keeps a row that has seen only hidden keys free of NaN.
 _LOWEST = gl.constexpr(-3e38)
 # Notes on each tile.
-_SCALE, _V_UNIT, _BATCH, _END = map(gl.constexpr, range(4))
+_V_UNIT, _BATCH, _END = map(gl.constexpr, range(3))
 # Four partial sums a row, one in each thread that holds a part of it.
 _PARTS = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -80,9 +81,11 @@ class _Shared(NamedTuple):
     board: Board
     notes: Value
     q: Value
+    q_steps: Value
     q_full: Value
     q_free: Value
     k: Value
+    k_steps: Value
     v: Value
     full: Value
     free: Value
@@ -98,23 +101,27 @@ def _notes_of(number: gl.tensor) -> gl.tensor:
 def _feed(
     arguments: Value, walk: Walk, tile: Tile, number: gl.tensor, turn: gl.tensor, second: gl.tensor
 ) -> gl.tensor:
-    shared, q, k, v, records, q_starts, kv_starts, power, q_places, kv_places = arguments
+    shared, maps, records, q_starts, kv_starts, q_places, kv_places = arguments
+    q, q_steps, k, k_steps, v = maps
     blocks, head = blocks_of(tile, BLOCK), tile.lane // walk.share
     batch, end, q_end = find_end(q_starts, tile.batch, tile.own_end, walk.own_rows)
     first = find_end(kv_starts, tile.batch, tile.other_end, walk.other_rows)[2]
     first += head * kv_places + blocks.row
     record = records + ((tile.batch * walk.lanes + tile.lane) // walk.share).to(gl.int64) * RECORD
-    notes = as_note(score_scale(record, power)), as_note(gl.load(record + V)), batch, end
+    notes = as_note(gl.load(record + V)), batch, end
     await_turn(shared.q_free, number - 2)
     write_notes(shared.notes, _notes_of(number), notes)
-    full = shared.q_full.index(number & 1)
-    mbarrier.expect(full, q.block_type.nbytes)
-    tma_load(q, [tile.lane * q_places + q_end + tile.own_row, 0], full, shared.q.index(number & 1))
+    full, place = shared.q_full.index(number & 1), tile.lane * q_places + q_end + tile.own_row
+    mbarrier.expect(full, q.block_type.nbytes + 2 * q_steps.block_type.nbytes)
+    tma_load(q, [place, 0], full, shared.q.index(number & 1))
+    for half in gl.static_range(2):
+        tma_load(q_steps, [place + 64 * half], full, shared.q_steps.index((number & 1) * 2 + half))
     for block in range(blocks.total):
         await_turn(shared.free, turn - _STAGES)
         slot = turn & (_STAGES - 1)
         full = shared.full.index(slot)
-        mbarrier.expect(full, 2 * k.block_type.nbytes)
+        mbarrier.expect(full, 2 * k.block_type.nbytes + k_steps.block_type.nbytes)
+        tma_load(k_steps, [first + block * BLOCK], full, shared.k_steps.index(slot))
         tma_load(k, [first + block * BLOCK, 0], full, shared.k.index(slot))
         tma_load(v, [(first // BLOCK + block) * v.block_shape[0], 0], full, shared.v.index(slot))
         turn += 1
@@ -127,11 +134,12 @@ def _schedule(plan: gl.tensor, counter: gl.tensor, walk: Walk, arguments: Value)
 
 
 @jit
-def _next_tile(shared: _Shared, number: gl.tensor, turn: gl.tensor) -> Value:
-    """A tile's blocks and scale, once its queries and first keys are there."""
+def _next_tile(shared: _Shared, number: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr) -> Value:
+    """A tile's blocks and its rows' steps, once its queries and first keys are there."""
     blocks = blocks_of(await_tile(shared.board, number), BLOCK)
     await_turn(shared.q_full, number, blocks.total > 0)
-    scale = read_float(shared.notes, _notes_of(number) + _SCALE)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, product_layout(BLOCK))
+    scale = shared.q_steps.index((number & 1) * 2 + GROUP).load(BY_ROW)
     await_turn(shared.full, turn, blocks.total > 0)
     return blocks, scale
 
@@ -140,6 +148,19 @@ def _next_tile(shared: _Shared, number: gl.tensor, turn: gl.tensor) -> Value:
 def _score(shared: _Shared, number: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr) -> Value:
     q = shared.q.index(number & 1).slice(GROUP * 64, 64)
     return start_product(q, shared.k.index(turn & (_STAGES - 1)))
+
+
+@jit
+def _await_scores(
+    shared: _Shared, scoring: Value, turn: gl.tensor, scale: gl.tensor, PENDING: gl.constexpr
+) -> Value:
+    """The products in float32, and the exact factor that makes each row of them scores."""
+    steps = shared.k_steps.index(turn & (_STAGES - 1))
+    common = read_float(reinterpret(steps, gl.int32, [BLOCK, 1], NOTES), 0)
+    scores = warpgroup_mma_wait(PENDING, deps=[scoring]).to(gl.float32)
+    if common < 0:  # each key has a step of its own
+        scores *= steps.load(gl.SliceLayout(0, scores.type.layout))[None, :]
+    return scores, scale * gl.where(common < 0, 1.0, common)
 
 
 @jit
@@ -160,7 +181,8 @@ def _level(scores: gl.tensor, top: gl.tensor, scale: gl.tensor) -> Value:
 
     It is never so far below the maximum that the running sums could overflow.
     """
-    largest = gl.max(scores, 1) * scale
+    parts = gl.max(scores.reshape([64, BLOCK // 8, 8]), 1)  # four chains that do not wait
+    largest = _by_row(gl.max(parts, 1), scores) * scale
     top = gl.maximum(top, largest)
     return top, gl.maximum(largest, top - 24) - 8
 
@@ -193,13 +215,14 @@ def _step(
         from_words(p, shared.v.dtype), shared.v.index((turn - 1) & (_STAGES - 1))
     )
     pass_lead(GROUP)
-    scores = _hide(warpgroup_mma_wait(1, deps=[scoring]), blocks, block, GROUP)
+    scores, scale = _await_scores(shared, scoring, turn, scale, 1)
+    scores = _hide(scores, blocks, block, GROUP)
     top, level = _level(scores, top, scale)
     # This barrier has already passed. Its loop stops ptxas from moving the next wait any higher.
     await_turn(shared.full, turn - 1)
     product, level = warpgroup_mma_wait(0, deps=[summing, level])
     end_turn(shared.free, turn - 1)
-    p, parts = _encode(gl.exp2(scores * scale - level[:, None]), acc.shape[1])
+    p, parts = _encode(gl.exp2(scores * scale[:, None] - level[:, None]), acc.shape[1])
     acc = acc * _by_row(fade, acc)[:, None] + product
     return acc, p, top, level, parts
 
@@ -237,12 +260,12 @@ def _finish(
 def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
     SIZE: gl.constexpr = shared.out.shape[2]
     number, turn = gl.to_tensor(0), gl.to_tensor(0)
-    blocks, scale = _next_tile(shared, number, turn)
-    scores = warpgroup_mma_wait(0, deps=[_score(shared, number, turn, GROUP)])
+    blocks, scale = _next_tile(shared, number, turn, GROUP)
+    scores, first_scale = _await_scores(shared, _score(shared, number, turn, GROUP), turn, scale, 0)
     lowest = gl.full([64], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
     scores = _hide(scores, blocks, 0, GROUP)
-    top, level = _level(scores, lowest, scale)
-    p, parts = _encode(gl.exp2(scores * scale - level[:, None]), SIZE)
+    top, level = _level(scores, lowest, first_scale)
+    p, parts = _encode(gl.exp2(scores * first_scale[:, None] - level[:, None]), SIZE)
     if GROUP == 1:
         pass_lead(GROUP)
     while blocks.total > 0:
@@ -259,7 +282,7 @@ def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
         end_turn(shared.q_free, number)
         # After the last tile, this step scores stale buffers, and the scores go unused.
         number, turn = number + 1, turn + 1
-        blocks, scale = _next_tile(shared, number, turn)
+        blocks, scale = _next_tile(shared, number, turn, GROUP)
         acc, p, top, new_level, new_parts = _step(
             shared, blocks, 0, (p, acc, fade, lowest, scale), number, turn, GROUP
         )
@@ -271,7 +294,9 @@ def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
 @jit(do_not_specialize=[*Walk._fields, "q_starts", "kv_starts", "q_places", "kv_places"])
 def fp8_attention_forward(
     q: Value,
+    q_steps: Value,
     k: Value,
+    k_steps: Value,
     v: Value,
     records: gl.tensor,
     q_starts: gl.tensor,
@@ -280,7 +305,6 @@ def fp8_attention_forward(
     counter: gl.tensor,
     lse: gl.tensor,
     out: Value,
-    power: gl.tensor,
     q_places: gl.tensor,
     kv_places: gl.tensor,
     sequences: gl.tensor,
@@ -311,16 +335,18 @@ def fp8_attention_forward(
         allocate_board(),
         allocate_notes(16),
         allocate_boxes(q, 2),
+        allocate_boxes(q_steps, 4),
         allocate_barriers(2, 1),
         allocate_barriers(2, 2),
         allocate_boxes(k, _STAGES),
+        allocate_boxes(k_steps, _STAGES),
         allocate_boxes(v, _STAGES),
         allocate_barriers(_STAGES, 1),
         allocate_barriers(_STAGES, 2),
         allocate_tiles(out.dtype, 2, 64, q.block_shape[1]),
     )
     fence_async_shared()
-    results = (out, lse, lanes, own_rows)
+    results, maps = (out, lse, lanes, own_rows), (q, q_steps, k, k_steps, v)
     gl.warp_specialize(
         [
             (_attend, (shared, results, gl.constexpr(0))),
@@ -331,7 +357,7 @@ def fp8_attention_forward(
                     plan,
                     counter,
                     walk,
-                    (shared, q, k, v, records, q_starts, kv_starts, power, q_places, kv_places),
+                    (shared, maps, records, q_starts, kv_starts, q_places, kv_places),
                 ),
             ),
         ],

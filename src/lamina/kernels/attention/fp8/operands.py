@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lamina.kernels.attention.fp8.units import BLOCK, LEAST_UNIT, K, Q
+from lamina.kernels.attention.fp8.units import BLOCK
 from lamina.kernels.attention.hopper.memory import read_note
 from lamina.kernels.attention.hopper.schedule import Tile
 from lamina.kernels.attention.hopper.shim import (
@@ -45,7 +45,8 @@ def product_layout(columns: int) -> object:
 def start_product(a: Value, b: Value) -> Value:
     """Start multiplying ``a``, which has 64 rows, by the transpose of ``b``."""
     COLUMNS: gl.constexpr = b.shape[0]
-    unused = gl.zeros([64, COLUMNS], gl.float32, product_layout(COLUMNS))
+    SUMS: gl.constexpr = gl.int32 if b.dtype == gl.int8 else gl.float32
+    unused = gl.zeros([64, COLUMNS], SUMS, product_layout(COLUMNS))
     return warpgroup_mma(a, b.permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
@@ -120,13 +121,6 @@ def find_end(starts: gl.tensor, n: gl.tensor, length: gl.tensor, rows: gl.tensor
         batch, start = n * 0, gl.minimum(gl.maximum(gl.load(starts + n), 0), rows - length)
         first = start // BLOCK + n
     return batch, start + length, first * BLOCK + length
-
-
-@jit
-def score_scale(record: gl.tensor, power: gl.tensor) -> gl.tensor:
-    """The power of two that turns products into scores in base 2. Zero would spoil -inf."""
-    scale = gl.load(record + Q) * gl.load(record + K) * power
-    return gl.where(scale < LEAST_UNIT, LEAST_UNIT, scale)
 
 
 @jit

@@ -4,7 +4,7 @@ from typing import Any
 
 from lamina.common.attention_problem import AttentionProblem, Sizes
 from lamina.kernels.attention.fp8.backward import fp8_attention_backward
-from lamina.kernels.attention.fp8.casts import STEP_ELEMENTS, split_scale
+from lamina.kernels.attention.fp8.casts import STEP_ELEMENTS
 from lamina.kernels.attention.fp8.forward import fp8_attention_forward
 from lamina.kernels.attention.fp8.operands import matrix_map, vector_map
 from lamina.kernels.attention.fp8.units import BLOCK, Tokens
@@ -51,7 +51,7 @@ def _launches(
 ) -> Launches:
     queries, keys = tokens_of(problem, sizes)
     places = {"q_places": queries.places // queries.heads, "kv_places": keys.places // keys.heads}
-    scalars = {**places, **walk._asdict(), **more, "power": split_scale(problem.scale)[1]}
+    scalars = {**places, **walk._asdict(), **more}
     tiles = walk.sequences * walk.lanes * ceil_div(walk.own_rows, BLOCK.value)
     main = KernelSpec(kernel, (min(processors, tiles), 1, 1), outputs, scalars, OPTIONS, maps)
     if not problem.padded:
@@ -71,7 +71,9 @@ def forward_specs(problem: AttentionProblem, sizes: Sizes, processors: int) -> L
     (queries, keys), out = tokens_of(problem, sizes), sides(problem, sizes)[0]
     maps = {
         "q": _plain(queries, BLOCK.value),
+        "q_steps": vector_map(queries.places, 64),
         "k": _plain(keys, BLOCK.value),
+        "k_steps": vector_map(keys.places, BLOCK.value),
         "v": _transposed(keys, BLOCK.value),
         "out": out.view(64),
     }
@@ -91,8 +93,9 @@ def backward_specs(problem: AttentionProblem, sizes: Sizes, processors: int) -> 
     maps = {
         **dict.fromkeys(("q", "dout"), _plain(queries, rows)),
         **dict.fromkeys(("q_transposed", "dout_transposed"), _transposed(queries, rows)),
-        **dict.fromkeys(("lse", "delta"), vector_map(queries.places, rows)),
+        **dict.fromkeys(("q_steps", "lse", "delta"), vector_map(queries.places, rows)),
         **dict.fromkeys(("k", "v"), _plain(keys, BLOCK.value)),
+        "k_steps": vector_map(keys.places, 64),
         "k_transposed": _transposed(keys, 64),
         "dq": matrix_map(queries.places * size, size, (64, 64), bits=16),
     }

@@ -120,6 +120,13 @@ def find_part(
 
 
 @triton.jit
+def moved(part: Part, rows: tl.constexpr) -> Part:
+    """The part so many rows further on, in the same block."""
+    row, count, place = part.row + rows, part.count - rows, part.place + rows
+    return Part(part.live, part.batch, part.head, row, count, place, part.owner)
+
+
+@triton.jit
 def load_part(x: tl.tensor, strides: tl.tuple, part: Part, SIZE: tl.constexpr) -> tl.tensor:
     """The part's rows in float32, with zeros after the sequence's end."""
     batch_stride, row_stride, head_stride = strides

@@ -19,6 +19,7 @@ from lamina.kernels.attention.hopper.shim import (
 from lamina.kernels.spec import TensorMap, cached_spec
 
 _EDGE = gl.constexpr(2**30)
+NOTES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @cached_spec
@@ -167,7 +168,7 @@ def write_out(target: Value, at: Value, buffer: Value, values: gl.tensor) -> Non
 @jit
 def allocate_notes(COUNT: gl.constexpr) -> Value:
     """Whole numbers in shared memory. Reading one when it is needed saves a register."""
-    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], NOTES)
 
 
 @jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lamina.common.attention_problem import AttentionProblem
+from lamina.common.attention_problem import INT8_LEAST_STEP, INT8_SPREAD, AttentionProblem
 from lamina.pytorch.attention.backends.dense_batch import DenseBatch
 from lamina.pytorch.attention.backends.protocol import AttentionInputs
 
@@ -34,8 +34,9 @@ class Fp8Batch(DenseBatch):
         )
         self.plain_q, self.plain_k = _rounded(q, q_unit), _rounded(k, k_unit)
         mantissa = math.frexp(problem.scale * _LOG2_E)[0]
-        self.q = _rounded(_rotated(q_even / q_unit) * mantissa, 1.0) * (q_unit / mantissa)
-        self.k = _rounded(_rotated(k_even / k_unit), 1.0) * k_unit
+        q, k = _rotated(q_even / q_unit), _rotated(k_even / k_unit)
+        q_steps = _step_for(q.abs().amax(3, True) * mantissa, 1) / mantissa
+        self.q, self.k = _in_steps(q, q_steps) * q_unit, _in_steps(k, _key_steps(k)) * k_unit
         self.v = _rounded(self.v, self.v_unit)
 
     def forward(self, top: Tensor | None) -> tuple[Tensor, Tensor, None]:
@@ -117,6 +118,23 @@ def _rotated(x: Tensor) -> Tensor:
     bits = index[:, None] & (index ^ (index[:, None] >> 1))
     signs = 1 - 2 * ((bits[..., None] >> index[:6]).sum(-1) & 1)
     return (x.half().to(x.dtype).unflatten(-1, (-1, 64)) @ (signs.to(x.dtype) / 8)).flatten(-2)
+
+
+def _step_for(largest: Tensor, bits: int) -> Tensor:
+    fraction, exponent = (largest * (1 / 127)).clamp(min=INT8_LEAST_STEP).frexp()
+    return (fraction * 2**bits).ceil().ldexp(exponent - bits)
+
+
+def _key_steps(k: Tensor) -> Tensor:
+    """One for each block whose keys are alike in size, and else one for each key."""
+    sizes = pad(k.abs().amax(3), (0, -k.shape[2] % _BLOCK)).unflatten(2, (-1, _BLOCK))
+    common = _step_for(sizes.amax(3, True), 3)
+    alike = sizes.where(sizes > 0, torch.inf).amin(3, True) * INT8_SPREAD >= common * 127
+    return common.where(alike, _step_for(sizes, 3)).flatten(2)[:, :, : k.shape[2], None]
+
+
+def _in_steps(x: Tensor, steps: Tensor) -> Tensor:
+    return (x * (1 / steps)).round() * steps
 
 
 def _rounded(x: Tensor, unit: Tensor | float, dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
