@@ -123,19 +123,23 @@ def decode(
 def attention(
     json: JsonPath = None,
     measure: Annotated[
-        Literal["speed", "memory", "batches"],
-        typer.Option(help="Speed, memory up to 131,072 tokens, or 1,000 random packed batches."),
+        Literal["speed", "memory", "batches", "error"],
+        typer.Option(
+            help="Speed, memory up to 131,072 tokens, 1,000 random packed batches, "
+            "or FP8 attention's error beside Transformer Engine's."
+        ),
     ] = "speed",
     seconds: Seconds = 0.4,
 ) -> None:
     """Attention's back ends beside cuDNN and FlashAttention-2."""
     require_gpu(json)
-    from lamina.bench import attention
+    from lamina.bench import attention, attention_error
 
     if measure == "speed":
         attention.speed(json, seconds)
     else:
-        {"memory": attention.memory, "batches": attention.batches}[measure](json)
+        others = {"memory": attention.memory, "batches": attention.batches}
+        (others | {"error": attention_error.run})[measure](json)
 
 
 @app.command()
@@ -256,7 +260,7 @@ def generate(
     rounds: Annotated[int, typer.Option(min=1, help="How often each model is timed.")] = 3,
     json: JsonPath = None,
 ) -> None:
-    """A Llama-3-8B shape with random weights, beside compiled transformers. Takes 30 GB."""
+    """A Llama-3-8B shape with random weights, beside compiled transformers. Takes 35 GB."""
     require_gpu(json)
     require_transformers()
     from lamina.bench.generate import contenders, measure
