@@ -222,7 +222,7 @@ def _key_steps(sizes: Array, positions: Array) -> Array:
     blocks = (positions % _BLOCK == 0).cumsum()
     largest = jax.ops.segment_max(sizes, blocks, len(blocks) + 1)[blocks]
     least = jax.ops.segment_min(jnp.where(sizes > 0, sizes, jnp.inf), blocks, len(blocks) + 1)
-    common = _step_for(largest, 3)
+    common = _step_for(largest, 1)
     return jnp.where(least[blocks] * INT8_SPREAD >= common * 127, common, _step_for(sizes, 3))
 
 

@@ -56,6 +56,7 @@ from lamina.kernels.attention.hopper.shim import (
     reinterpret,
     tma_load,
     tma_store_wait,
+    warpgroup_mma,
     warpgroup_mma_wait,
 )
 
@@ -63,6 +64,8 @@ _STAGES = gl.constexpr(4)
 _LN_2 = gl.constexpr(0.6931471805599453)
 # A finite first maximum keeps a row that has seen only hidden keys free of NaN.
 _LOWEST = gl.constexpr(-3e38)
+# An integer that is added to this number's bits adds as much to its value.
+_BASE = gl.constexpr(1.5 * 2**23)
 # Notes on each tile.
 _V_UNIT, _BATCH, _END = map(gl.constexpr, range(3))
 # Four partial sums a row, one in each thread that holds a part of it.
@@ -145,22 +148,35 @@ def _next_tile(shared: _Shared, number: gl.tensor, turn: gl.tensor, GROUP: gl.co
 
 
 @jit
-def _score(shared: _Shared, number: gl.tensor, turn: gl.tensor, GROUP: gl.constexpr) -> Value:
+def _bases() -> gl.tensor:
+    """The bits of ``_BASE``. Sums that start from them need no conversion to float32.
+
+    The step before sets them, while it waits for its exponentials.
+    """
+    zeros = gl.zeros([64, BLOCK], gl.int32, product_layout(BLOCK))
+    return gl.inline_asm_elementwise("mov.b32 $0, 0x4B400000;", "=r,r", [zeros], gl.int32, False, 1)
+
+
+@jit
+def _score(
+    shared: _Shared, number: gl.tensor, turn: gl.tensor, bases: gl.tensor, GROUP: gl.constexpr
+) -> Value:
     q = shared.q.index(number & 1).slice(GROUP * 64, 64)
-    return start_product(q, shared.k.index(turn & (_STAGES - 1)))
+    k = shared.k.index(turn & (_STAGES - 1)).permute((1, 0))
+    return warpgroup_mma(q, k, bases, is_async=True)
 
 
 @jit
 def _await_scores(
     shared: _Shared, scoring: Value, turn: gl.tensor, scale: gl.tensor, PENDING: gl.constexpr
 ) -> Value:
-    """The products in float32, and the exact factor that makes each row of them scores."""
+    """Products in float32, and the base and each row's factor that make them scores."""
     steps = shared.k_steps.index(turn & (_STAGES - 1))
     common = read_float(reinterpret(steps, gl.int32, [BLOCK, 1], NOTES), 0)
-    scores = warpgroup_mma_wait(PENDING, deps=[scoring]).to(gl.float32)
+    scores = warpgroup_mma_wait(PENDING, deps=[scoring]).to(gl.float32, bitcast=True)
     if common < 0:  # each key has a step of its own
-        scores *= steps.load(gl.SliceLayout(0, scores.type.layout))[None, :]
-    return scores, scale * gl.where(common < 0, 1.0, common)
+        scores = (scores - _BASE) * steps.load(gl.SliceLayout(0, scores.type.layout))[None, :]
+    return scores, gl.where(common < 0, 0.0, _BASE), scale * gl.where(common < 0, 1.0, common)
 
 
 @jit
@@ -176,15 +192,18 @@ def _hide(scores: gl.tensor, blocks: Blocks, block: gl.tensor, GROUP: gl.constex
 
 
 @jit
-def _level(scores: gl.tensor, top: gl.tensor, scale: gl.tensor) -> Value:
-    """The new maximum, and a level for weights of at most 256.
+def _level(scores: gl.tensor, top: gl.tensor, base: gl.tensor, scale: gl.tensor) -> Value:
+    """The new maximum, a level for weights of at most 256, and that with the scaled base.
 
-    It is never so far below the maximum that the running sums could overflow.
+    The level is never so far below the maximum that the running sums could overflow.
     """
     parts = gl.max(scores.reshape([64, BLOCK // 8, 8]), 1)  # four chains that do not wait
-    largest = _by_row(gl.max(parts, 1), scores) * scale
+    largest = (_by_row(gl.max(parts, 1), scores) - base) * scale
     top = gl.maximum(top, largest)
-    return top, gl.maximum(largest, top - 24) - 8
+    less = base * scale + gl.maximum(largest, top - 24)
+    CODE: gl.constexpr = "sub.rp.f32 $0, $1, 8.0;"  # a huge one must not be rounded down
+    less = gl.inline_asm_elementwise(CODE, "=f,f", [less], gl.float32, True, 1)
+    return top, less - base * scale, less
 
 
 @jit
@@ -207,24 +226,24 @@ def _step(
     GROUP: gl.constexpr,
 ) -> Value:
     """Weigh block ``turn``, and add the weights ``p`` of the block before, times its values."""
-    p, acc, fade, top, scale = state
+    p, acc, fade, top, scale, bases = state
     # The warpgroups take turns, so that one's products run during the other's softmax.
     take_lead(GROUP)
-    scoring = _score(shared, number, turn, GROUP)
+    scoring = _score(shared, number, turn, bases, GROUP)
     summing = start_product(
         from_words(p, shared.v.dtype), shared.v.index((turn - 1) & (_STAGES - 1))
     )
     pass_lead(GROUP)
-    scores, scale = _await_scores(shared, scoring, turn, scale, 1)
+    scores, base, scale = _await_scores(shared, scoring, turn, scale, 1)
     scores = _hide(scores, blocks, block, GROUP)
-    top, level = _level(scores, top, scale)
+    top, level, less = _level(scores, top, base, scale)
     # This barrier has already passed. Its loop stops ptxas from moving the next wait any higher.
     await_turn(shared.full, turn - 1)
-    product, level = warpgroup_mma_wait(0, deps=[summing, level])
+    product, less = warpgroup_mma_wait(0, deps=[summing, less])
     end_turn(shared.free, turn - 1)
-    p, parts = _encode(gl.exp2(scores * scale[:, None] - level[:, None]), acc.shape[1])
+    p, parts = _encode(gl.exp2(scores * scale[:, None] - less[:, None]), acc.shape[1])
     acc = acc * _by_row(fade, acc)[:, None] + product
-    return acc, p, top, level, parts
+    return acc, p, top, level, parts, _bases()
 
 
 @jit
@@ -261,21 +280,22 @@ def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
     SIZE: gl.constexpr = shared.out.shape[2]
     number, turn = gl.to_tensor(0), gl.to_tensor(0)
     blocks, scale = _next_tile(shared, number, turn, GROUP)
-    scores, first_scale = _await_scores(shared, _score(shared, number, turn, GROUP), turn, scale, 0)
+    scoring = _score(shared, number, turn, _bases(), GROUP)
+    scores, base, first_scale = _await_scores(shared, scoring, turn, scale, 0)
     lowest = gl.full([64], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
     scores = _hide(scores, blocks, 0, GROUP)
-    top, level = _level(scores, lowest, first_scale)
-    p, parts = _encode(gl.exp2(scores * first_scale[:, None] - level[:, None]), SIZE)
+    top, level, less = _level(scores, lowest, base, first_scale)
+    p, parts = _encode(gl.exp2(scores * first_scale[:, None] - less[:, None]), SIZE)
     if GROUP == 1:
         pass_lead(GROUP)
     while blocks.total > 0:
         acc = gl.zeros([64, SIZE], gl.float32, product_layout(SIZE))
-        fade = gl.zeros_like(level)
+        fade, bases = gl.zeros_like(level), _bases()
         for block in range(1, blocks.total):
             turn += 1
             await_turn(shared.full, turn)
-            acc, p, top, new_level, new_parts = _step(
-                shared, blocks, block, (p, acc, fade, top, scale), number, turn, GROUP
+            acc, p, top, new_level, new_parts, bases = _step(
+                shared, blocks, block, (p, acc, fade, top, scale, bases), number, turn, GROUP
             )
             fade = gl.exp2(level - new_level)
             level, parts = new_level, parts * _by_row(fade, parts)[:, None] + new_parts
@@ -283,8 +303,8 @@ def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
         # After the last tile, this step scores stale buffers, and the scores go unused.
         number, turn = number + 1, turn + 1
         blocks, scale = _next_tile(shared, number, turn, GROUP)
-        acc, p, top, new_level, new_parts = _step(
-            shared, blocks, 0, (p, acc, fade, lowest, scale), number, turn, GROUP
+        acc, p, top, new_level, new_parts, _ = _step(
+            shared, blocks, 0, (p, acc, fade, lowest, scale, bases), number, turn, GROUP
         )
         _finish(shared, results, number - 1, acc, level, parts, GROUP)
         level, parts = new_level, new_parts

@@ -1,7 +1,7 @@
 """Rows of queries and keys as 8-bit integers, each times a *step*.
 
-A product of two rows has at most 21 bits. A query's step has one significant bit and a key's three,
-so a score is exact in float32, and the same in forward and backward.
+A product of two rows has at most 21 bits. Steps are powers of two, or have three significant bits
+where a key has its own. So a score is exact in float32, and the same in forward and backward.
 """
 
 import triton
@@ -41,7 +41,7 @@ def key_steps(first: tl.tensor, second: tl.tensor) -> tl.tuple:
     each has its own, and a negative sign says so.
     """
     both = tl.join(first, second)
-    common = step_for(tl.max(both), 3)
+    common = step_for(tl.max(both), 1)
     alike = tl.min(tl.where(both > 0, both, float("inf"))) * _SPREAD >= common * 127
     first, second = -step_for(first, 3), -step_for(second, 3)
     return tl.where(alike, common, first), tl.where(alike, common, second)

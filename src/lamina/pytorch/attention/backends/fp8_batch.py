@@ -128,7 +128,7 @@ def _step_for(largest: Tensor, bits: int) -> Tensor:
 def _key_steps(k: Tensor) -> Tensor:
     """One for each block whose keys are alike in size, and else one for each key."""
     sizes = pad(k.abs().amax(3), (0, -k.shape[2] % _BLOCK)).unflatten(2, (-1, _BLOCK))
-    common = _step_for(sizes.amax(3, True), 3)
+    common = _step_for(sizes.amax(3, True), 1)
     alike = sizes.where(sizes > 0, torch.inf).amin(3, True) * INT8_SPREAD >= common * 127
     return common.where(alike, _step_for(sizes, 3)).flatten(2)[:, :, : k.shape[2], None]
 
