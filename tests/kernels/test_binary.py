@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -138,6 +139,23 @@ def test_kernels_named_ahead_compile_once_in_other_threads(gpu, monkeypatch, tmp
     for spec in specs:
         check(gpu, spec, *pointers)
     assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+def test_compiling_ahead_leaves_the_programs_warning_filters_alone(gpu, monkeypatch, tmp_path):
+    from triton.compiler.code_generator import CodeGenerator
+
+    visit, during, filters = CodeGenerator.visit_Expr, [], warnings.filters
+
+    def visiting(self, node):
+        during.append(warnings.filters)
+        return visit(self, node)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CodeGenerator, "visit_Expr", visiting)
+    spec, pointers = filling(17, 64), (Pointer(256), None, (1, 2))
+    gpu.binary.compile_ahead(spec, pointers, "alike", nullcontext)
+    check(gpu, spec, *pointers)
+    assert during and all(seen is filters for seen in during)
 
 
 def test_a_slow_kernels_launcher_is_built_while_it_compiles(gpu, monkeypatch, tmp_path):

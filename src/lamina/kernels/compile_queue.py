@@ -10,10 +10,12 @@ half of the threads are free, and no other one waits for it. Nothing starts once
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 
@@ -37,8 +39,13 @@ _hashing: list[Future[str]] = []
 def prepare() -> None:
     """Start on the hash of Triton's 400 MB of files, which every compilation needs first."""
     if not _hashing:
+        from triton.compiler import code_generator
         from triton.runtime.cache import triton_key
 
+        # Triton 3.6 swaps the process's warning filters at every node that it visits. From another
+        # thread, that loses the program's own filters and warnings.
+        quiet = {"catch_warnings": nullcontext, "simplefilter": lambda *_: None}
+        vars(code_generator)["warnings"] = SimpleNamespace(**vars(warnings) | quiet)
         _hashing.append(_COMPILERS.submit(triton_key))
 
 
