@@ -135,9 +135,9 @@ def test_magnitudes_do_not_matter(device):
         assert error(a.double() / 2.0**power, b) < 2e-3
 
 
-@pytest.mark.parametrize("gain", [0, 1e2, 1e6])
+@pytest.mark.parametrize("gain", [0, 1e2, 1e3, 2e3, 1e6])
 def test_scores_of_any_size_give_finite_results(gain, device):
-    q, k, v, dout = sample(device)
+    q, k, v, dout = sample(device, 1024 if device.type == "cuda" else 300)
     out, *grads = both_ways(attention(), q * gain, k * gain, v, dout)
     assert all(grad.isfinite().all() for grad in grads)
     assert out.abs().max() <= 1.07 * v.abs().max() and error(out[0, 0, :128], v[0, 0, 0]) < 0.04

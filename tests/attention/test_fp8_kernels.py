@@ -152,6 +152,18 @@ def test_a_full_gpu_repeats_its_results(size):
         assert error(dq, first[2]) < 3e-3
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("gain", [30, 1e3, 2e3, 1e6])
+def test_huge_scores_choose_the_keys_of_the_emulation(gain):
+    """Blocks with different steps round their levels differently."""
+    q, k, v = (torch.randn(1, 1024, n, 128, device=GPU) for n in (4, 2, 2))
+    inputs = AttentionInputs(*(x.bfloat16() for x in (q * gain, k * gain, v)))
+    found = fp8.forward(DENSE, inputs).out.float()
+    wanted = reference.forward(DENSE, inputs, Fp8Batch).out.float()
+    wrong = ~((found - wanted).norm(dim=3) < 0.05 * wanted.norm(dim=3))
+    assert found.isfinite().all() and wrong.float().mean() < 0.005  # a tie may round otherwise
+
+
 @pytest.mark.parametrize(
     ("problem", "sizes", "slower"),
     [

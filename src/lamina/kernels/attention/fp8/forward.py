@@ -203,7 +203,8 @@ def _level(scores: gl.tensor, top: gl.tensor, base: gl.tensor, scale: gl.tensor)
     less = base * scale + gl.maximum(largest, top - 24)
     CODE: gl.constexpr = "sub.rp.f32 $0, $1, 8.0;"  # a huge one must not be rounded down
     less = gl.inline_asm_elementwise(CODE, "=f,f", [less], gl.float32, True, 1)
-    return top, less - base * scale, less
+    # A level far below the maximum would lose too many bits there, and its weights are negligible.
+    return top, gl.where(largest < top - 24, top - 32, less - base * scale), less
 
 
 @jit
