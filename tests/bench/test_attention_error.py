@@ -7,7 +7,7 @@ from tests.attention.test_fp8 import BOUNDS
 
 
 def test_it_reports_the_errors_that_the_rounding_predicts(monkeypatch, tmp_path):
-    for name, value in {"LENGTH": 96, "SIZES": (64,), "SEEDS": 1, "_STEPS": 1}.items():
+    for name, value in {"LENGTH": 96, "SEEDS": 1, "_STEPS": 1}.items():
         monkeypatch.setattr(attention_error, name, value)
     monkeypatch.setattr(attention_error, "libraries", lambda: ["lamina"])
     attention_error.run(path := tmp_path / "error.json")

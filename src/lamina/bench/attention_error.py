@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib import import_module
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -14,7 +13,9 @@ from lamina.bench import report
 from lamina.bench.te import OURS, THEIRS, libraries
 from lamina.pytorch.runtime.device import resolve
 
-LENGTH, HEADS, SIZES, SEEDS = 4096, (8, 2), (64, 128), 4
+LENGTH, HEADS, SEEDS = 4096, (8, 2), 8
+SIZE = 128
+"""The peer has no FP8 attention for heads of 64."""
 RESULTS = ("output", "dQ", "dK", "dV")
 _STEPS = 5
 """On each input, so that the peer's delayed scales come to fit it. The last one counts."""
@@ -46,13 +47,13 @@ def _exactly(*qkv: Tensor) -> Tensor:
     return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
-def _in_fp8(library: str, size: int) -> Callable[..., Tensor]:
+def _in_fp8(library: str) -> Callable[..., Tensor]:
     te = import_module(f"{library}.pytorch")
     recipes = import_module(f"{library}.common.recipe")
     recipe = recipes.DelayedScaling(amax_history_len=1, fp8_dpa=True)
-    module = te.DotProductAttention(HEADS[0], size, HEADS[1], qkv_format="bshd")
+    module = te.DotProductAttention(HEADS[0], SIZE, HEADS[1], qkv_format="bshd")
     # In a model, the first linear layer's backward is what renews the gradients' delayed scales.
-    first = te.Linear(size, 16, params_dtype=torch.bfloat16)
+    first = te.Linear(SIZE, 16, params_dtype=torch.bfloat16)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         forced = te.attention_backend("fp8") if library == OURS else nullcontext()
@@ -63,11 +64,11 @@ def _in_fp8(library: str, size: int) -> Callable[..., Tensor]:
     return attend
 
 
-def _errors(kind: str, size: int, seed: int, contenders: list[Callable[..., Tensor]]) -> Tensor:
+def _errors(kind: str, seed: int, contenders: list[Callable[..., Tensor]]) -> Tensor:
     """``[contender, result]``: the norm of each error over that of the exact result."""
     torch.manual_seed(seed)
     q, k, v, dout = (
-        torch.randn(1, LENGTH, HEADS[n], size, device=resolve(None)) for n in (0, 1, 1, 0)
+        torch.randn(1, LENGTH, HEADS[n], SIZE, device=resolve(None)) for n in (0, 1, 1, 0)
     )
     tensors = [x.bfloat16() for x in (*map(INPUTS[kind], (q, k, v), "qkv"), dout)]
     exact = _both_passes(_exactly, *(x.double() for x in tensors))
@@ -81,12 +82,11 @@ def _errors(kind: str, size: int, seed: int, contenders: list[Callable[..., Tens
 
 
 def run(json: Path | None) -> None:
-    """Each figure is a root mean square over the head sizes and seeds, in percent."""
+    """Each figure is a root mean square over the seeds, in percent."""
     peers, rows, above = libraries(), [], []
-    contenders = {size: [_in_fp8(library, size) for library in peers] for size in SIZES}
+    contenders = [_in_fp8(library) for library in peers]
     for kind in INPUTS:
-        cases = product(SIZES, range(SEEDS))
-        found = torch.stack([_errors(kind, size, seed, contenders[size]) for size, seed in cases])
+        found = torch.stack([_errors(kind, seed, contenders) for seed in range(SEEDS)])
         means = (100 * found.square().mean(0).sqrt()).tolist()
         row: report.Row = {"input": kind} | dict(zip(RESULTS, means[0], strict=True))
         if THEIRS in peers:
