@@ -146,16 +146,16 @@ def _step(
     k, v = shared.keys.k.index(_opaque_zero()), shared.keys.v.index(_opaque_zero())
 
     await_turn(shared.full, turn)
-    scoring = start_product(k.slice(GROUP * 64, 64), queries.q.index(stage))
-    weighing = start_product(v.slice(GROUP * 64, 64), queries.dout.index(stage))
+    # Loads from shared memory would have to wait behind the products.
     low = read_note(shared.notes, notes + LOW) + GROUP * 64
     high = read_note(shared.notes, notes + HIGH) + GROUP * 64
     keys_left = read_note(shared.notes, notes + KEYS_LEFT) - GROUP * 64
     key_steps = shared.keys.steps.index(GROUP).load(gl.SliceLayout(1, BY_QUERY.parent))
+    scoring = start_product(k.slice(GROUP * 64, 64), queries.q.index(stage))
+    weighing = start_product(v.slice(GROUP * 64, 64), queries.dout.index(stage))
     scores = warpgroup_mma_wait(1, deps=[scoring]).to(gl.float32) * key_steps[:, None]
-    scores = (
-        _hide(scores, low, high, keys_left) * queries.steps.index(stage).load(BY_QUERY)[None, :]
-    )
+    scores = _hide(scores, low, high, keys_left)
+    scores *= queries.steps.index(stage).load(BY_QUERY)[None, :]
     p = gl.exp2(scores - queries.lse.index(stage).load(BY_QUERY)[None, :])
     dp, p = warpgroup_mma_wait(0, deps=[weighing, p])
     ds = p * (dp * (DS_GAIN / TOP) - queries.delta.index(stage).load(BY_QUERY)[None, :])

@@ -16,11 +16,9 @@ from lamina.kernels.attention.fp8.operands import (
     blocks_of,
     find_end,
     from_words,
-    pass_lead,
     product_layout,
     read_float,
     start_product,
-    take_lead,
     to_words,
 )
 from lamina.kernels.attention.fp8.units import BLOCK, RECORD, V
@@ -168,27 +166,30 @@ def _score(
 
 @jit
 def _await_scores(
-    shared: _Shared, scoring: Value, turn: gl.tensor, scale: gl.tensor, PENDING: gl.constexpr
+    shared: _Shared,
+    scoring: Value,
+    blocks: Blocks,
+    block: gl.tensor,
+    turn: gl.tensor,
+    PENDING: gl.constexpr,
+    GROUP: gl.constexpr,
 ) -> Value:
-    """Products in float32, and the base and each row's factor that make them scores."""
+    """Products in float32, with -inf where hidden; their base; and the step that they lack."""
     steps = shared.k_steps.index(turn & (_STAGES - 1))
     common = read_float(reinterpret(steps, gl.int32, [BLOCK, 1], NOTES), 0)
-    scores = warpgroup_mma_wait(PENDING, deps=[scoring]).to(gl.float32, bitcast=True)
-    if common < 0:  # each key has a step of its own
-        scores = (scores - _BASE) * steps.load(gl.SliceLayout(0, scores.type.layout))[None, :]
-    return scores, gl.where(common < 0, 0.0, _BASE), scale * gl.where(common < 0, 1.0, common)
-
-
-@jit
-def _hide(scores: gl.tensor, blocks: Blocks, block: gl.tensor, GROUP: gl.constexpr) -> gl.tensor:
-    rows = gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout))
     key = blocks.row + block * BLOCK
     low, high = blocks.low + GROUP * 64 - key, blocks.high + GROUP * 64 - key
-    if low + 63 > 0:
-        scores = hide_before(scores, low + rows)
-    if gl.minimum(high, -1 - key) < BLOCK - 1:
-        scores = hide_after(scores, gl.minimum(high + rows, -1 - key))
-    return scores
+    scores = warpgroup_mma_wait(PENDING, deps=[scoring]).to(gl.float32, bitcast=True)
+    own, before, after = common < 0, low + 63 > 0, gl.minimum(high, -1 - key) < BLOCK - 1
+    if own | before | after:  # most blocks then jump once, and not three times
+        rows = gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout))
+        if own:
+            scores = (scores - _BASE) * steps.load(gl.SliceLayout(0, scores.type.layout))[None, :]
+        if before:
+            scores = hide_before(scores, low + rows)
+        if after:
+            scores = hide_after(scores, gl.minimum(high + rows, -1 - key))
+    return scores, gl.where(own, 0.0, _BASE), gl.where(own, 1.0, common)
 
 
 @jit
@@ -228,15 +229,12 @@ def _step(
 ) -> Value:
     """Weigh block ``turn``, and add the weights ``p`` of the block before, times its values."""
     p, acc, fade, top, scale, bases = state
-    # The warpgroups take turns, so that one's products run during the other's softmax.
-    take_lead(GROUP)
     scoring = _score(shared, number, turn, bases, GROUP)
     summing = start_product(
         from_words(p, shared.v.dtype), shared.v.index((turn - 1) & (_STAGES - 1))
     )
-    pass_lead(GROUP)
-    scores, base, scale = _await_scores(shared, scoring, turn, scale, 1)
-    scores = _hide(scores, blocks, block, GROUP)
+    scores, base, step = _await_scores(shared, scoring, blocks, block, turn, 1, GROUP)
+    scale *= step
     top, level, less = _level(scores, top, base, scale)
     # This barrier has already passed. Its loop stops ptxas from moving the next wait any higher.
     await_turn(shared.full, turn - 1)
@@ -282,13 +280,11 @@ def _attend(shared: _Shared, results: Value, GROUP: gl.constexpr) -> None:
     number, turn = gl.to_tensor(0), gl.to_tensor(0)
     blocks, scale = _next_tile(shared, number, turn, GROUP)
     scoring = _score(shared, number, turn, _bases(), GROUP)
-    scores, base, first_scale = _await_scores(shared, scoring, turn, scale, 0)
+    scores, base, step = _await_scores(shared, scoring, blocks, 0, turn, 0, GROUP)
+    first_scale = scale * step
     lowest = gl.full([64], _LOWEST, gl.float32, gl.SliceLayout(1, scores.type.layout))
-    scores = _hide(scores, blocks, 0, GROUP)
     top, level, less = _level(scores, lowest, base, first_scale)
     p, parts = _encode(gl.exp2(scores * first_scale[:, None] - less[:, None]), SIZE)
-    if GROUP == 1:
-        pass_lead(GROUP)
     while blocks.total > 0:
         acc = gl.zeros([64, SIZE], gl.float32, product_layout(SIZE))
         fade, bases = gl.zeros_like(level), _bases()

@@ -124,20 +124,6 @@ def find_end(starts: gl.tensor, n: gl.tensor, length: gl.tensor, rows: gl.tensor
 
 
 @jit
-def take_lead(GROUP: gl.constexpr) -> None:
-    """Wait until the other warpgroup calls :func:`pass_lead`. Triton uses barriers below 8."""
-    CODE: gl.constexpr = "bar.sync $1, 256;"
-    gl.inline_asm_elementwise(CODE, "=r,r", [gl.to_tensor(8 + GROUP)], gl.int32, False, 1)
-
-
-@jit
-def pass_lead(GROUP: gl.constexpr) -> None:
-    """Let the other warpgroup go on."""
-    CODE: gl.constexpr = "bar.arrive $1, 256;"
-    gl.inline_asm_elementwise(CODE, "=r,r", [gl.to_tensor(9 - GROUP)], gl.int32, False, 1)
-
-
-@jit
 def as_note(x: gl.tensor) -> gl.tensor:
     """A float32 number's bits."""
     return x.to(gl.int32, bitcast=True)
