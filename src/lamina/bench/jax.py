@@ -44,7 +44,7 @@ class PlainLayer(nn.Module):
 
 
 def interleaved(turns: Mapping[str, Turn], seconds: float, rounds: int = 3) -> dict[str, float]:
-    """Milliseconds per call, as :func:`lamina.bench.timing.interleaved` finds them for PyTorch."""
+    """Milliseconds per call: the median of ``rounds`` turns, whose order reverses every round."""
     for turn in turns.values():  # compiles, and captures the CUDA graphs
         turn(2)
     counts = {name: max(2, round(1e3 * seconds / turn(2))) for name, turn in turns.items()}
